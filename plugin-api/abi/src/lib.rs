@@ -1,0 +1,1 @@
+//! The tables between the Polyrail host and its plugins.

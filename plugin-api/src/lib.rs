@@ -1,0 +1,1 @@
+//! Safe traits for writing Polyrail plugins.

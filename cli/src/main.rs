@@ -1,0 +1,35 @@
+//! The `polyrail` command. Each subcommand is a module with an `Args` and a `run`.
+
+mod manuals;
+mod output;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Inspect, check and measure Polyrail's transports
+#[derive(Parser)]
+#[command(name = "polyrail", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    #[command(hide = true)]
+    Manuals(manuals::Args),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Manuals(args) => manuals::run(args),
+    };
+    outcome.unwrap_or_else(|error| {
+        if error.is::<output::ReaderLeft>() {
+            return ExitCode::SUCCESS;
+        }
+        output::note(format_args!("polyrail: {error:#}"));
+        ExitCode::FAILURE
+    })
+}

@@ -1,0 +1,71 @@
+//! Everything that is installed. Each part is one binary package.
+#![allow(dead_code)]
+
+use crate::needs::Need::{self, File as Header, Program};
+use File::{Built, Source};
+
+/// One installed file. The last field is its path under the prefix, where a leading `lib/`
+/// stands for the library directory.
+pub enum File {
+    /// A file that Cargo leaves in the profile's folder.
+    Built(&'static str, &'static str),
+    /// A file of the repository.
+    Source(&'static str, &'static str),
+    /// A symbolic link with this content.
+    Link(&'static str, &'static str),
+}
+
+pub struct Part {
+    pub name: &'static str,
+    /// The folders of the workspace members that it is built from.
+    pub crates: &'static [&'static str],
+    /// What building those needs, beyond Rust and a C compiler.
+    pub needs: &'static [Need],
+    pub files: &'static [File],
+}
+
+#[rustfmt::skip]
+pub const PARTS: &[Part] = &[
+    Part { name: "core", crates: &["cli"], needs: &[], files: &[
+        Built("polyrail", "bin/polyrail"),
+        Source("LICENSE", "share/doc/polyrail/LICENSE"),
+    ] },
+    Part { name: "shm", crates: &["plugins/shm/dylib"], needs: &[], files: &[
+        Built("libpolyrail_shm.so", "lib/polyrail/libpolyrail_shm.so"),
+    ] },
+    Part { name: "tcp", crates: &["plugins/tcp/dylib"], needs: &[], files: &[
+        Built("libpolyrail_tcp.so", "lib/polyrail/libpolyrail_tcp.so"),
+    ] },
+    Part { name: "ucx", crates: &["compat"], needs: &[], files: &[
+        Built("libucp.so", "lib/polyrail/ucx/libucp.so.0"),
+    ] },
+    Part { name: "dev", crates: &[], needs: &[], files: &[
+    ] },
+    Part { name: "ib", crates: &["plugins/ib"], needs: VERBS, files: &[
+        Built("libpolyrail_ib.so", "lib/polyrail/libpolyrail_ib.so"),
+    ] },
+    Part { name: "cuda", crates: &["plugins/cuda"], needs: &[], files: &[
+        Built("libpolyrail_cuda.so", "lib/polyrail/libpolyrail_cuda.so"),
+    ] },
+    Part { name: "rocm", crates: &["plugins/rocm"], needs: HIP, files: &[
+        Built("libpolyrail_rocm.so", "lib/polyrail/libpolyrail_rocm.so"),
+    ] },
+    Part { name: "gni", crates: &["plugins/gni"], needs: &[], files: &[
+        Built("libpolyrail_gni.so", "lib/polyrail/libpolyrail_gni.so"),
+    ] },
+];
+
+#[rustfmt::skip]
+const VERBS: &[Need] = &[
+    Program("cmake", "cmake"),
+    Program("pkg-config", "pkg-config"),
+    Program("clang", "clang"),
+    Header(&["/usr/include/infiniband/verbs.h"], "libibverbs-dev"),
+    Header(&["/usr/include/libnl3/netlink/netlink.h"], "libnl-3-dev"),
+    Header(&["/usr/include/libnl3/netlink/route/link.h"], "libnl-route-3-dev"),
+];
+
+#[rustfmt::skip]
+const HIP: &[Need] = &[
+    Header(&["/usr/include/hip/hip_runtime_api.h", "/opt/rocm/include/hip"], "libamdhip64-dev"),
+];

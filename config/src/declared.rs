@@ -1,0 +1,107 @@
+//! The host's own settings. `docs/configuration.md` is generated from this table.
+
+use crate::setting::{Kind, Setting};
+
+/// The modules that ship with Polyrail and their transports. They are valid names in any list,
+/// installed or not, so that one site file serves machines with different hardware.
+pub const KNOWN_MODULES: &[(&str, &[&str])] = &[
+    ("shm", &["shm"]),
+    ("tcp", &["tcp"]),
+    ("ib", &["rc", "ud", "rdmacm"]),
+    ("cuda", &["cuda"]),
+    ("rocm", &["rocm"]),
+    ("gni", &["gni"]),
+];
+
+pub(crate) const HOST_SETTINGS: &[Setting] = &[
+    Setting::new(
+        "modules",
+        Kind::AllowList,
+        "all",
+        "Modules that may be opened. Inside a `[modules]` table, write it as `allow`.",
+    ),
+    Setting::new(
+        "modules.required",
+        Kind::Names,
+        "",
+        "Modules that must load; without one of them the program fails at start.",
+    ),
+    Setting::new(
+        "plugin_path",
+        Kind::Paths,
+        "",
+        "Directories searched for plugins before the installation's own.",
+    ),
+    Setting::new(
+        "transports",
+        Kind::AllowList,
+        "all",
+        "Transports that may be used. A worker can always reach itself.",
+    ),
+    Setting::new(
+        "devices",
+        Kind::AllowList,
+        "all",
+        "Network devices that may be used, such as `eth0` or `mlx5_0:1`.",
+    ),
+    Setting::new(
+        "log",
+        Kind::choice("error|warn|info|debug|trace"),
+        "warn",
+        "How much is logged to standard error.",
+    ),
+    Setting::new(
+        "rendezvous.threshold",
+        Kind::Size,
+        "auto",
+        "Message size from which the payload waits for the receiver; `auto` goes by cost.",
+    ),
+    Setting::new(
+        "rendezvous.scheme",
+        Kind::choice("auto|get|stream"),
+        "auto",
+        "How a large payload moves: read by the receiver (`get`) or sent in pieces (`stream`).",
+    ),
+    Setting::new(
+        "rails.max",
+        Kind::Count,
+        "2",
+        "Most lanes that one large message is striped over.",
+    ),
+    Setting::new(
+        "interfaces.max",
+        Kind::Count,
+        "8",
+        "Most devices opened per transport.",
+    ),
+    Setting::new(
+        "unexpected.budget",
+        Kind::Size,
+        "128 MiB",
+        "Memory a worker may hold for messages that arrive before their receive.",
+    ),
+    Setting::new(
+        "atomics.domain",
+        Kind::choice("cpu|device"),
+        "cpu",
+        "What performs atomics on registered memory: its owner's CPU or the network device.",
+    ),
+    Setting::new(
+        "peers.expected",
+        Kind::Integer,
+        "1",
+        "How many peers a worker is likely to talk to; a large job favours transports that scale.",
+    ),
+    Setting::new(
+        "connect.timeout",
+        Kind::Duration,
+        "15 s",
+        "How long a connection may take to open. An open connection has no deadline.",
+    ),
+    Setting::new(
+        "topology.file",
+        Kind::Text,
+        "",
+        "A saved topology to use in place of this machine's.",
+    ),
+];

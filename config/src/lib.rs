@@ -1,0 +1,40 @@
+//! Polyrail's settings: what can be set, where each value came from, and what a site forbids.
+//!
+//! ```
+//! let mut config = polyrail_config::Config::defaults();
+//! config.set("rendezvous.threshold", "64 KiB")?;
+//! config.set("transports", "^tcp")?;
+//! assert_eq!(config.size("rendezvous.threshold"), Some(65536));
+//! assert!(config.list("transports").allows("shm"));
+//! # Ok::<(), polyrail_config::ConfigError>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod allow;
+mod assignment;
+mod config;
+mod declared;
+mod error;
+mod file;
+mod policy;
+mod quantity;
+mod setting;
+mod sources;
+mod suggest;
+mod ucx;
+mod undeclared;
+mod value;
+
+pub use allow::AllowList;
+pub use assignment::Origin;
+pub use config::{Config, Entry};
+pub use declared::KNOWN_MODULES;
+pub use error::ConfigError;
+pub use policy::Policy;
+pub use setting::{Kind, Setting};
+pub use sources::Sources;
+pub use suggest::nearest;
+pub use ucx::ucx_counterparts;
+pub use undeclared::Unused;
+pub use value::Value;

@@ -1,0 +1,138 @@
+//! Telling a misspelt key from one that waits for a module that is not here.
+
+use crate::assignment::{Assignment, Origin, flat_name};
+use crate::config::Config;
+use crate::policy::Policy;
+use crate::suggest::{is_slip, nearest};
+use crate::ucx;
+
+/// Something that was set and is no mistake, but has no effect.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Unused {
+    /// The key or variable, as written.
+    pub name: String,
+    /// The value, as written.
+    pub value: String,
+    /// Where it was set.
+    pub origin: Origin,
+    /// Why it has no effect.
+    pub reason: String,
+}
+
+pub(crate) enum Verdict {
+    Mistake(String),
+    NoEffect(String),
+}
+
+impl Config {
+    /// One line for each misspelt key or `POLYRAIL_` variable. Ask after the modules have loaded,
+    /// since only then are their keys known.
+    pub fn warnings(&self) -> Vec<String> {
+        let warning = |assignment: &Assignment| match self.judge(assignment) {
+            Verdict::Mistake(cause) => Some(format!("{}: {cause}", assignment.origin)),
+            Verdict::NoEffect(_) => None,
+        };
+        self.undeclared
+            .values()
+            .flatten()
+            .filter_map(warning)
+            .collect()
+    }
+
+    /// UCX settings without a counterpart, and the keys of modules that are not loaded.
+    pub fn unused(&self) -> Vec<Unused> {
+        let unused = |assignment: &Assignment| match self.judge(assignment) {
+            Verdict::Mistake(_) => None,
+            Verdict::NoEffect(reason) => Some(Unused {
+                name: match &assignment.origin {
+                    Origin::Variable(name) => name.clone(),
+                    _ => assignment.key.clone(),
+                },
+                value: assignment.value.joined(),
+                origin: assignment.origin.clone(),
+                reason,
+            }),
+        };
+        self.undeclared
+            .values()
+            .flatten()
+            .filter_map(unused)
+            .collect()
+    }
+
+    pub(crate) fn judge(&self, assignment: &Assignment) -> Verdict {
+        let name = assignment.name();
+        let from_file = matches!(assignment.origin, Origin::File { .. });
+        if assignment.key.starts_with(ucx::NO_COUNTERPART) && !from_file {
+            return Verdict::NoEffect("Polyrail has no counterpart".to_owned());
+        }
+        if Policy::covers(assignment) {
+            return Verdict::Mistake("a policy counts only in the site's files".to_owned());
+        }
+        let owners = self.modules.iter().filter(|(module, _)| {
+            name.strip_prefix(&flat_name(module))
+                .is_some_and(|rest| rest.starts_with('_'))
+        });
+        let module = match owners.max_by_key(|(module, _)| module.len()) {
+            Some((module, false)) => Some(module.as_str()),
+            Some((_, true)) => None,
+            None => self.foreign_module(assignment, &name),
+        };
+        match module {
+            Some(module) => Verdict::NoEffect(format!("no module {module} is loaded")),
+            None => Verdict::Mistake(self.correction(assignment, &name)),
+        }
+    }
+
+    /// The module of a key that resembles nothing known, and so may be another machine's.
+    fn foreign_module<'a>(&self, assignment: &Assignment, name: &'a str) -> Option<&'a str> {
+        let (table, _) = name.split_once('_')?;
+        let in_table =
+            assignment.key.contains('.') || matches!(assignment.origin, Origin::Variable(_));
+        let mut known = self.entries.keys().chain(self.modules.keys());
+        let resembles = known.any(|valid| {
+            is_slip(name, valid) || is_slip(table, valid.split('_').next().unwrap_or_default())
+        });
+        (in_table && !resembles && table != "config").then_some(table)
+    }
+
+    fn correction(&self, assignment: &Assignment, name: &str) -> String {
+        let is_variable = matches!(assignment.origin, Origin::Variable(_));
+        let mut valid: Vec<_> = self.entries.keys().cloned().collect();
+        if is_variable {
+            valid.push("config".to_owned());
+        }
+        // The keys of a module that is not loaded are unknown, but its name can be corrected.
+        if let Some((table, rest)) = name.split_once('_') {
+            let absent = self
+                .modules
+                .iter()
+                .filter(|(module, declared)| !**declared && is_slip(table, module));
+            valid.extend(absent.map(|(module, _)| format!("{module}.{rest}")));
+        }
+        let near = nearest(name, valid.iter().map(String::as_str)).unwrap_or_default();
+        if is_variable {
+            let variable = flat_name(near).to_uppercase();
+            return format!("no such variable; did you mean POLYRAIL_{variable}?");
+        }
+        // In TOML a top-level key written below a table's heading falls into that table.
+        let stray = assignment
+            .key
+            .split_once('.')
+            .and_then(|(_, key)| self.entry(key));
+        match stray.filter(|_| matches!(assignment.origin, Origin::File { .. })) {
+            Some(entry) => format!(
+                "{} is not a setting; did you mean {}, which goes above the first [table]?",
+                assignment.key, entry.setting.name
+            ),
+            None => {
+                let near = self
+                    .entries
+                    .get(near)
+                    .map_or(near, |entry| &entry.setting.name);
+                format!("{} is not a setting; did you mean {near}?", assignment.key)
+            }
+        }
+    }
+}

@@ -25,7 +25,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     command.build();
     for (shell, folder, file) in [
         (Shell::Bash, "bash-completion/completions", "polyrail"),
-        (Shell::Zsh, "zsh/vendor-completions", "_polyrail"),
+        (Shell::Zsh, "zsh/site-functions", "_polyrail"),
         (Shell::Fish, "fish/vendor_completions.d", "polyrail.fish"),
     ] {
         let mut script = fs::File::create(directory(folder)?.join(file))?;

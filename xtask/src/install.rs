@@ -2,7 +2,7 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::path::{Path, PathBuf, absolute};
+use std::path::{Component, Path, PathBuf, absolute};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -11,7 +11,7 @@ use clap::builder::PossibleValuesParser;
 use crate::needs;
 use crate::parts::{File, PARTS, Part};
 use crate::process::Checked;
-use crate::workspace::{Workspace, cargo_on, root};
+use crate::workspace::{VERSION, Workspace, cargo_on, root};
 
 /// Build and install the command, the plugins and libucp
 #[derive(clap::Args)]
@@ -25,12 +25,19 @@ pub struct Args {
     /// The library directory, inside the prefix
     #[arg(long, default_value = "lib")]
     libdir: PathBuf,
+    #[command(flatten)]
+    build: Build,
+}
+
+/// What to build, and how.
+#[derive(clap::Args)]
+pub struct Build {
     /// Only these parts [default: all that this machine can build]
     #[arg(long, value_delimiter = ',', value_parser = PossibleValuesParser::new(PARTS.iter().map(|part| part.name)))]
     parts: Vec<String>,
     /// The Cargo profile
     #[arg(long, default_value = "release")]
-    profile: String,
+    pub profile: String,
     /// Passed to Cargo
     #[arg(long)]
     offline: bool,
@@ -39,75 +46,143 @@ pub struct Args {
     locked: bool,
 }
 
+/// Parts that are ready to be installed.
+pub struct Built {
+    pub parts: Vec<&'static Part>,
+    folder: PathBuf,
+    libdir: PathBuf,
+}
+
 pub fn run(workspace: &Workspace, args: &Args) -> Result<()> {
     let prefix = absolute(&args.prefix)?;
     let libdir = args.libdir.strip_prefix(&prefix).unwrap_or(&args.libdir);
-    ensure!(libdir.is_relative(), "--libdir must be inside the prefix");
+    let libdir = PathBuf::from_iter(libdir.components());
+    let descends = |step| matches!(step, Component::Normal(_));
+    ensure!(
+        libdir.file_name().is_some() && libdir.components().all(descends),
+        "--libdir must be a directory inside the prefix, such as lib64"
+    );
     let top = match &args.destdir {
         Some(destdir) => destdir.join(prefix.strip_prefix("/")?),
-        None => prefix.clone(),
+        None => prefix,
     };
-
-    let mut parts = Vec::new();
-    for part in PARTS {
-        let named = args.parts.iter().any(|name| name == part.name);
-        let absent = !part.crates.is_empty() && workspace.under(part.crates).is_empty();
-        if absent || !(named || args.parts.is_empty()) {
-            continue;
-        }
-        let unmet = needs::describe(&needs::unmet(part.needs.iter().copied()));
-        ensure!(!named || unmet.is_empty(), "{} needs {unmet}", part.name);
-        if unmet.is_empty() {
-            parts.push(part);
-        } else {
-            println!("Leaving out {}, which needs {unmet}", part.name);
-        }
-    }
-
-    let folders = || parts.iter().flat_map(|part| part.crates);
-    let members = workspace.members.iter();
-    let members: Vec<_> = members.filter(|m| folders().any(|f| m.is_at(f))).collect();
-    // Without default features the host has no built-in plugins, and loads the dylibs.
-    cargo_on("build", &members)
-        .args(["--no-default-features", "--profile", &args.profile])
-        .args(args.offline.then_some("--offline"))
-        .args(args.locked.then_some("--locked"))
-        .run()?;
-    let built = workspace.target_directory.join(match &*args.profile {
-        "dev" => "debug",
-        other => other,
-    });
-    for part in parts {
-        place(part, &built, &top, libdir)?;
-    }
+    fs::create_dir_all(&top).with_context(|| format!("cannot create {}", top.display()))?;
+    args.build.run(workspace, &libdir)?.install(&top)?;
     println!("Installed in {}", top.display());
     Ok(())
 }
 
-fn place(part: &Part, built: &Path, top: &Path, libdir: &Path) -> Result<()> {
-    for file in part.files {
-        let (File::Built(_, to) | File::Source(_, to) | File::Link(_, to)) = *file;
-        let path = match to.strip_prefix("lib/") {
-            Some(rest) => top.join(libdir).join(rest),
-            None => top.join(to),
-        };
-        let copy = |from: PathBuf, mode| {
-            fs::copy(from, &path)?;
-            fs::set_permissions(&path, Permissions::from_mode(mode))
-        };
-        fs::create_dir_all(path.parent().unwrap_or(top))?;
-        // Writing over a library would change it under the programs that have it mapped.
-        let _ = fs::remove_file(&path);
-        match file {
-            File::Built(name, _) => copy(built.join(name), 0o755),
-            File::Source(name, _) => copy(root().join(name), 0o644),
-            File::Link(target, _) => symlink(target, &path),
+impl Build {
+    /// A build of just these parts.
+    pub fn of(parts: &[&str], profile: &str) -> Self {
+        Self {
+            parts: parts.iter().map(|&part| part.to_owned()).collect(),
+            profile: profile.to_owned(),
+            offline: false,
+            locked: false,
         }
-        .with_context(|| format!("cannot install {}", path.display()))?;
     }
-    if part.name == "core" {
-        let mut polyrail = Command::new(built.join("polyrail"));
-        polyrail.arg("manuals").arg(top.join("share")).run()?;
+
+    /// The parts that were asked for, or else those that this machine can build.
+    pub fn choose(&self, workspace: &Workspace) -> Result<Vec<&'static Part>> {
+        let mut parts = Vec::new();
+        for part in PARTS {
+            let named = self.parts.iter().any(|name| name == part.name);
+            let absent = workspace.at(part.crates).len() < part.crates.len();
+            if absent || !(named || self.parts.is_empty()) {
+                continue;
+            }
+            match needs::require(part.name, part.needs) {
+                Ok(()) => parts.push(part),
+                Err(error) if named => return Err(error),
+                Err(error) => println!("Leaving out a part: {error}"),
+            }
+        }
+        Ok(parts)
     }
-    Ok(())
+
+    pub fn run(&self, workspace: &Workspace, libdir: &Path) -> Result<Built> {
+        let parts = self.choose(workspace)?;
+        let members: Vec<_> = parts.iter().flat_map(|p| workspace.at(p.crates)).collect();
+        if !members.is_empty() {
+            // Without default features the host has no built-in plugins, and loads the dylibs.
+            cargo_on("build", &members)
+                .args(["--no-default-features", "--profile", &self.profile])
+                .args(self.offline.then_some("--offline"))
+                .args(self.locked.then_some("--locked"))
+                .envs((libdir != "lib").then_some(("POLYRAIL_LIBDIR", libdir)))
+                .run()?;
+        }
+        let folder = workspace.target_directory.join(match &*self.profile {
+            "dev" => "debug",
+            other => other,
+        });
+        Ok(Built {
+            parts,
+            folder,
+            libdir: libdir.to_owned(),
+        })
+    }
+}
+
+impl Built {
+    /// Replaces `target/FOLDER` with a prefix that holds every part, and returns it.
+    pub fn install_in_target(&self, workspace: &Workspace, folder: &str) -> Result<PathBuf> {
+        let prefix = workspace.target_directory.join(folder);
+        if prefix.exists() {
+            fs::remove_dir_all(&prefix)?;
+        }
+        self.install(&prefix).map(|()| prefix)
+    }
+
+    /// Puts every part under `top`.
+    pub fn install(&self, top: &Path) -> Result<()> {
+        self.parts.iter().try_for_each(|part| self.place(part, top))
+    }
+
+    /// Puts one part under `top`.
+    pub fn place(&self, part: &Part, top: &Path) -> Result<()> {
+        for file in part.files {
+            let (File::Built(_, to)
+            | File::Source(_, to)
+            | File::Template(_, to)
+            | File::Link(_, to)) = *file;
+            let path = match to.strip_prefix("lib/") {
+                Some(rest) => top.join(&self.libdir).join(rest),
+                None => top.join(to),
+            };
+            self.write(file, &path)
+                .with_context(|| format!("cannot install {}", path.display()))?;
+        }
+        if part.name == "core" {
+            let mut polyrail = Command::new(self.folder.join("polyrail"));
+            polyrail.arg("manuals").arg(top.join("share")).run()?;
+        }
+        Ok(())
+    }
+
+    fn write(&self, file: &File, path: &Path) -> std::io::Result<()> {
+        let (content, mode) = match file {
+            File::Built(name, _) => (fs::read(self.folder.join(name))?, 0o755),
+            File::Source(name, _) => (fs::read(root().join(name))?, 0o644),
+            File::Template(name, _) => {
+                let text = fs::read_to_string(root().join(name))?
+                    .replace("@VERSION@", VERSION)
+                    .replace("@LIBDIR@", &self.libdir.to_string_lossy());
+                (text.into_bytes(), 0o644)
+            }
+            File::Link(target, _) => return symlink(target, vacate(path)?),
+        };
+        fs::write(vacate(path)?, content)?;
+        fs::set_permissions(path, Permissions::from_mode(mode))
+    }
+}
+
+/// Makes room for a new file. Writing over a library would change it under running programs.
+fn vacate(path: &Path) -> std::io::Result<&Path> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    if path.symlink_metadata().is_ok() {
+        fs::remove_file(path)?;
+    }
+    Ok(path)
 }

@@ -1,8 +1,13 @@
 //! `cargo xtask`: the project's chores. The suites are listed in `suites.rs`, and what gets
 //! installed in `parts.rs`.
 
+mod bench;
+mod demo;
 mod install;
+mod installed;
+mod licences;
 mod needs;
+mod package;
 mod parts;
 mod process;
 mod setup;
@@ -21,15 +26,22 @@ use workspace::Workspace;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Load the plugins, show the lanes, and move checked data between two processes
+    Demo,
     Test(test::Args),
+    Bench(bench::Args),
     Setup(setup::Args),
     Install(install::Args),
+    Package(package::Args),
 }
 
 fn run(task: Task) -> Result<()> {
     let workspace = Workspace::read()?;
     match task {
         Task::Test(args) => test::run(&workspace, &args),
+        Task::Package(args) => package::run(&workspace, &args),
+        Task::Demo => demo::run(&workspace),
+        Task::Bench(args) => bench::run(&workspace, &args),
         Task::Setup(args) => setup::run(&args),
         Task::Install(args) => install::run(&workspace, &args),
     }

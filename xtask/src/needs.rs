@@ -69,6 +69,13 @@ pub fn unmet(needs: impl IntoIterator<Item = Need>) -> Vec<Need> {
     needs.into_iter().filter(|need| !need.is_met()).collect()
 }
 
+/// Fails, saying what `what` lacks, unless all of `needs` are met.
+pub fn require(what: &str, needs: &[Need]) -> anyhow::Result<()> {
+    let unmet = unmet(needs.iter().copied());
+    anyhow::ensure!(unmet.is_empty(), "{what} needs {}", describe(&unmet));
+    Ok(())
+}
+
 /// `needs` as a list for people.
 pub fn describe(needs: &[Need]) -> String {
     let names: Vec<_> = needs.iter().map(Need::to_string).collect();

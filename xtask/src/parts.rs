@@ -1,8 +1,8 @@
-//! Everything that is installed. Each part is one binary package.
+//! Everything that is installed. `package/debian.rs` and the RPM spec group the parts into packages.
 #![allow(dead_code)]
 
 use crate::needs::Need::{self, File as Header, Program};
-use File::{Built, Source};
+use File::{Built, Source, Template};
 
 /// One installed file. The last field is its path under the prefix, where a leading `lib/`
 /// stands for the library directory.
@@ -11,6 +11,8 @@ pub enum File {
     Built(&'static str, &'static str),
     /// A file of the repository.
     Source(&'static str, &'static str),
+    /// A file of the repository, with `@VERSION@` and `@LIBDIR@` filled in.
+    Template(&'static str, &'static str),
     /// A symbolic link with this content.
     Link(&'static str, &'static str),
 }
@@ -29,6 +31,7 @@ pub const PARTS: &[Part] = &[
     Part { name: "core", crates: &["cli"], needs: &[], files: &[
         Built("polyrail", "bin/polyrail"),
         Source("LICENSE", "share/doc/polyrail/LICENSE"),
+        Source("config/polyrail.toml", "share/doc/polyrail/examples/polyrail.toml"),
     ] },
     Part { name: "shm", crates: &["plugins/shm/dylib"], needs: &[], files: &[
         Built("libpolyrail_shm.so", "lib/polyrail/libpolyrail_shm.so"),
@@ -40,6 +43,9 @@ pub const PARTS: &[Part] = &[
         Built("libucp.so", "lib/polyrail/ucx/libucp.so.0"),
     ] },
     Part { name: "dev", crates: &[], needs: &[], files: &[
+        Template("packaging/polyrail.pc.in", "share/pkgconfig/polyrail.pc"),
+        Template("packaging/PolyrailConfig.cmake.in", "share/cmake/Polyrail/PolyrailConfig.cmake"),
+        Template("packaging/PolyrailConfigVersion.cmake.in", "share/cmake/Polyrail/PolyrailConfigVersion.cmake"),
     ] },
     Part { name: "ib", crates: &["plugins/ib"], needs: VERBS, files: &[
         Built("libpolyrail_ib.so", "lib/polyrail/libpolyrail_ib.so"),

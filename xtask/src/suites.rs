@@ -10,9 +10,10 @@
 
 use anyhow::Result;
 
+use crate::installed;
 use crate::needs::Need;
 use crate::workspace::Workspace;
-use Step::{Doctests, Rest, Tests};
+use Step::{Call, Doctests, Rest, Tests};
 
 /// One thing that a suite runs. Crates are named by their folder in the repository.
 pub enum Step {
@@ -80,4 +81,13 @@ pub const SUITES: &[Suite] = &[
     Suite::new("unit", &[Rest]),
     Suite::new("doc", &[Doctests]),
     Suite::new("cli", &[Tests("cli")]),
+    Suite::new("licences", &[Call(crate::licences::check)]),
+    Suite::new("moved-prefix", &[Call(installed::moved_prefix)]).long(),
+    Suite::new("build-files", &[Call(installed::build_files)]).needs(&[Need::Program("cmake", "cmake"), Need::Program("pkg-config", "pkg-config"), Need::Program("make", "make")]).long(),
+    Suite::new("cargo-install", &[Call(installed::cargo_install)]).long(),
+    Suite::new("crates", &[Call(installed::crates)]).long(),
+    Suite::new("debs", &[Step::Command(&["cargo", "xtask", "package"]), Step::Command(&["packaging/check-debs", "target/packages"])])
+        .needs(&[Need::Root, Need::Debian("dpkg-dev"), Need::Debian("iproute2"), Need::Debian("lintian"), Need::Debian("mmdebstrap")]).long(),
+    Suite::new("rpms", &[Step::Command(&["cargo", "xtask", "package", "--rpm", "--profile=dev"]), Step::Command(&["packaging/check-rpms", "target/packages"])])
+        .needs(&[Need::Program("rpmbuild", "rpm"), Need::Program("cpio", "cpio")]).long(),
 ];

@@ -52,7 +52,7 @@ pub fn run(workspace: &Workspace, args: &Args) -> Result<()> {
     members.extend(runnable.flat_map(|(suite, _)| crates(workspace, suite)));
     members.sort_by_key(|member| &member.name);
     members.dedup_by_key(|member| &member.name);
-    let build = || workspace::build(cargo_on("build", &members).args(TARGETS));
+    let build = || workspace::build(cargo_on("build", &members).arg("--all-targets"));
 
     let mut report = Vec::new();
     let mut failed = Vec::new();
@@ -88,8 +88,6 @@ pub fn run(workspace: &Workspace, args: &Args) -> Result<()> {
     ensure!(failed.is_empty(), "did not pass: {}", failed.join(", "));
     Ok(())
 }
-
-const TARGETS: [&str; 4] = ["--lib", "--bins", "--tests", "--examples"];
 
 fn choose(args: &Args) -> Result<Vec<&'static Suite>> {
     if args.suites.is_empty() {
@@ -174,7 +172,9 @@ fn run_step(
     let mut found = 0;
     let mut failed = Vec::new();
     for member in tested(workspace, step) {
-        let own = |artifact: &&Artifact| artifact.manifest_path == member.manifest_path;
+        let own = |artifact: &&Artifact| {
+            artifact.manifest_path == member.manifest_path && artifact.target.kind != ["bench"]
+        };
         for artifact in artifacts.iter().filter(own) {
             let (true, Some(program)) = (artifact.profile.test, &artifact.executable) else {
                 continue;

@@ -8,6 +8,9 @@ use serde::Deserialize;
 
 use crate::process::Checked;
 
+/// The version of what is installed.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
 /// The top of the repository.
 pub fn root() -> PathBuf {
     // `cargo run` sets this afresh, so it is right even when the checkout has moved.
@@ -43,6 +46,8 @@ pub struct Member {
     pub name: String,
     pub manifest_path: PathBuf,
     pub targets: Vec<Target>,
+    /// `None` unless the manifest restricts publishing.
+    pub publish: Option<Vec<String>>,
 }
 
 #[derive(Deserialize)]
@@ -58,6 +63,14 @@ impl Workspace {
             .args(["--format-version=1", "--no-deps"])
             .text()?;
         serde_json::from_str(&json).context("cannot read `cargo metadata`")
+    }
+
+    /// The members at exactly these folders of the repository.
+    pub fn at(&self, folders: &[&str]) -> Vec<&Member> {
+        let members = self.members.iter();
+        members
+            .filter(|member| folders.iter().any(|folder| member.is_at(folder)))
+            .collect()
     }
 
     /// The members in or under any of these folders of the repository.

@@ -1,0 +1,1 @@
+#include <polyrail/plugin.h>

@@ -1,1 +1,73 @@
-//! Safe traits for writing Polyrail plugins.
+//! Write a Polyrail transport in safe Rust.
+//!
+//! Implement [`Transport`] and [`Interface`], describe them in a [`Module`], and name the function
+//! that builds it in [`export_plugin!`]. The traits in [`optional`] make a transport faster; the
+//! host emulates whichever are missing.
+//!
+//! A panic in plugin code fails that call or interface, never the process.
+
+#[cfg(not(panic = "unwind"))]
+compile_error!(
+    "a Polyrail plugin needs panic = \"unwind\", so that a panic cannot end the process"
+);
+
+mod connections;
+mod error;
+mod events;
+mod log;
+mod message;
+mod module;
+pub mod optional;
+mod settings;
+mod shim;
+mod transport;
+
+pub use abi::{
+    ConnectionId, Costs, DeviceFlags, Flow, ListenerId, LogLevel, MAX_ADDRESS, MAX_HEADER,
+    MAX_PARTS, MIN_PAYLOAD, Reach, Status,
+};
+pub use connections::Connections;
+pub use error::{Context, Error, Result};
+pub use events::{Completion, Events, Placement};
+pub use log::log;
+pub use message::{Held, Message, Sent};
+pub use module::{Module, Offer};
+pub use polyrail_abi as abi;
+pub use settings::{Setting, Settings};
+pub use transport::{Device, Interface, Transport};
+
+#[doc(hidden)]
+pub use module::Exported;
+
+/// Exports the module that `$module()` builds as `polyrail_plugin_<name>_v1`.
+///
+/// Use it once, in a `cdylib` crate whose library is named `polyrail_<name>`.
+#[macro_export]
+macro_rules! export_plugin {
+    ($name:literal, $module:path) => {
+        const _: () = {
+            #[unsafe(export_name = concat!("polyrail_plugin_", $name, "_v1"))]
+            extern "C" fn entry(id: $crate::abi::TableId, transport: u32) -> $crate::abi::TableRef {
+                static EXPORTED: $crate::Exported = $crate::Exported::new($module);
+                EXPORTED.table(id, transport)
+            }
+        };
+    };
+}
+
+/// The [`abi::Entry`] of the module that `$module()` builds, without exporting a symbol.
+///
+/// This is for linking a plugin into a program, as tests and built-ins do.
+#[macro_export]
+macro_rules! entry {
+    ($module:path) => {{
+        extern "C" fn polyrail_entry(
+            id: $crate::abi::TableId,
+            transport: u32,
+        ) -> $crate::abi::TableRef {
+            static EXPORTED: $crate::Exported = $crate::Exported::new($module);
+            EXPORTED.table(id, transport)
+        }
+        polyrail_entry as $crate::abi::Entry
+    }};
+}

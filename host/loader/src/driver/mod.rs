@@ -1,0 +1,43 @@
+//! The host's side of the plugin ABI: checked tables behind Rust types.
+
+mod events;
+mod interface;
+mod memory;
+mod plugin;
+mod table;
+mod transport;
+
+pub use events::Handler;
+pub use interface::{Interface, Posted};
+pub use memory::{Allocation, Attachment, Registration};
+pub use plugin::{Plugin, SettingInfo};
+pub use polyrail_plugin_api::{Error, Result};
+pub use transport::{Device, Transport, UnusableDevice};
+
+use crate::abi::{ErrorText, Status};
+
+/// Runs a call that either works or explains itself.
+fn checked(call: impl FnOnce(*mut ErrorText) -> Status) -> Result<()> {
+    let mut error = ErrorText::default();
+    let status = call(&raw mut error);
+    if status.0 < 0 {
+        Err(failure(status, &mut error))
+    } else {
+        Ok(())
+    }
+}
+
+#[cold]
+fn failure(status: Status, error: &mut ErrorText) -> Error {
+    match error.take() {
+        text if text.is_empty() => Error::new(
+            status,
+            format!("the plugin gave status {} and no reason", status.0),
+        ),
+        text => Error::new(status, text.replace('\n', " ")),
+    }
+}
+
+fn required<T>(table: Option<&'static T>, ability: &str) -> Result<&'static T> {
+    table.ok_or_else(|| Error::unavailable(format!("the transport has no {ability}")))
+}

@@ -1,0 +1,167 @@
+//! A started transport and its devices.
+
+use super::{Error, Plugin, Result, checked};
+use crate::abi::{
+    AtomicInfo, AtomicTable, Bytes, Costs, DeviceFlags, DeviceInfo, MIN_PAYLOAD, ManagerTable,
+    OneSidedInfo, OneSidedTable, RegistrationTable, SharingTable, Startup, TransportState,
+    TransportTable, WakeupTable,
+};
+
+/// A usable device.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Device {
+    /// Its index within the transport.
+    pub index: u32,
+    /// The name that users know.
+    pub name: String,
+    /// Its PCI bus id, if it has one.
+    pub pci_bus_id: Option<String>,
+    /// Facts about it.
+    pub flags: DeviceFlags,
+    /// The longest payload of a message.
+    pub max_payload: usize,
+    /// What messages cost.
+    pub costs: Costs,
+    /// Its put and get; all zero if it has none.
+    pub one_sided: OneSidedInfo,
+    /// Its atomics; all zero if it has none.
+    pub atomics: AtomicInfo,
+}
+
+/// A device that the plugin lists but cannot use.
+#[derive(Clone, Debug)]
+pub struct UnusableDevice {
+    /// The name that users know.
+    pub name: String,
+    /// The plugin's reason.
+    pub reason: String,
+}
+
+/// A started transport. It stops when the last thing made from it is dropped.
+#[derive(Debug)]
+pub struct Transport {
+    name: String,
+    pub(super) state: *mut TransportState,
+    pub(super) base: &'static TransportTable,
+    pub(super) wakeup: Option<&'static WakeupTable>,
+    pub(super) manager: Option<&'static ManagerTable>,
+    pub(super) one_sided: Option<&'static OneSidedTable>,
+    pub(super) atomic: Option<&'static AtomicTable>,
+    pub(super) registration: Option<&'static RegistrationTable>,
+    pub(super) sharing: Option<&'static SharingTable>,
+}
+
+// SAFETY: the ABI allows calls on a transport from any threads at once.
+unsafe impl Send for Transport {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Transport {}
+
+impl Transport {
+    pub(super) fn start(plugin: &Plugin, index: usize, startup: &Startup) -> Result<Self> {
+        let name = plugin.transports[index].clone();
+        let base: &TransportTable = plugin
+            .table(index)?
+            .ok_or_else(|| Error::invalid(format!("it gave no table for the transport {name}")))?;
+        let (wakeup, manager) = (plugin.table(index)?, plugin.table(index)?);
+        let (one_sided, atomic) = (plugin.table(index)?, plugin.table(index)?);
+        let (registration, sharing) = (plugin.table(index)?, plugin.table(index)?);
+        let mut state = std::ptr::null_mut();
+        // SAFETY: the table was checked, and the pointers outlive the call.
+        checked(|error| unsafe { (base.start)(startup, &raw mut state, error) })?;
+        Ok(Self {
+            name,
+            state,
+            base,
+            wakeup,
+            manager,
+            one_sided,
+            atomic,
+            registration,
+            sharing,
+        })
+    }
+
+    /// The name that users and peers know it by.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Whether its interfaces can wake a sleeping worker.
+    pub fn has_wakeup(&self) -> bool {
+        self.wakeup.is_some()
+    }
+
+    /// Whether it listens and connects by socket address.
+    pub fn has_manager(&self) -> bool {
+        self.manager.is_some()
+    }
+
+    /// Whether its one-sided operations need registered memory.
+    pub fn has_registration(&self) -> bool {
+        self.registration.is_some()
+    }
+
+    /// Whether it allocates memory that local peers can map.
+    pub fn has_sharing(&self) -> bool {
+        self.sharing.is_some()
+    }
+
+    /// Every device that the plugin lists.
+    pub fn devices(&self) -> Vec<Result<Device, UnusableDevice>> {
+        // SAFETY: the state is live.
+        let count = unsafe { (self.base.device_count)(self.state) };
+        (0..count).map(|index| self.describe(index)).collect()
+    }
+
+    fn describe(&self, index: u32) -> Result<Device, UnusableDevice> {
+        let mut info = DeviceInfo {
+            name: Bytes::of(&[]),
+            pci_bus_id: Bytes::of(&[]),
+            flags: DeviceFlags::default(),
+            max_payload: 0,
+            costs: Costs::default(),
+        };
+        // SAFETY: the state is live, the index is in range, and the text lives until `stop`.
+        unsafe {
+            let described =
+                checked(|error| (self.base.describe)(self.state, index, &raw mut info, error));
+            let name = info.name.to_text();
+            if let Err(error) = described {
+                return Err(UnusableDevice {
+                    name,
+                    reason: error.to_string(),
+                });
+            }
+            if info.max_payload < MIN_PAYLOAD {
+                let reason = format!(
+                    "its longest payload is {} bytes; the least is {MIN_PAYLOAD}",
+                    info.max_payload
+                );
+                return Err(UnusableDevice { name, reason });
+            }
+            Ok(Device {
+                index,
+                name,
+                pci_bus_id: Some(info.pci_bus_id.to_text()).filter(|id| !id.is_empty()),
+                flags: info.flags,
+                max_payload: info.max_payload,
+                costs: info.costs,
+                one_sided: self
+                    .one_sided
+                    .map(|table| (table.describe)(self.state, index))
+                    .unwrap_or_default(),
+                atomics: self
+                    .atomic
+                    .map(|table| (table.describe)(self.state, index))
+                    .unwrap_or_default(),
+            })
+        }
+    }
+}
+
+impl Drop for Transport {
+    fn drop(&mut self) {
+        // SAFETY: everything made from the transport holds it, so all of that is gone.
+        unsafe { (self.base.stop)(self.state) }
+    }
+}

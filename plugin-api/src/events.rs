@@ -1,0 +1,178 @@
+//! Telling the host what happened.
+
+use crate::abi::{self, Bytes, Token};
+use crate::{ConnectionId, Error, Flow, ListenerId, Status};
+use std::{cell::Cell, fmt::Display};
+
+/// An operation that the host waits for. Give it to [`Events::complete`].
+///
+/// Dropping it is safe, but the host then leaks the operation's buffer.
+#[derive(Debug)]
+#[must_use = "the host waits for every completion"]
+pub struct Completion {
+    token: Token,
+    owner: u64,
+}
+
+/// Records whether plugin code kept an operation's token, so the shim need not trust its word.
+pub(crate) struct Deferral {
+    owner: u64,
+    taken: Cell<bool>,
+}
+
+impl Deferral {
+    #[inline]
+    pub(crate) fn new(owner: u64) -> Self {
+        Self {
+            owner,
+            taken: Cell::new(false),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn take(&self, token: Token) -> Completion {
+        self.taken.set(true);
+        Completion {
+            token,
+            owner: self.owner,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn was_taken(&self) -> bool {
+        self.taken.get()
+    }
+}
+
+/// Where an arriving payload goes. Give it to [`Events::complete`] once the whole payload has
+/// passed, before the connection's next message.
+#[derive(Debug)]
+#[must_use = "the host waits for every placement"]
+pub struct Placement {
+    data: *mut u8,
+    length: usize,
+    completion: Completion,
+}
+
+// SAFETY: the placement is the only way to its bytes until it is completed.
+unsafe impl Send for Placement {}
+
+impl Placement {
+    /// Room for the start of the payload. If it is shorter than the payload, drop the rest.
+    pub fn buffer(&mut self) -> &mut [u8] {
+        if self.length == 0 {
+            return &mut [];
+        }
+        // SAFETY: the host lends these bytes until the token comes back, which consumes `self`.
+        unsafe { std::slice::from_raw_parts_mut(self.data, self.length) }
+    }
+}
+
+impl From<Placement> for Completion {
+    fn from(placement: Placement) -> Self {
+        placement.completion
+    }
+}
+
+/// The host's ear during a call.
+pub struct Events<'a> {
+    raw: &'a abi::Events,
+    owner: u64,
+}
+
+impl<'a> Events<'a> {
+    /// # Safety
+    /// `raw`'s callbacks must be callable with its state for `'a`.
+    #[inline]
+    pub(crate) unsafe fn new(raw: &'a abi::Events, owner: u64) -> Self {
+        Self { raw, owner }
+    }
+
+    /// A peer connected to the interface's address. Gives the connection's id, or `None` to drop it.
+    pub fn accepted(&mut self) -> Option<ConnectionId> {
+        self.accepted_on(ListenerId::NONE)
+    }
+
+    /// As [`accepted`](Self::accepted), for a peer that came through a listener.
+    pub fn accepted_on(&mut self, listener: ListenerId) -> Option<ConnectionId> {
+        // SAFETY: the promise made to `new`.
+        let id = unsafe { (self.raw.accepted)(self.raw.state, listener) };
+        (id != ConnectionId::REFUSED).then_some(id)
+    }
+
+    /// A whole message arrived. The result is advice on whether to deliver more in this call.
+    #[inline]
+    pub fn message(&mut self, connection: ConnectionId, header: &[u8], payload: &[u8]) -> Flow {
+        // SAFETY: the promise made to `new`; both slices outlive the call.
+        unsafe {
+            (self.raw.message)(
+                self.raw.state,
+                connection,
+                Bytes::of(header),
+                Bytes::of(payload),
+            )
+        }
+    }
+
+    /// In place of [`message`](Self::message): a header arrived, and its payload is still to come.
+    pub fn place(
+        &mut self,
+        connection: ConnectionId,
+        header: &[u8],
+        payload_len: usize,
+    ) -> Placement {
+        // SAFETY: the promise made to `new`; the header outlives the call.
+        let raw =
+            unsafe { (self.raw.place)(self.raw.state, connection, Bytes::of(header), payload_len) };
+        let completion = Completion {
+            token: raw.token,
+            owner: self.owner,
+        };
+        Placement {
+            data: raw.data,
+            length: raw.length,
+            completion,
+        }
+    }
+
+    /// An operation of this interface succeeded.
+    #[inline]
+    pub fn complete(&mut self, operation: impl Into<Completion>) {
+        self.complete_with(operation, 0);
+    }
+
+    /// An atomic of this interface succeeded, and its word held `value` before.
+    #[inline]
+    pub fn complete_with(&mut self, operation: impl Into<Completion>, value: u64) {
+        self.hand_back(operation.into(), Status::OK, value, "");
+    }
+
+    /// An operation of this interface failed, and no device will touch its memory again.
+    pub fn fail(&mut self, operation: impl Into<Completion>, error: &Error) {
+        self.hand_back(operation.into(), error.status(), 0, error.message());
+    }
+
+    /// A connection ended. Report it once, after every message that arrived on it.
+    pub fn lost(&mut self, connection: ConnectionId, reason: impl Display) {
+        // SAFETY: the promise made to `new`; the text outlives the call.
+        unsafe {
+            (self.raw.lost)(
+                self.raw.state,
+                connection,
+                Bytes::of(reason.to_string().as_bytes()),
+            )
+        }
+    }
+
+    #[inline]
+    fn hand_back(&mut self, completion: Completion, status: Status, value: u64, reason: &str) {
+        // Another worker's token would name, and so free, the wrong buffer.
+        assert!(
+            completion.owner == self.owner,
+            "the operation belongs to another interface"
+        );
+        let reason = Bytes::of(reason.as_bytes());
+        // SAFETY: the promise made to `new`; the token is this interface's and comes back once.
+        unsafe { (self.raw.completed)(self.raw.state, completion.token, status, value, reason) }
+    }
+}

@@ -1,0 +1,122 @@
+//! A message on its way out.
+
+use crate::abi::{self, Bytes, MAX_PARTS, SendFlags};
+use crate::events::{Completion, Deferral};
+
+/// Whether an operation was taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Sent {
+    /// It is done, or was deferred.
+    Taken,
+    /// There is no room, and nothing was taken. The host tries again after progress.
+    WouldBlock,
+}
+
+/// A header and a payload to send.
+pub struct Message<'a> {
+    raw: &'a abi::Message,
+    deferral: &'a Deferral,
+}
+
+impl<'a> Message<'a> {
+    /// # Safety
+    /// `raw` must keep the ABI's promises about its pointers.
+    #[inline]
+    pub(crate) unsafe fn new(raw: &'a abi::Message, deferral: &'a Deferral) -> Self {
+        Self { raw, deferral }
+    }
+
+    /// From 1 to [`MAX_HEADER`](crate::MAX_HEADER) bytes, to deliver apart from the payload.
+    #[inline]
+    pub fn header(&self) -> &[u8] {
+        // SAFETY: the header is valid during the send call, which `self` cannot outlive.
+        unsafe { self.raw.header.as_slice() }
+    }
+
+    /// The payload's length.
+    #[inline]
+    pub fn payload_len(&self) -> usize {
+        self.raw.payload_length
+    }
+
+    /// The payload, in at most [`MAX_PARTS`] parts.
+    #[inline]
+    pub fn parts(&self) -> impl Iterator<Item = &[u8]> {
+        // SAFETY: each part is valid during the send call.
+        self.raw_parts()
+            .iter()
+            .map(|part| unsafe { part.as_slice() })
+    }
+
+    /// Copies the payload to the start of `target`, which must have room.
+    #[inline]
+    pub fn copy_payload(&self, mut target: &mut [u8]) {
+        for part in self.parts() {
+            let (filled, rest) = target.split_at_mut(part.len());
+            filled.copy_from_slice(part);
+            target = rest;
+        }
+    }
+
+    /// Whether the message may be deferred until the next progress, or the next send on this
+    /// connection that may not.
+    #[inline]
+    pub fn may_batch(&self) -> bool {
+        self.raw.flags.contains(SendFlags::MAY_BATCH)
+    }
+
+    /// Leaves the send incomplete, having copied what is needed.
+    #[inline]
+    pub fn defer(self) -> Completion {
+        self.deferral.take(self.raw.token)
+    }
+
+    /// Leaves the send incomplete and keeps the payload, without a copy. The header is not kept.
+    #[inline]
+    pub fn hold(self) -> Held {
+        let mut parts = [Bytes::of(&[]); MAX_PARTS];
+        let count = self.raw_parts().len();
+        parts[..count].copy_from_slice(self.raw_parts());
+        Held {
+            parts,
+            count,
+            completion: self.defer(),
+        }
+    }
+
+    #[inline]
+    fn raw_parts(&self) -> &[Bytes] {
+        // SAFETY: the array is valid during the send call.
+        unsafe { abi::array(self.raw.parts, self.raw.part_count) }
+    }
+}
+
+/// The payload of an incomplete send. Give it to [`Events::complete`](crate::Events::complete).
+#[derive(Debug)]
+#[must_use = "the host waits for every held payload"]
+pub struct Held {
+    parts: [Bytes; MAX_PARTS],
+    count: usize,
+    completion: Completion,
+}
+
+// SAFETY: the payload is plain bytes that nobody writes while it is held.
+unsafe impl Send for Held {}
+
+impl Held {
+    /// The payload's parts.
+    #[inline]
+    pub fn parts(&self) -> impl Iterator<Item = &[u8]> {
+        // SAFETY: the host keeps the bytes until the token comes back, which consumes `self`.
+        self.parts[..self.count]
+            .iter()
+            .map(|part| unsafe { part.as_slice() })
+    }
+}
+
+impl From<Held> for Completion {
+    fn from(held: Held) -> Self {
+        held.completion
+    }
+}

@@ -1,0 +1,185 @@
+//! Traits that make a transport faster. Each is switched on by a method of [`Offer`](crate::Offer).
+
+use crate::abi;
+use crate::events::Deferral;
+use crate::{Completion, ConnectionId, Interface, ListenerId, Result, Sent, Transport};
+use std::{net::SocketAddr, os::fd::BorrowedFd, ptr::NonNull, sync::atomic::AtomicU64};
+
+pub use abi::{
+    Access, AtomicInfo, AtomicOps, MAX_KEY, MemoryKind, OneSidedFlags, OneSidedInfo, Region,
+};
+
+/// Lets a worker sleep until the interface has work.
+pub trait Wakeup: Interface {
+    /// A descriptor for `epoll`, the same for the interface's life.
+    fn descriptor(&self) -> BorrowedFd<'_>;
+
+    /// Returns `false` if progress has work now. After `true`, the descriptor must be readable as
+    /// soon as it has: a message, connection, loss or completion, or room for a blocked send.
+    fn arm(&mut self) -> Result<bool>;
+}
+
+/// Makes ordinary connections from socket addresses, whichever device the interface is on.
+pub trait Manager: Interface {
+    /// Listens, and gives the address with the port that it bound. Report arrivals with
+    /// [`Events::accepted_on`](crate::Events::accepted_on).
+    fn listen(&mut self, listener: ListenerId, address: SocketAddr) -> Result<SocketAddr>;
+
+    /// Stops listening. Connections already reported stay open.
+    fn stop_listening(&mut self, listener: ListenerId);
+
+    /// As [`Interface::connect`].
+    fn dial(
+        &mut self,
+        connection: ConnectionId,
+        remote: SocketAddr,
+        local: Option<SocketAddr>,
+    ) -> Result<()>;
+
+    /// The local and remote ends of a connection made this way, once it has carried a message.
+    fn ends(&mut self, connection: ConnectionId) -> Result<(SocketAddr, SocketAddr)>;
+}
+
+/// Reads and writes a peer's memory, at any alignment and in any order.
+pub trait OneSided: Transport {
+    /// A device's limits and costs.
+    fn one_sided_info(&self, device: usize) -> OneSidedInfo;
+
+    /// Writes. Complete means that the bytes are in the peer's memory.
+    fn put(
+        interface: &mut Self::Interface,
+        connection: ConnectionId,
+        transfer: Transfer<'_>,
+    ) -> Result<Sent>;
+
+    /// Reads.
+    fn get(
+        interface: &mut Self::Interface,
+        connection: ConnectionId,
+        transfer: Transfer<'_>,
+    ) -> Result<Sent>;
+}
+
+/// A put or get. It is complete on return unless [`defer`](Self::defer) was called.
+pub struct Transfer<'a> {
+    /// The local memory, valid until the transfer is complete. It may be an accelerator's.
+    pub local: *mut u8,
+    /// The number of bytes, never 0.
+    pub length: usize,
+    /// The local memory's key.
+    pub local_key: &'a [u8],
+    /// The address in the peer's process.
+    pub remote_address: u64,
+    /// The peer's key, which is untrusted.
+    pub remote_key: &'a [u8],
+    pub(crate) token: abi::Token,
+    pub(crate) deferral: &'a Deferral,
+}
+
+impl Transfer<'_> {
+    /// Leaves the transfer incomplete.
+    pub fn defer(self) -> Completion {
+        self.deferral.take(self.token)
+    }
+}
+
+/// Atomics done by the device.
+pub trait Atomics: Transport {
+    /// A device's atomics.
+    fn atomic_info(&self, device: usize) -> AtomicInfo;
+
+    /// Starts an atomic, which must be deferred if it is taken.
+    fn atomic(
+        interface: &mut Self::Interface,
+        connection: ConnectionId,
+        atomic: Atomic<'_>,
+    ) -> Result<Sent>;
+}
+
+/// An atomic operation on an aligned word.
+pub struct Atomic<'a> {
+    /// One operation.
+    pub op: AtomicOps,
+    /// The word's size: 4 or 8.
+    pub width: usize,
+    /// The value to combine or store.
+    pub operand: u64,
+    /// The expected value of a compare-swap.
+    pub compare: u64,
+    /// The address in the peer's process.
+    pub remote_address: u64,
+    /// The peer's key, which is untrusted.
+    pub remote_key: &'a [u8],
+    pub(crate) token: abi::Token,
+    pub(crate) deferral: &'a Deferral,
+}
+
+impl Atomic<'_> {
+    /// The completion, for [`Events::complete_with`](crate::Events::complete_with).
+    pub fn defer(self) -> Completion {
+        self.deferral.take(self.token)
+    }
+}
+
+/// Registers memory for one-sided access.
+pub trait Registrar: Transport {
+    /// Registered memory. Once it is dropped, no peer may touch the memory.
+    type Registration: Registration;
+
+    /// Registers a region for every interface on one device.
+    fn register(&self, device: usize, region: &Region) -> Result<Self::Registration>;
+}
+
+/// The keys of registered memory, each at most [`MAX_KEY`] bytes.
+pub trait Registration: Send + 'static {
+    /// Given back with each local put or get on this memory.
+    fn local_key(&self) -> Vec<u8>;
+
+    /// Given to peers, who pass it with each access.
+    fn remote_key(&self) -> Vec<u8>;
+}
+
+/// Shares memory between the processes of one machine.
+pub trait Sharing: Transport {
+    /// Dropping it unmaps the memory and tells the peers that attached it.
+    type Allocation: Allocation;
+    /// Dropping it unmaps the memory.
+    type Attachment: Attachment;
+
+    /// Allocates `length` bytes, never 0.
+    ///
+    /// # Safety
+    /// The allocation replaces whatever is mapped at `address`, which nothing may be using.
+    unsafe fn allocate(
+        &self,
+        address: Option<NonNull<u8>>,
+        length: usize,
+    ) -> Result<Self::Allocation>;
+
+    /// Maps a peer's allocation without its help. The key is untrusted.
+    fn attach(&self, key: &[u8]) -> Result<Self::Attachment>;
+}
+
+/// Memory that peers can map.
+///
+/// # Safety
+/// `data` must be zeroed, page-aligned and writable for the length asked, until this is dropped.
+pub unsafe trait Allocation: Send + 'static {
+    /// The first byte.
+    fn data(&self) -> NonNull<u8>;
+
+    /// For a peer's [`Sharing::attach`]: at most [`MAX_KEY`] bytes.
+    fn key(&self) -> Vec<u8>;
+}
+
+/// A peer's allocation, mapped here.
+///
+/// # Safety
+/// `data` must stay writable, and `alive` in place, until this is dropped, whatever the owner does.
+pub unsafe trait Attachment: Send + 'static {
+    /// The mapping.
+    fn data(&self) -> NonNull<[u8]>;
+
+    /// A word that is not 0 until the owner releases the memory.
+    fn alive(&self) -> &AtomicU64;
+}

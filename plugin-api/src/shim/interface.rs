@@ -1,0 +1,313 @@
+//! Shims of the calls on an interface.
+
+use super::{catch, report};
+use crate::abi::{
+    self, Bytes, ErrorText, InterfaceState, ManagerTable, ProgressFlags, SocketAddress, WakeupTable,
+};
+use crate::events::Deferral;
+use crate::optional::{Manager, Wakeup};
+use crate::{
+    ConnectionId, Error, Events, Interface, ListenerId, Message, Reach, Result, Sent, Status,
+};
+use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// What an `InterfaceState` pointer leads to.
+pub(super) struct Opened<I> {
+    /// Once set, `interface` is never touched again, not even to drop it.
+    panic: Option<Error>,
+    owner: u64,
+    interface: I,
+    address: Vec<u8>,
+}
+
+impl<I: Interface> Opened<I> {
+    pub(super) fn new(interface: I) -> Self {
+        static OPENED: AtomicU64 = AtomicU64::new(0);
+        let owner = OPENED.fetch_add(1, Ordering::Relaxed);
+        Self {
+            panic: None,
+            owner,
+            address: interface.address(),
+            interface,
+        }
+    }
+}
+
+/// Runs plugin code on an interface, unless it has panicked before.
+///
+/// # Safety
+/// `state` must be a live `Opened<I>` that no other call is using.
+#[inline(always)]
+unsafe fn guard<I, R>(
+    state: *mut InterfaceState,
+    call: impl FnOnce(&mut I, u64) -> Result<R>,
+) -> Result<R> {
+    // SAFETY: the caller's promise.
+    let opened = unsafe { &mut *state.cast::<Opened<I>>() };
+    if let Some(panic) = &opened.panic {
+        return Err(panic.clone());
+    }
+    catch(|| call(&mut opened.interface, opened.owner)).inspect_err(|error| {
+        if error.status() == Status::PANICKED {
+            opened.panic = Some(error.clone());
+        }
+    })
+}
+
+/// As [`guard`], for a call that either works or fails.
+///
+/// # Safety
+/// As for `guard`, and `error` must be writable.
+unsafe fn attempt<I>(
+    state: *mut InterfaceState,
+    error: *mut ErrorText,
+    call: impl FnOnce(&mut I) -> Result<()>,
+) -> Status {
+    // SAFETY: the caller's promise.
+    unsafe {
+        report(
+            guard(state, |interface, _| call(interface).map(|()| Status::OK)),
+            error,
+        )
+    }
+}
+
+/// As [`guard`], for a call that may keep its token.
+///
+/// # Safety
+/// As for `guard`, and `error` must be writable.
+#[inline(always)]
+pub(super) unsafe fn post<I>(
+    state: *mut InterfaceState,
+    error: *mut ErrorText,
+    call: impl FnOnce(&mut I, &Deferral) -> Result<Sent>,
+) -> Status {
+    let call = |interface: &mut I, owner| {
+        let deferral = Deferral::new(owner);
+        let sent = call(interface, &deferral);
+        // Whatever the plugin says, the host must keep a buffer whose token was taken.
+        if deferral.was_taken() {
+            return Ok(Status::PENDING);
+        }
+        Ok(if sent? == Sent::Taken {
+            Status::OK
+        } else {
+            Status::WOULD_BLOCK
+        })
+    };
+    // SAFETY: the caller's promise.
+    unsafe { report(guard(state, call), error) }
+}
+
+pub(super) unsafe extern "C" fn close<I: Interface>(
+    state: *mut InterfaceState,
+    events: *const abi::Events,
+) {
+    // SAFETY: `open` boxed this state, and the host closes it once.
+    let opened = unsafe { Box::from_raw(state.cast::<Opened<I>>()) };
+    if opened.panic.is_some() {
+        // Its invariants are broken, and a device may still use its memory.
+        return std::mem::forget(opened);
+    }
+    // SAFETY: the callbacks are valid during the call.
+    let mut events = unsafe { Events::new(&*events, opened.owner) };
+    let _ = catch(|| {
+        opened.interface.close(&mut events);
+        Ok(())
+    });
+}
+
+pub(super) unsafe extern "C" fn address<I: Interface>(state: *mut InterfaceState) -> Bytes {
+    // SAFETY: the state is live.
+    Bytes::of(unsafe { &(*state.cast::<Opened<I>>()).address })
+}
+
+pub(super) unsafe extern "C" fn reach<I: Interface>(
+    state: *mut InterfaceState,
+    address: Bytes,
+    reach: *mut Reach,
+    error: *mut ErrorText,
+) -> Status {
+    // SAFETY: the state is live and the host's pointers are valid during the call.
+    unsafe {
+        attempt(state, error, |interface: &mut I| {
+            interface
+                .reach(address.as_slice())
+                .map(|found| *reach = found)
+        })
+    }
+}
+
+pub(super) unsafe extern "C" fn connect<I: Interface>(
+    state: *mut InterfaceState,
+    connection: ConnectionId,
+    address: Bytes,
+    error: *mut ErrorText,
+) -> Status {
+    // SAFETY: the state is live and the host's pointers are valid during the call.
+    unsafe {
+        attempt(state, error, |interface: &mut I| {
+            interface.connect(connection, address.as_slice())
+        })
+    }
+}
+
+pub(super) unsafe extern "C" fn disconnect<I: Interface>(
+    state: *mut InterfaceState,
+    connection: ConnectionId,
+    events: *const abi::Events,
+) {
+    // SAFETY: the state is live and the callbacks are valid during the call.
+    // A panic here is reported by the next progress call.
+    let _ = unsafe {
+        guard(state, |interface: &mut I, owner| {
+            interface.disconnect(connection, &mut Events::new(&*events, owner));
+            Ok(())
+        })
+    };
+}
+
+pub(super) unsafe extern "C" fn send<I: Interface>(
+    state: *mut InterfaceState,
+    connection: ConnectionId,
+    message: *const abi::Message,
+    error: *mut ErrorText,
+) -> Status {
+    // SAFETY: the state is live and the message keeps the ABI's promises.
+    unsafe {
+        post(state, error, |interface: &mut I, deferral| {
+            interface.send(connection, Message::new(&*message, deferral))
+        })
+    }
+}
+
+pub(super) unsafe extern "C" fn progress<I: Interface>(
+    state: *mut InterfaceState,
+    events: *const abi::Events,
+    flags: ProgressFlags,
+    error: *mut ErrorText,
+) -> Status {
+    let housekeeping = flags.contains(ProgressFlags::HOUSEKEEPING);
+    // SAFETY: the state is live and the host's pointers are valid during the call.
+    unsafe {
+        let moved = guard(state, |interface: &mut I, owner| {
+            interface.progress(&mut Events::new(&*events, owner), housekeeping)
+        });
+        report(moved.map(done_if), error)
+    }
+}
+
+#[inline]
+fn done_if(done: bool) -> Status {
+    if done {
+        Status::OK
+    } else {
+        Status::WOULD_BLOCK
+    }
+}
+
+pub(crate) fn wakeup_table<I: Wakeup>() -> WakeupTable {
+    unsafe extern "C" fn descriptor<I: Wakeup>(state: *mut InterfaceState) -> i32 {
+        // SAFETY: the state is live.
+        unsafe {
+            guard(state, |interface: &mut I, _| {
+                Ok(interface.descriptor().as_raw_fd())
+            })
+        }
+        .unwrap_or(-1)
+    }
+
+    unsafe extern "C" fn arm<I: Wakeup>(
+        state: *mut InterfaceState,
+        error: *mut ErrorText,
+    ) -> Status {
+        // SAFETY: the state is live and `error` is valid during the call.
+        unsafe {
+            report(
+                guard(state, |interface: &mut I, _| interface.arm().map(done_if)),
+                error,
+            )
+        }
+    }
+
+    WakeupTable {
+        descriptor: descriptor::<I>,
+        arm: arm::<I>,
+    }
+}
+
+pub(crate) fn manager_table<I: Manager>() -> ManagerTable {
+    fn required(address: SocketAddress) -> Result<std::net::SocketAddr> {
+        address
+            .to_std()
+            .ok_or_else(|| Error::invalid("the socket address is neither IPv4 nor IPv6"))
+    }
+
+    unsafe extern "C" fn listen<I: Manager>(
+        state: *mut InterfaceState,
+        listener: ListenerId,
+        address: *mut SocketAddress,
+        error: *mut ErrorText,
+    ) -> Status {
+        // SAFETY: the state is live and the host's pointers are valid during the call.
+        unsafe {
+            attempt(state, error, |interface: &mut I| {
+                *address = interface.listen(listener, required(*address)?)?.into();
+                Ok(())
+            })
+        }
+    }
+
+    unsafe extern "C" fn stop_listening<I: Manager>(
+        state: *mut InterfaceState,
+        listener: ListenerId,
+    ) {
+        // SAFETY: the state is live. A panic here is reported by the next progress call.
+        let _ = unsafe {
+            guard(state, |interface: &mut I, _| {
+                interface.stop_listening(listener);
+                Ok(())
+            })
+        };
+    }
+
+    unsafe extern "C" fn dial<I: Manager>(
+        state: *mut InterfaceState,
+        connection: ConnectionId,
+        remote: *const SocketAddress,
+        local: *const SocketAddress,
+        error: *mut ErrorText,
+    ) -> Status {
+        // SAFETY: the state is live and the host's pointers are valid during the call.
+        unsafe {
+            attempt(state, error, |interface: &mut I| {
+                interface.dial(connection, required(*remote)?, (*local).to_std())
+            })
+        }
+    }
+
+    unsafe extern "C" fn ends<I: Manager>(
+        state: *mut InterfaceState,
+        connection: ConnectionId,
+        local: *mut SocketAddress,
+        remote: *mut SocketAddress,
+        error: *mut ErrorText,
+    ) -> Status {
+        // SAFETY: the state is live and the host's pointers are valid during the call.
+        unsafe {
+            attempt(state, error, |interface: &mut I| {
+                let ends = interface.ends(connection)?;
+                (*local, *remote) = (ends.0.into(), ends.1.into());
+                Ok(())
+            })
+        }
+    }
+
+    ManagerTable {
+        listen: listen::<I>,
+        stop_listening: stop_listening::<I>,
+        dial: dial::<I>,
+        ends: ends::<I>,
+    }
+}

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use globset::{Glob, GlobMatcher};
 
-use crate::suggest::nearest;
+use crate::suggest::{is_slip, nearest};
 
 /// `all`, `none`, `a,b` (only these) or `^a,b` (all but these). Items may be globs, and letter
 /// case and spacing do not matter.
@@ -59,18 +59,27 @@ impl AllowList {
     }
 
     /// One line for each item that matches none of the `valid` names of a `noun`, with the
-    /// nearest of them.
+    /// nearest of them. A glob after `^` is a precaution, and need not match.
     pub fn unmatched(&self, noun: &str, valid: &[&str]) -> Vec<String> {
-        self.items
-            .iter()
-            .filter(|item| !valid.iter().any(|name| item.matches(name)))
-            .map(
-                |Item { text, .. }| match nearest(text, valid.iter().copied()) {
-                    Some(name) => format!("{text:?} matches no {noun}; did you mean {name:?}?"),
-                    None => format!("{text:?} matches no {noun}; there are none"),
-                },
-            )
-            .collect()
+        self.report(noun, valid, |item| item.glob.is_none() || !self.excludes)
+    }
+
+    /// Like [`unmatched`](Self::unmatched) when only some valid names are known: it reports just
+    /// the items that look like a slip for one of them.
+    pub fn misspelt(&self, noun: &str, valid: &[&str]) -> Vec<String> {
+        self.report(noun, valid, |item| {
+            item.glob.is_none() && valid.iter().any(|name| is_slip(&item.text, name))
+        })
+    }
+
+    fn report(&self, noun: &str, valid: &[&str], suspect: impl Fn(&Item) -> bool) -> Vec<String> {
+        let matches_nothing = |item: &&Item| !valid.iter().any(|name| item.matches(name));
+        let line = |Item { text, .. }: &Item| match nearest(text, valid.iter().copied()) {
+            Some(name) => format!("{text:?} matches no {noun}; did you mean {name:?}?"),
+            None => format!("{text:?} matches no {noun}; there are none"),
+        };
+        let items = self.items.iter().filter(matches_nothing);
+        items.filter(|item| suspect(item)).map(line).collect()
     }
 }
 

@@ -25,7 +25,9 @@ pub struct Entry {
     pub module: Option<String>,
     /// The value in force.
     pub value: Value,
-    /// Where that value came from.
+    /// The value if nobody sets one.
+    pub default: Value,
+    /// Where the value in force came from.
     pub origin: Origin,
 }
 
@@ -185,7 +187,8 @@ impl Config {
             let mut entry = Entry {
                 setting,
                 module: module.map(str::to_owned),
-                value,
+                value: value.clone(),
+                default: value,
                 origin: Origin::Default,
             };
             for assignment in self.undeclared.remove(&name).unwrap_or_default() {

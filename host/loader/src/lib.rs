@@ -3,5 +3,18 @@
 //! This crate is a part of `polyrail`, and its API may change in any release.
 
 pub mod driver;
+mod dylib;
+mod elf;
+mod filter;
+mod modules;
+mod report;
+mod search;
+mod settings;
+mod start;
 
+pub use dylib::open;
+pub use modules::{LoadError, Modules};
 pub use polyrail_abi as abi;
+pub use report::{ModuleReport, Refusal, Skipped, State};
+pub use settings::plugin_settings;
+pub use start::Resource;

@@ -1,0 +1,81 @@
+//! The calls into the dynamic loader.
+
+use std::ffi::{CStr, OsStr, c_void};
+use std::mem::{self, MaybeUninit};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{self, Path, PathBuf};
+
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+
+use crate::abi::Entry;
+use crate::driver::Plugin;
+use crate::report::Refusal;
+use crate::{elf, search};
+
+/// Checks the file `libpolyrail_<name>.so`, loads it for good and reads its module table.
+///
+/// This runs the file's code, and applies neither the allow list nor the site's policy.
+pub fn open(path: &Path) -> Result<Plugin, Refusal> {
+    let name = search::module_name(path)
+        .ok_or_else(|| Refusal::rejected("a plugin's file is named libpolyrail_<name>.so"))?;
+    // Without a slash, `dlopen` would search elsewhere for a file other than the one checked.
+    let path = path::absolute(path).map_err(Refusal::rejected)?;
+    let symbol = format!("polyrail_plugin_{name}_v1");
+    elf::check(&path, &symbol).map_err(Refusal::rejected)?;
+
+    // SAFETY: a plugin is trusted code, put on the search path by the user or the site.
+    let library = unsafe { Library::open(Some(&path), RTLD_NOW | RTLD_LOCAL) }
+        .map_err(|error| explain(&error.to_string(), &path))?;
+    // SAFETY: the ABI fixes the type of the function with this name.
+    let entry = unsafe { library.get::<Entry>(symbol.as_bytes()) }.map(|entry| *entry);
+    // Its threads, thread-local destructors and tables may outlive any owner we could give it.
+    mem::forget(library);
+    let entry =
+        entry.map_err(|_| Refusal::rejected(format!("it lacks the entry function {symbol}")))?;
+    describe(name, entry)
+}
+
+/// Reads the module table of a built-in, or of a library that is never unloaded.
+pub(crate) fn describe(name: &str, entry: Entry) -> Result<Plugin, Refusal> {
+    // SAFETY: whoever supplies an entry function vouches for it, and its code stays loaded.
+    let plugin = unsafe { Plugin::new(entry) }.map_err(Refusal::rejected)?;
+    if plugin.name != name {
+        let reason = format!("its module table calls it {:?}, not {name:?}", plugin.name);
+        return Err(Refusal::rejected(reason));
+    }
+    Ok(plugin)
+}
+
+fn explain(error: &str, path: &Path) -> Refusal {
+    let own_name = format!("{}: ", path.display());
+    let error = error.strip_prefix(&own_name).unwrap_or(error);
+    match error.split_once(": cannot open shared object file") {
+        Some((library, _)) => Refusal::unavailable(format!(
+            "it needs the missing library {library}; install that, or add its directory to LD_LIBRARY_PATH"
+        )),
+        None if error.contains("undefined symbol") || error.contains("not found") => {
+            Refusal::unavailable(format!(
+                "a library that it needs is missing or too old: {error}"
+            ))
+        }
+        None => Refusal::rejected(format!("the dynamic loader refused it: {error}")),
+    }
+}
+
+/// The shared library that this code is part of, or `None` if it is part of the program.
+pub(crate) fn running_library() -> Option<PathBuf> {
+    let locate = |address: *const c_void| {
+        let mut info = MaybeUninit::uninit();
+        // SAFETY: `dladdr` takes any address, and fills `info` when it does not return 0.
+        unsafe { (libc::dladdr(address, info.as_mut_ptr()) != 0).then(|| info.assume_init()) }
+    };
+    let own = locate(running_library as *const c_void)?;
+    // SAFETY: `getauxval` has no preconditions.
+    let program = locate(unsafe { libc::getauxval(libc::AT_PHDR) } as *const c_void)?;
+    if own.dli_fbase == program.dli_fbase || own.dli_fname.is_null() {
+        return None;
+    }
+    // SAFETY: the name is a C string that lives as long as the library, which is running.
+    let name = unsafe { CStr::from_ptr(own.dli_fname) };
+    Some(OsStr::from_bytes(name.to_bytes()).into())
+}

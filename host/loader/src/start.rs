@@ -1,0 +1,150 @@
+//! Starting one plugin's transports, and sorting their devices into used and left out.
+
+use std::sync::Arc;
+
+use polyrail_config::Config;
+
+use crate::abi::{DeviceFlags, Status};
+use crate::driver::{Device, Plugin, Transport};
+use crate::filter::{Filter, Seen, device_names};
+use crate::report::{Refusal, Skipped, State};
+
+/// A usable, allowed device of a started transport.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Resource {
+    /// The module that offers it.
+    pub module: String,
+    /// The transport, which its other devices share.
+    pub transport: Arc<Transport>,
+    /// The device.
+    pub device: Device,
+}
+
+/// What one plugin's transports came to.
+#[derive(Default)]
+pub struct Started {
+    pub resources: Vec<Resource>,
+    left_out: Vec<(String, String, Refusal)>,
+}
+
+impl Started {
+    /// Fails only if the plugin is at fault. `taken` is what earlier modules offer.
+    pub fn new(
+        plugin: &Plugin,
+        values: &[String],
+        config: &Config,
+        taken: &[Resource],
+        seen: &mut Seen,
+    ) -> Result<Self, Refusal> {
+        let mut started = Self::default();
+        for (index, name) in plugin.transports.iter().enumerate() {
+            // Peers know a transport only by its name.
+            let rival = taken.iter().find(|other| other.transport.name() == name);
+            let refusal = if let Some(reason) = Filter::transports(config).objection(&[name]) {
+                seen.partial = true;
+                Refusal::disabled(reason)
+            } else if let Some(Resource { module, .. }) = rival {
+                Refusal::unavailable(format!(
+                    "the module {module} already offers the transport {name}"
+                ))
+            } else {
+                match plugin.start(index, values) {
+                    Ok(transport) => {
+                        started.sort_devices(plugin, &transport, config, seen);
+                        continue;
+                    }
+                    Err(error) if [Status::INVALID, Status::PANICKED].contains(&error.status()) => {
+                        return Err(Refusal::rejected(error));
+                    }
+                    Err(error) => Refusal::unavailable(error),
+                }
+            };
+            started
+                .left_out
+                .push((name.clone(), String::new(), refusal));
+        }
+        Ok(started)
+    }
+
+    fn sort_devices(
+        &mut self,
+        plugin: &Plugin,
+        transport: &Arc<Transport>,
+        config: &Config,
+        seen: &mut Seen,
+    ) {
+        let mut leave_out = |device: &str, refusal| {
+            self.left_out
+                .push((transport.name().to_owned(), device.to_owned(), refusal));
+        };
+        let devices = transport.devices();
+        if devices.is_empty() {
+            leave_out("", Refusal::unavailable("it found no device"));
+        }
+        // `devices = "eth0"` chooses a network; it does not mean "and no shared memory".
+        let all = |flag| {
+            devices
+                .iter()
+                .flatten()
+                .all(|device| device.flags.contains(flag))
+        };
+        let is_local = all(DeviceFlags::INTRA_NODE) && !transport.has_manager();
+        let filter = match is_local || all(DeviceFlags::MANAGER_ONLY) {
+            true => Filter::devices(config).exclusions(),
+            false => Filter::devices(config),
+        };
+        for device in devices {
+            let name = device
+                .as_ref()
+                .map_or_else(|unusable| &unusable.name, |device| &device.name);
+            seen.devices.push(name.clone());
+            match (filter.objection(&device_names(name)), device) {
+                (_, Err(unusable)) => {
+                    leave_out(&unusable.name, Refusal::unavailable(unusable.reason))
+                }
+                (Some(reason), Ok(device)) => leave_out(&device.name, Refusal::disabled(reason)),
+                (None, Ok(device)) => self.resources.push(Resource {
+                    module: plugin.name.clone(),
+                    transport: transport.clone(),
+                    device,
+                }),
+            }
+        }
+    }
+
+    pub fn skipped(&self) -> Vec<Skipped> {
+        let skipped = self
+            .left_out
+            .iter()
+            .map(|(transport, device, refusal)| Skipped {
+                transport: transport.clone(),
+                device: device.clone(),
+                reason: refusal.reason.clone(),
+            });
+        skipped.collect()
+    }
+
+    /// Why nothing is left of a module that has transports, if so.
+    pub fn refusal(&self) -> Option<Refusal> {
+        if !self.resources.is_empty() {
+            return None;
+        }
+        // A usable device that a setting left out is the nearest miss, and a closed transport,
+        // which may never have worked here, the farthest.
+        let distance = |(_, device, refusal): &&(String, String, Refusal)| match (
+            refusal.state == State::Disabled,
+            device.is_empty(),
+        ) {
+            (true, false) => 0,
+            (false, _) => 1,
+            (true, true) => 2,
+        };
+        let (_, device, refusal) = self.left_out.iter().min_by_key(distance)?;
+        let mut refusal = refusal.clone();
+        if !device.is_empty() {
+            refusal.reason = format!("no device is left ({device}: {})", refusal.reason);
+        }
+        Some(refusal)
+    }
+}

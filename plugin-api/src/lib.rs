@@ -12,6 +12,7 @@ compile_error!(
 );
 
 mod connections;
+pub mod device_memory;
 mod error;
 mod events;
 mod log;

@@ -1,6 +1,7 @@
 //! Describing a module, and handing out its tables.
 
 use crate::abi::{Bytes, ModuleTable, Table, TableId, TableRef};
+use crate::device_memory::DeviceMemory;
 use crate::optional::{Atomics, Manager, OneSided, Registrar, Sharing, Wakeup};
 use crate::{Setting, Transport, shim};
 use std::{marker::PhantomData, sync::OnceLock};
@@ -119,6 +120,13 @@ impl Module {
                 .into_iter()
                 .map(|(id, table)| (id, index, table)),
         );
+        self
+    }
+
+    /// Adds the memory of accelerators. Such a module needs no transport.
+    pub fn device_memory<D: DeviceMemory>(mut self) -> Self {
+        let table = publish(shim::device_memory::table::<D>());
+        self.tables.push((TableId::DEVICE_MEMORY, 0, table));
         self
     }
 

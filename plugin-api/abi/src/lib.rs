@@ -12,6 +12,7 @@
 //!   [`InterfaceState`] come one at a time, though not always from the same thread.
 //! - No function pointer in a table may be null.
 
+mod device_memory;
 mod events;
 mod flags;
 mod manager;
@@ -23,6 +24,7 @@ mod table;
 mod transport;
 mod wakeup;
 
+pub use device_memory::*;
 pub use events::*;
 pub use manager::*;
 pub use memory::*;

@@ -31,6 +31,8 @@ impl TableId {
     pub const REGISTRATION: TableId = TableId(7);
     /// [`SharingTable`](crate::SharingTable).
     pub const SHARING: TableId = TableId(8);
+    /// [`DeviceMemoryTable`](crate::DeviceMemoryTable); of the whole module.
+    pub const DEVICE_MEMORY: TableId = TableId(9);
     /// [`LogTable`](crate::LogTable); offered by the host.
     pub const LOG: TableId = TableId(0x1001);
 }

@@ -1,5 +1,6 @@
 //! The host's side of the plugin ABI: checked tables behind Rust types.
 
+mod device_memory;
 mod events;
 mod interface;
 mod memory;
@@ -7,6 +8,7 @@ mod plugin;
 mod table;
 mod transport;
 
+pub use device_memory::{CopyQueue, DeviceLease, DeviceMemory};
 pub use events::Handler;
 pub use interface::{Interface, Posted};
 pub use memory::{Allocation, Attachment, Registration};

@@ -1,6 +1,8 @@
 //! The `polyrail` command. Each subcommand is a module with an `Args` and a `run`.
 
+mod config;
 mod manuals;
+mod modules;
 mod output;
 
 use std::process::ExitCode;
@@ -17,12 +19,16 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Modules(modules::Args),
+    Config(config::Args),
     #[command(hide = true)]
     Manuals(manuals::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
+        Command::Modules(args) => modules::run(args),
+        Command::Config(args) => config::run(args),
         Command::Manuals(args) => manuals::run(args),
     };
     outcome.unwrap_or_else(|error| {

@@ -81,6 +81,7 @@ pub const SUITES: &[Suite] = &[
     Suite::new("unit", &[Rest]),
     Suite::new("doc", &[Doctests]),
     Suite::new("cli", &[Tests("cli")]),
+    Suite::new("plugin-files", &[Step::Ignored("cli", "manual::"), Step::Ignored("cli", "exports::")]).builds(&["plugins", "compat"]),
     Suite::new("licences", &[Call(crate::licences::check)]),
     Suite::new("moved-prefix", &[Call(installed::moved_prefix)]).long(),
     Suite::new("build-files", &[Call(installed::build_files)]).needs(&[Need::Program("cmake", "cmake"), Need::Program("pkg-config", "pkg-config"), Need::Program("make", "make")]).long(),

@@ -74,9 +74,14 @@ impl AllowList {
 
     fn report(&self, noun: &str, valid: &[&str], suspect: impl Fn(&Item) -> bool) -> Vec<String> {
         let matches_nothing = |item: &&Item| !valid.iter().any(|name| item.matches(name));
-        let line = |Item { text, .. }: &Item| match nearest(text, valid.iter().copied()) {
-            Some(name) => format!("{text:?} matches no {noun}; did you mean {name:?}?"),
-            None => format!("{text:?} matches no {noun}; there are none"),
+        let line = |Item { text, .. }: &Item| {
+            let keywords = ["all", "none"]
+                .into_iter()
+                .filter(|word| is_slip(text, word));
+            match nearest(text, valid.iter().copied().chain(keywords)) {
+                Some(name) => format!("{text:?} matches no {noun}; did you mean {name:?}?"),
+                None => format!("{text:?} matches no {noun}; there are none"),
+            }
         };
         let items = self.items.iter().filter(matches_nothing);
         items.filter(|item| suspect(item)).map(line).collect()

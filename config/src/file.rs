@@ -64,7 +64,7 @@ fn parse(bytes: Vec<u8>) -> Result<Node, (usize, String)> {
         };
         let offset = error.span().map_or(0, |span| span.start);
         if !lower_boolean(&mut text, offset) {
-            return Err((offset, explain(error.message())));
+            return Err((offset, explain(error.message(), text.get(offset..))));
         }
     }
 }
@@ -80,16 +80,25 @@ fn lower_boolean(text: &mut str, offset: usize) -> bool {
     })
 }
 
-fn explain(message: &str) -> String {
-    let hint = if message.contains("`modules`") || message.contains("`\"modules\"`") {
-        "; to set both lists, write `allow` and `required` under [modules]"
-    } else if message.contains("duplicate") {
-        "; keep one"
+/// `rest` is the text from the fault on.
+fn explain(message: &str, rest: Option<&str>) -> String {
+    let cause = message.replace('\n', ": ");
+    let hint = if cause.contains("`modules`") || cause.contains("`\"modules\"`") {
+        "to set both lists, write `allow` and `required` under [modules]"
+    } else if cause.contains("duplicate") {
+        "keep one"
     } else {
-        "; a line reads key = \"value\", with straight quotes around all but numbers"
+        "a line reads key = \"value\", with straight quotes around all but numbers"
     };
-    let cause: Vec<_> = message.lines().collect();
-    format!("not valid TOML ({}){hint}", cause.join(": "))
+    let rest = rest.unwrap_or_default();
+    match rest.chars().next() {
+        Some('\r') if !rest.starts_with("\r\n") => {
+            "a line ends in CR alone; save the file with LF or CRLF line ends".to_owned()
+        }
+        None | Some('\r' | '\n') => format!("not valid TOML at the line's end ({cause}); {hint}"),
+        // `Debug` spells out characters that cannot be seen, such as a no-break space.
+        Some(found) => format!("not valid TOML at {found:?} ({cause}); {hint}"),
+    }
 }
 
 fn flatten(

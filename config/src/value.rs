@@ -56,6 +56,9 @@ pub(crate) fn read(assignment: &Assignment, kind: &Kind) -> Result<Value, String
     Ok(match kind {
         Kind::Paths => Value::Paths(paths(assignment)),
         Kind::Names => Value::Names(names(text)?),
+        Kind::AllowList if text.is_empty() && matches!(assignment.value, Written::One(_)) => {
+            return Err("an empty list could mean either; write all or none".to_owned());
+        }
         Kind::AllowList => Value::List(text.parse()?),
         _ if matches!(assignment.value, Written::Array(_)) => {
             return Err("expected one value, not an array".to_owned());

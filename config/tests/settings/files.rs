@@ -82,7 +82,10 @@ fn files_work_as_people_save_them() {
 
 #[test]
 fn a_fault_names_the_file_the_line_and_the_cause() {
-    let faults: [(&[u8], &str); 9] = [
+    let faults: [(&[u8], &str); 12] = [
+        (b"\n# old\rlog = 'info'\r", "CR alone"),
+        (b"\nlog =\xc2\xa0'info'", "at '\\u{a0}'"),
+        (b"\ndevices = ''", "write all or none"),
         (b"\nlog = info\n", "quotes"),
         (b"\r\nlog = \"info\r\n", "not valid TOML"),
         (b"\xef\xbb\xbf\nlog = \"inof\"", "did you mean \"info\"?"),

@@ -90,3 +90,12 @@ fn an_item_that_matches_nothing_is_reported_after_a_caret_too() {
         assert_eq!(report, ["\"tpc\" matches no module; did you mean \"tcp\"?"]);
     }
 }
+
+#[test]
+fn a_misspelt_keyword_is_corrected_too() {
+    let list: AllowList = "all.".parse().unwrap();
+    assert_says(
+        list.unmatched("module", &["shm"]).concat(),
+        &["did you mean \"all\"?"],
+    );
+}

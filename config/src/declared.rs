@@ -102,6 +102,6 @@ pub(crate) const HOST_SETTINGS: &[Setting] = &[
         "topology.file",
         Kind::Text,
         "",
-        "A saved topology to use in place of this machine's.",
+        "NCCL or hwloc XML that says where this machine's devices really are.",
     ),
 ];

@@ -1,9 +1,11 @@
 //! Loading every module that is found and allowed.
 
+use std::sync::Arc;
+
 use polyrail_config::{Config, ConfigError};
 
 use crate::abi::Entry;
-use crate::driver::Plugin;
+use crate::driver::{DeviceMemory, Plugin};
 use crate::filter::{Filter, Seen, no_such_module};
 use crate::report::{ModuleReport, Refusal, Skipped, State};
 use crate::search::{self, Candidate};
@@ -34,6 +36,7 @@ pub enum LoadError {
 pub struct Modules {
     reports: Vec<ModuleReport>,
     resources: Vec<Resource>,
+    device_memory: Vec<Arc<DeviceMemory>>,
     skipped: Vec<Skipped>,
     plugins: Vec<Plugin>,
     warnings: Vec<String>,
@@ -119,6 +122,7 @@ impl Modules {
                         Ok(summary(&plugin, candidate, &started)),
                     );
                     self.resources.extend(started.resources);
+                    self.device_memory.extend(started.device_memory);
                     self.plugins.push(plugin);
                     break;
                 }
@@ -140,7 +144,6 @@ impl Modules {
             Ok(plugin) => plugin,
             Err(refusal) => return Ok(Err(refusal)),
         };
-        seen.transports.extend(plugin.transports.iter().cloned());
         let values = match plugin_settings(config, &plugin) {
             Err(error @ ConfigError::Declaration { .. }) => {
                 return Ok(Err(Refusal::rejected(error)));
@@ -214,6 +217,11 @@ impl Modules {
         &self.resources
     }
 
+    /// The started memory of each module that found an accelerator.
+    pub fn device_memory(&self) -> &[Arc<DeviceMemory>] {
+        &self.device_memory
+    }
+
     /// The transports and devices of opened plugins that are left out. A module that was never
     /// opened appears only in [`reports`](Self::reports).
     pub fn skipped(&self) -> &[Skipped] {
@@ -259,6 +267,11 @@ fn summary(plugin: &Plugin, candidate: &Candidate, started: &Started) -> String 
                 devices.len()
             ),
         });
+    let accelerators = started
+        .device_memory
+        .iter()
+        .flat_map(|memory| memory.devices());
+    let offers = offers.chain(accelerators.map(|device| format!("; memory of {}", device.name)));
     let how = if candidate.path().is_none() {
         "built in, "
     } else {

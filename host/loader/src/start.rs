@@ -5,7 +5,7 @@ use std::sync::Arc;
 use polyrail_config::Config;
 
 use crate::abi::{DeviceFlags, Status};
-use crate::driver::{Device, Plugin, Transport};
+use crate::driver::{Device, DeviceMemory, Error, Plugin, Transport};
 use crate::filter::{Filter, Seen, device_names};
 use crate::report::{Refusal, Skipped, State};
 
@@ -25,6 +25,7 @@ pub struct Resource {
 #[derive(Default)]
 pub struct Started {
     pub resources: Vec<Resource>,
+    pub device_memory: Option<Arc<DeviceMemory>>,
     left_out: Vec<(String, String, Refusal)>,
 }
 
@@ -41,30 +42,51 @@ impl Started {
         for (index, name) in plugin.transports.iter().enumerate() {
             // Peers know a transport only by its name.
             let rival = taken.iter().find(|other| other.transport.name() == name);
-            let refusal = if let Some(reason) = Filter::transports(config).objection(&[name]) {
-                seen.partial = true;
-                Refusal::disabled(reason)
-            } else if let Some(Resource { module, .. }) = rival {
-                Refusal::unavailable(format!(
+            let start = || match rival {
+                Some(Resource { module, .. }) => Err(Error::unavailable(format!(
                     "the module {module} already offers the transport {name}"
-                ))
-            } else {
-                match plugin.start(index, values) {
-                    Ok(transport) => {
-                        started.sort_devices(plugin, &transport, config, seen);
-                        continue;
-                    }
-                    Err(error) if [Status::INVALID, Status::PANICKED].contains(&error.status()) => {
-                        return Err(Refusal::rejected(error));
-                    }
-                    Err(error) => Refusal::unavailable(error),
-                }
+                ))),
+                None => plugin.start(index, values),
             };
-            started
-                .left_out
-                .push((name.clone(), String::new(), refusal));
+            if let Some(transport) = started.attempt(name, config, seen, start)? {
+                started.sort_devices(plugin, &transport, config, seen);
+            }
+        }
+        // As in UCX, `transports` also covers an accelerator's memory, under its module's name.
+        if plugin.has_device_memory() {
+            let start = || match plugin.start_device_memory(values)? {
+                Some(memory) if !memory.devices().is_empty() => Ok(memory),
+                _ => Err(Error::unavailable("it found no accelerator")),
+            };
+            started.device_memory = started.attempt(&plugin.name, config, seen, start)?;
         }
         Ok(started)
+    }
+
+    /// Runs `start` if `transports` allows `name`, and records why if nothing comes of it.
+    fn attempt<T>(
+        &mut self,
+        name: &str,
+        config: &Config,
+        seen: &mut Seen,
+        start: impl FnOnce() -> Result<T, Error>,
+    ) -> Result<Option<T>, Refusal> {
+        seen.transports.push(name.to_owned());
+        let refusal = if let Some(reason) = Filter::transports(config).objection(&[name]) {
+            seen.partial = true;
+            Refusal::disabled(reason)
+        } else {
+            match start() {
+                Ok(started) => return Ok(Some(started)),
+                Err(error) if [Status::INVALID, Status::PANICKED].contains(&error.status()) => {
+                    return Err(Refusal::rejected(error));
+                }
+                Err(error) => Refusal::unavailable(error),
+            }
+        };
+        self.left_out
+            .push((name.to_owned(), String::new(), refusal));
+        Ok(None)
     }
 
     fn sort_devices(
@@ -125,9 +147,9 @@ impl Started {
         skipped.collect()
     }
 
-    /// Why nothing is left of a module that has transports, if so.
+    /// Why nothing is left of a module that offers something, if so.
     pub fn refusal(&self) -> Option<Refusal> {
-        if !self.resources.is_empty() {
+        if !self.resources.is_empty() || self.device_memory.is_some() {
             return None;
         }
         // A usable device that a setting left out is the nearest miss, and a closed transport,

@@ -155,3 +155,31 @@ fn only_an_opened_module_has_misspelt_keys() {
         assert_eq!(config.warnings().len(), count);
     }
 }
+
+#[test]
+fn device_memory_counts_as_a_transport_of_its_modules_name() {
+    let machine = Machine::with(&["gpu"]);
+    for (variable, value, state, reason) in [
+        (
+            "POLYRAIL_TRANSPORTS",
+            "tcp,gpu",
+            State::Loaded,
+            "memory of gpu0",
+        ),
+        ("POLYRAIL_TRANSPORTS", "tcp", State::Disabled, "transports"),
+        (
+            "POLYRAIL_GPU_COUNT",
+            "0",
+            State::Unavailable,
+            "no accelerator",
+        ),
+    ] {
+        let modules = machine.load(&[(variable, value)]);
+        assert_ends(&modules, "gpu", state, reason);
+        assert_eq!(
+            modules.device_memory().len(),
+            usize::from(state == State::Loaded)
+        );
+        assert_eq!(modules.warnings(), [""; 0]);
+    }
+}

@@ -1,0 +1,159 @@
+//! One connection: its state, and its sending side.
+
+use crate::descriptor::Descriptor;
+use crate::inbox::Inbox;
+use crate::liveness::Watch;
+use crate::outbox::{self, BATCH_BYTES, Outbox, Spares};
+use crate::poller::{Poller, Source};
+use polyrail_plugin_api::{ConnectionId, Error, Events, Message, Sent};
+use rustix::event::epoll::EventFlags;
+use rustix::io::Errno;
+use std::{fmt::Display, net::SocketAddr, os::fd::AsFd};
+
+pub struct Connection {
+    id: ConnectionId,
+    pub socket: Descriptor,
+    pub peer: SocketAddr,
+    pub inbox: Inbox,
+    outbox: Option<Box<Outbox>>,
+    pub watch: Watch,
+    /// Why it is broken. It is still read until nothing is left.
+    pub failure: Option<Error>,
+    /// The host has been told of the failure.
+    pub lost: bool,
+    /// The socket has no room, or is still connecting. No send is taken meanwhile.
+    pub blocked: bool,
+    /// It is read on every progress call, so epoll need not watch its input.
+    pub unwatched: bool,
+    /// It is in the interface's list of connections to read, or of those to flush.
+    pub in_reads: bool,
+    pub in_flushes: bool,
+    interest: EventFlags,
+}
+
+impl Connection {
+    pub fn new(id: ConnectionId, socket: Descriptor, peer: SocketAddr) -> Self {
+        Self {
+            id,
+            socket,
+            peer,
+            inbox: Inbox::new(),
+            outbox: None,
+            watch: Watch::new(),
+            failure: None,
+            lost: false,
+            blocked: false,
+            unwatched: false,
+            in_reads: false,
+            in_flushes: false,
+            interest: EventFlags::empty(),
+        }
+    }
+
+    /// Records the first cause of failure.
+    #[cold]
+    pub fn fail(&mut self, cause: impl Display) {
+        let peer = self.peer;
+        let describe =
+            || Error::unreachable(format!("the TCP connection with {peer} ended: {cause}"));
+        self.failure.get_or_insert_with(describe);
+    }
+
+    /// Brings the epoll set up to date with the connection's state.
+    #[inline]
+    pub fn update_interest(&mut self, poller: &Poller) {
+        let mut wanted = EventFlags::empty();
+        wanted.set(EventFlags::IN, !self.lost && !self.unwatched);
+        wanted.set(EventFlags::OUT, !self.lost && self.blocked);
+        if wanted == self.interest {
+            return;
+        }
+        let source = Source::Connection(self.id);
+        let changed = if wanted.is_empty() {
+            poller.remove(&self.socket);
+            Ok(())
+        } else if self.interest.is_empty() {
+            poller.add(&self.socket, source, wanted)
+        } else {
+            poller.modify(&self.socket, source, wanted)
+        };
+        match changed {
+            Ok(()) => self.interest = wanted,
+            Err(error) => self.fail(format_args!(
+                "epoll refused it ({error}); check memory and the sysctl fs.epoll.max_user_watches"
+            )),
+        }
+    }
+
+    /// Whether it holds sends that are not complete.
+    #[inline]
+    pub fn is_sending(&self) -> bool {
+        self.outbox.is_some()
+    }
+
+    #[inline]
+    pub fn send(&mut self, message: Message<'_>, spares: &mut Spares) -> Sent {
+        if self.blocked || self.failure.is_some() {
+            return Sent::WouldBlock;
+        }
+        let urgent = !message.may_batch() || message.payload_len() >= BATCH_BYTES;
+        let mut written = 0;
+        if urgent && self.outbox.as_ref().is_none_or(|outbox| outbox.is_empty()) {
+            match outbox::write_one(self.socket.as_fd(), &message, &mut spares.scratch) {
+                Ok((count, length)) if count == length => return Sent::Taken,
+                Ok((count, _)) => (written, self.blocked) = (count, true),
+                Err(error) => {
+                    self.write_failed(error);
+                    return Sent::WouldBlock;
+                }
+            }
+        }
+        let outbox = self.outbox.get_or_insert_with(|| spares.take());
+        outbox.push(message, written);
+        if urgent || outbox.is_full() {
+            self.write();
+        }
+        Sent::Taken
+    }
+
+    fn write(&mut self) {
+        if let Some(outbox) = &mut self.outbox
+            && !(outbox.is_empty() || self.blocked || self.failure.is_some())
+        {
+            match outbox.write(self.socket.as_fd()) {
+                Ok(whole) => self.blocked = !whole,
+                Err(error) => self.write_failed(error),
+            }
+        }
+    }
+
+    fn write_failed(&mut self, error: Errno) {
+        match error {
+            Errno::AGAIN | Errno::INTR => self.blocked = true,
+            _ => self.fail(error),
+        }
+    }
+
+    /// Writes what is held, and completes what has left.
+    pub fn flush(&mut self, spares: &mut Spares, events: &mut Events<'_>) {
+        self.write();
+        if let Some(outbox) = &mut self.outbox {
+            outbox.report(events);
+        }
+        if let Some(outbox) = self.outbox.take_if(|outbox| outbox.is_empty()) {
+            spares.give(outbox);
+        }
+    }
+
+    /// Hands back everything it holds. Gives the socket if the peer may still be reading.
+    pub fn end(mut self, poller: &Poller, events: &mut Events<'_>) -> Option<(Descriptor, Watch)> {
+        self.write();
+        poller.remove(&self.socket);
+        let error = self.failure.clone().unwrap_or_else(Error::cancelled);
+        if let Some(outbox) = &mut self.outbox {
+            outbox.abandon(&error, events);
+        }
+        self.inbox.abandon(&error, events);
+        self.failure.is_none().then_some((self.socket, self.watch))
+    }
+}

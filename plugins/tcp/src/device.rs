@@ -1,0 +1,149 @@
+//! The machine's network interfaces, as devices.
+
+use crate::frame::MAX_PAYLOAD;
+use crate::sys::{self, Detail};
+use crate::{Network, sysfs};
+use polyrail_plugin_api::{Costs, Device, DeviceFlags};
+use std::{collections::BTreeMap, io, net::IpAddr, path::Path};
+
+/// The most addresses of each IP version that a device listens on.
+const ADDRESSES_PER_VERSION: usize = 2;
+/// Assumed where sysfs gives no link speed.
+const DEFAULT_MEGABITS: u64 = 1000;
+const LOOPBACK_BYTES_PER_SECOND: u64 = 5_000_000_000;
+
+/// How container and VM managers name their bridges, for when sysfs cannot tell.
+const GUEST_BRIDGES: &[&str] = &[
+    "docker", "virbr", "lxcbr", "lxdbr", "incusbr", "podman", "cni", "vmnet", "vboxnet",
+];
+
+/// An address of this machine, with its network's mask.
+#[derive(Clone, Copy)]
+pub struct Subnet {
+    pub ip: IpAddr,
+    pub mask: IpAddr,
+}
+
+impl Subnet {
+    pub fn contains(self, other: IpAddr) -> bool {
+        match (self.ip, self.mask, other) {
+            (IpAddr::V4(ip), IpAddr::V4(mask), IpAddr::V4(other)) => ip & mask == other & mask,
+            (IpAddr::V6(ip), IpAddr::V6(mask), IpAddr::V6(other)) => ip & mask == other & mask,
+            _ => false,
+        }
+    }
+}
+
+/// A network interface.
+#[derive(Default)]
+pub struct Link {
+    pub name: String,
+    flags: i32,
+    hardware_address: Vec<u8>,
+    subnets: Vec<Subnet>,
+}
+
+pub fn links() -> io::Result<Vec<Link>> {
+    let mut links = BTreeMap::<String, Link>::new();
+    for mut record in sys::interface_records()? {
+        // `eth0:1` labels a further address of `eth0`.
+        let label = record.name.find(':');
+        record.name.truncate(label.unwrap_or(record.name.len()));
+        let link = links.entry(record.name).or_default();
+        link.flags |= record.flags;
+        match record.detail {
+            Detail::Hardware(address) => link.hardware_address = address,
+            Detail::Ip { ip, mask } => link.subnets.push(Subnet { ip, mask }),
+            Detail::Other => {}
+        }
+    }
+    let named = links.into_iter().map(|(name, link)| Link { name, ..link });
+    Ok(named.collect())
+}
+
+impl Link {
+    fn is_loopback(&self) -> bool {
+        self.flags & libc::IFF_LOOPBACK != 0
+    }
+
+    /// The addresses to offer to peers, IPv4 first.
+    pub fn offered(&self) -> impl Iterator<Item = Subnet> {
+        // Every link has the same link-local subnet, so such an address says nothing of who is near.
+        let serves = |ip: IpAddr| match ip {
+            IpAddr::V6(v6) if v6.is_unicast_link_local() => false,
+            _ => ip.is_loopback() == self.is_loopback(),
+        };
+        [true, false].into_iter().flat_map(move |v4| {
+            let all = self.subnets.iter().copied();
+            all.filter(move |subnet| subnet.ip.is_ipv4() == v4 && serves(subnet.ip))
+                .take(ADDRESSES_PER_VERSION)
+        })
+    }
+
+    fn unusable(&self) -> Option<String> {
+        Some(if self.flags & libc::IFF_UP == 0 {
+            format!("it is down; run `ip link set {} up`", self.name)
+        } else if self.flags & (libc::IFF_RUNNING | libc::IFF_LOWER_UP) == 0 {
+            "it has no carrier; check its cable or its other end".to_owned()
+        } else if self.subnets.is_empty() {
+            "it has no IP address".to_owned()
+        } else if self.offered().next().is_none() {
+            "it has only a link-local address; give it an IPv4 or a routable IPv6 one".to_owned()
+        } else {
+            return None;
+        })
+    }
+
+    pub fn describe(&self) -> Device {
+        if let Some(reason) = self.unusable() {
+            return Device::unusable(&self.name, reason);
+        }
+        let costs = Costs {
+            latency_ns: 4_000,
+            overhead_ns: 2_000,
+            bandwidth: LOOPBACK_BYTES_PER_SECOND,
+            poll_ns: 200,
+            peer_latency_ps: 0,
+        };
+        let mut device = Device::new(&self.name, MAX_PAYLOAD, costs);
+        if self.is_loopback() {
+            device.flags = DeviceFlags::INTRA_NODE;
+            return device;
+        }
+        let net = Path::new("/sys/class/net");
+        let facts = sysfs::read(net, &self.name, &self.hardware_address).unwrap_or_default();
+        let megabits = facts.megabits.unwrap_or(DEFAULT_MEGABITS);
+        // Headers take about 6% of an Ethernet link, and a small packet is 1,000 bits on it.
+        device.costs.bandwidth = megabits * 125_000 * 94 / 100;
+        device.costs.latency_ns = 10_000 + 1_000_000 / megabits;
+        device.pci_bus_id = facts.pci_bus_id.unwrap_or_default();
+        if facts.is_inner_bridge || is_named_as_guest_bridge(&self.name) {
+            device.flags = DeviceFlags::LAST_RESORT;
+        }
+        device
+    }
+}
+
+fn is_named_as_guest_bridge(name: &str) -> bool {
+    let is_docker_id = |id: &str| id.len() == 12 && id.bytes().all(|b| b.is_ascii_hexdigit());
+    GUEST_BRIDGES.iter().any(|prefix| name.starts_with(prefix))
+        || name.strip_prefix("br-").is_some_and(is_docker_id)
+}
+
+impl Network {
+    fn subnets(&self) -> impl Iterator<Item = (&Link, Subnet)> {
+        let links = self.links.iter();
+        links.flat_map(|link| link.subnets.iter().map(move |&subnet| (link, subnet)))
+    }
+
+    /// Whether packets to `ip` stay on this machine.
+    pub fn is_local(&self, ip: IpAddr) -> bool {
+        ip.is_loopback() || self.subnets().any(|(_, subnet)| subnet.ip == ip)
+    }
+
+    /// Whether the routing table may prefer another interface for the neighbours of `ip` on `link`.
+    pub fn has_rival(&self, link: &Link, ip: IpAddr) -> bool {
+        self.subnets()
+            .any(|(other, subnet)| other.name != link.name && subnet.contains(ip))
+    }
+}

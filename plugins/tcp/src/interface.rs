@@ -1,0 +1,195 @@
+//! One worker's use of one device: the calls that the host makes.
+
+use crate::connection::Connection;
+use crate::descriptor::Descriptor;
+use crate::device::Subnet;
+use crate::linger::Lingering;
+use crate::listeners::Listeners;
+use crate::outbox::Spares;
+use crate::poller::Poller;
+use crate::progress::Schedule;
+use crate::{Network, address, frame, inbox, socket};
+use polyrail_plugin_api::optional::{Manager, Wakeup};
+use polyrail_plugin_api::{
+    ConnectionId, Connections, Context, Error, Events, Interface, ListenerId, LogLevel, Message,
+    Reach, Result, Sent, Status, log,
+};
+use std::{net::SocketAddr, os::fd::BorrowedFd, sync::Arc};
+
+pub struct TcpInterface {
+    pub network: Arc<Network>,
+    device: usize,
+    /// The device's addresses that it listens on, of which there is at least one.
+    subnets: Vec<Subnet>,
+    sockets: Vec<SocketAddr>,
+    pub poller: Poller,
+    pub listeners: Listeners,
+    pub connections: Connections<Connection>,
+    pub lingering: Lingering,
+    pub schedule: Schedule,
+    pub spares: Spares,
+    /// Every connection reads into this. It is made for the first one.
+    pub buffer: Vec<u8>,
+}
+
+impl TcpInterface {
+    pub fn open(network: Arc<Network>, device: usize) -> Result<Self> {
+        let (link, options) = (&network.links[device], &network.options);
+        let poller = Poller::new(options.patience.tick).context("cannot make an epoll set")?;
+        let (mut listeners, mut subnets, mut sockets) = (Listeners::default(), vec![], vec![]);
+        let mut failure = Error::unavailable("it has no IP address");
+        for subnet in link.offered() {
+            let (listener, bound) = match socket::listen((subnet.ip, 0).into(), options) {
+                Ok(listening) => listening,
+                // An address may be gone, or still being checked for duplicates.
+                Err(error) if error.status() == Status::INVALID => {
+                    log(LogLevel::DEBUG, format_args!("tcp: {error}"));
+                    failure = error;
+                    continue;
+                }
+                Err(error) => return Err(error),
+            };
+            if options.bind_device && network.has_rival(link, subnet.ip) {
+                match socket::listen_by_device(&listener, bound, &link.name, options) {
+                    Ok(tied) => listeners.add(ListenerId::NONE, tied, &poller)?,
+                    Err(error) => log(
+                        LogLevel::INFO,
+                        format_args!("tcp: cannot tie {bound} to {}: {error}", link.name),
+                    ),
+                }
+            }
+            listeners.add(ListenerId::NONE, listener, &poller)?;
+            subnets.push(subnet);
+            sockets.push(bound);
+        }
+        if sockets.is_empty() {
+            return Err(failure);
+        }
+        Ok(Self {
+            network,
+            device,
+            subnets,
+            sockets,
+            poller,
+            listeners,
+            connections: Connections::default(),
+            lingering: Lingering::default(),
+            schedule: Schedule::default(),
+            spares: Spares::default(),
+            buffer: Vec::new(),
+        })
+    }
+
+    pub fn adopt(&mut self, id: ConnectionId, socket: Descriptor, peer: SocketAddr) {
+        if self.buffer.is_empty() {
+            self.buffer = vec![0; inbox::BUFFER];
+        }
+        let connection = self
+            .connections
+            .insert(id, Connection::new(id, socket, peer));
+        self.schedule.settle(id, connection, &self.poller);
+        self.poller.want_tick();
+    }
+}
+
+impl Interface for TcpInterface {
+    fn address(&self) -> Vec<u8> {
+        address::encode(&self.sockets)
+    }
+
+    fn reach(&self, address: &[u8]) -> Result<Reach> {
+        Ok(address::route(&self.subnets, address)?.reach)
+    }
+
+    fn connect(&mut self, id: ConnectionId, address: &[u8]) -> Result<()> {
+        let (route, network) = (address::route(&self.subnets, address)?, &self.network);
+        // A socket tied to one device cannot reach the addresses of this machine's others.
+        let tied = network.options.bind_device && !network.is_local(route.to.ip());
+        let device = tied.then_some(network.links[self.device].name.as_str());
+        let socket = socket::connect(route.to, Some((route.from, 0).into()), device, network)?;
+        self.adopt(id, socket, route.to);
+        Ok(())
+    }
+
+    fn disconnect(&mut self, id: ConnectionId, events: &mut Events<'_>) {
+        let Some(connection) = self.connections.remove(id) else {
+            return;
+        };
+        self.schedule.forget(id);
+        if let Some((socket, watch)) = connection.end(&self.poller, events) {
+            self.lingering.add(socket, watch, &self.poller);
+        }
+        self.listeners.resume(&self.poller);
+    }
+
+    #[inline]
+    fn send(&mut self, id: ConnectionId, message: Message<'_>) -> Result<Sent> {
+        if !frame::within_limits(message.header().len(), message.payload_len()) {
+            return Err(Error::invalid(
+                "the header or payload length is out of range",
+            ));
+        }
+        let connection = self.connections.get(id)?;
+        let sent = connection.send(message, &mut self.spares);
+        if connection.is_sending() && sent == Sent::Taken {
+            self.schedule.flush_soon(id, connection);
+        }
+        self.schedule.settle(id, connection, &self.poller);
+        match &connection.failure {
+            Some(error) if sent == Sent::WouldBlock => Err(error.clone()),
+            _ => Ok(sent),
+        }
+    }
+
+    #[inline]
+    fn progress(&mut self, events: &mut Events<'_>, housekeeping: bool) -> Result<bool> {
+        self.advance(events, housekeeping)
+    }
+
+    fn close(mut self, events: &mut Events<'_>) {
+        self.listeners.remove(|_| true, &self.poller);
+        for id in self.connections.ids() {
+            self.disconnect(id, events);
+        }
+        self.lingering.finish(self.network.options.linger);
+    }
+}
+
+impl Wakeup for TcpInterface {
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.poller.descriptor()
+    }
+
+    fn arm(&mut self) -> Result<bool> {
+        self.prepare_to_sleep()
+    }
+}
+
+impl Manager for TcpInterface {
+    fn listen(&mut self, listener: ListenerId, address: SocketAddr) -> Result<SocketAddr> {
+        let (socket, bound) = socket::listen(address, &self.network.options)?;
+        self.listeners.add(listener, socket, &self.poller)?;
+        Ok(bound)
+    }
+
+    fn stop_listening(&mut self, listener: ListenerId) {
+        self.listeners.remove(|id| id == listener, &self.poller);
+    }
+
+    fn dial(&mut self, id: ConnectionId, to: SocketAddr, from: Option<SocketAddr>) -> Result<()> {
+        if let Some(from) = from.filter(|from| from.is_ipv4() != to.is_ipv4()) {
+            let line = format!("cannot connect to {to} from {from}: their IP versions differ");
+            return Err(Error::invalid(line));
+        }
+        let socket = socket::connect(to, from, None, &self.network)?;
+        self.adopt(id, socket, to);
+        Ok(())
+    }
+
+    fn ends(&mut self, id: ConnectionId) -> Result<(SocketAddr, SocketAddr)> {
+        let connection = self.connections.get(id)?;
+        let local = rustix::net::getsockname(&connection.socket).and_then(socket::plain);
+        let local = local.context("cannot read the connection's local address")?;
+        Ok((local, connection.peer))
+    }
+}

@@ -1,0 +1,59 @@
+//! Polyrail's TCP transport: one device for each network interface, over IPv4 and IPv6.
+#![deny(unsafe_code)]
+
+mod address;
+mod connection;
+#[allow(unsafe_code)]
+mod descriptor;
+mod device;
+mod frame;
+mod inbox;
+mod interface;
+mod linger;
+mod listeners;
+mod liveness;
+mod options;
+mod outbox;
+mod poller;
+mod progress;
+mod socket;
+#[allow(unsafe_code)]
+mod sys;
+mod sysfs;
+
+use polyrail_plugin_api::{Context, Device, Module, Offer, Result, Settings, Transport};
+use std::sync::Arc;
+
+/// The `tcp` module, for `export_plugin!` or `entry!`.
+pub fn module() -> Module {
+    Module::new("tcp", env!("CARGO_PKG_VERSION"))
+        .settings(options::SETTINGS)
+        .transport(Offer::<Tcp>::new("tcp").wakeup().manager())
+}
+
+/// The settings and the network interfaces, as they were at the start.
+struct Network {
+    options: options::Options,
+    links: Vec<device::Link>,
+}
+
+struct Tcp(Arc<Network>);
+
+impl Transport for Tcp {
+    type Interface = interface::TcpInterface;
+
+    fn start(settings: &Settings) -> Result<Self> {
+        Ok(Self(Arc::new(Network {
+            options: options::Options::read(settings)?,
+            links: device::links().context("cannot list the network interfaces")?,
+        })))
+    }
+
+    fn devices(&self) -> Vec<Device> {
+        self.0.links.iter().map(device::Link::describe).collect()
+    }
+
+    fn open(&self, device: usize) -> Result<Self::Interface> {
+        interface::TcpInterface::open(self.0.clone(), device)
+    }
+}

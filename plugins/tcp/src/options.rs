@@ -1,0 +1,96 @@
+//! The module's settings.
+
+use crate::liveness::Patience;
+use crate::socket;
+use polyrail_plugin_api::{Error, Result, Setting, Settings};
+use std::{ops::RangeInclusive, time::Duration};
+
+pub const SETTINGS: &[Setting] = &[
+    Setting::text(
+        "port_range",
+        "any",
+        "Ports to listen on, such as `50000-50100`. Each worker needs one per device address.",
+    ),
+    Setting::duration(
+        "timeout",
+        "15 s",
+        "How soon a cut link is reported; at least 3 s. A peer that is only slow or stopped never times out.",
+    ),
+    Setting::duration(
+        "linger",
+        "10 s",
+        "How long closing a worker may wait for its peers' machines to take the last bytes sent.",
+    ),
+    Setting::text(
+        "congestion",
+        "auto",
+        "Congestion control, such as `cubic`. `auto` is `reno` within a machine and the system's choice between machines.",
+    ),
+    Setting::size(
+        "socket_buffer",
+        "0",
+        "Size of each socket's send and receive buffers; 0 lets the kernel adjust them.",
+    ),
+    Setting::bool(
+        "bind_device",
+        "true",
+        "Tie each connection to its network interface. Turn it off where replies come back by another one.",
+    ),
+];
+
+pub struct Options {
+    /// `0..=0` leaves the choice to the kernel.
+    pub ports: RangeInclusive<u16>,
+    pub patience: Patience,
+    pub linger: Duration,
+    pub congestion: Option<String>,
+    pub socket_buffer: usize,
+    pub bind_device: bool,
+}
+
+impl Options {
+    pub fn read(settings: &Settings) -> Result<Self> {
+        let congestion = settings.text("congestion").trim().to_lowercase();
+        let congestion = (!matches!(&*congestion, "" | "auto")).then_some(congestion);
+        if let Some(name) = &congestion {
+            socket::check_congestion(name)?;
+        }
+        Ok(Self {
+            ports: port_range(settings.text("port_range"))?,
+            patience: Patience::new(settings.duration("timeout"))?,
+            linger: settings.duration("linger"),
+            congestion,
+            socket_buffer: settings.size("socket_buffer").min(i32::MAX as usize),
+            bind_device: settings.bool("bind_device"),
+        })
+    }
+}
+
+fn port_range(text: &str) -> Result<RangeInclusive<u16>> {
+    if matches!(&*text.trim().to_lowercase(), "" | "any" | "0") {
+        return Ok(0..=0);
+    }
+    let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
+    match (first.trim().parse(), last.trim().parse()) {
+        (Ok(first @ 1..), Ok(last)) if first <= last => Ok(first..=last),
+        _ => Err(Error::invalid(format!(
+            "tcp.port_range is {text:?}; expected `any`, or ports from 1 to 65535 with the lower first, such as 50000-50100"
+        ))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::port_range;
+
+    #[test]
+    fn port_ranges_are_read_as_people_type_them() {
+        assert_eq!(port_range(" Any").unwrap(), 0..=0);
+        assert_eq!(port_range("7000").unwrap(), 7000..=7000);
+        assert_eq!(port_range("7000 - 7010 ").unwrap(), 7000..=7010);
+        assert_eq!(port_range("7000:7010").unwrap(), 7000..=7010);
+        for bad in ["9-3", "0-5", "1-65536", "http", "5-", "1-2-3"] {
+            assert!(port_range(bad).unwrap_err().message().contains(bad));
+        }
+    }
+}

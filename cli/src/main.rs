@@ -4,6 +4,7 @@ mod config;
 mod manuals;
 mod modules;
 mod output;
+mod topo;
 
 use std::process::ExitCode;
 
@@ -19,6 +20,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Topo(topo::Args),
     Modules(modules::Args),
     Config(config::Args),
     #[command(hide = true)]
@@ -29,6 +31,7 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Modules(args) => modules::run(args),
         Command::Config(args) => config::run(args),
+        Command::Topo(args) => topo::run(args),
         Command::Manuals(args) => manuals::run(args),
     };
     outcome.unwrap_or_else(|error| {

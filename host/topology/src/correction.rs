@@ -10,13 +10,20 @@ impl Topology {
     /// `file` is anything that [`Topology::load`] reads. Devices that it does not list keep their
     /// place, and those that only it lists are ignored.
     pub fn correct_with(&mut self, file: impl AsRef<Path>) -> Result<(), Error> {
-        self.correct(file.as_ref(), &[])
+        self.correct(file.as_ref(), &[], |_| false)
     }
 
     /// As [`Topology::correct_with`], also taking from the file any of `wanted` that is missing here.
-    pub(crate) fn correct(&mut self, file: &Path, wanted: &[BusId]) -> Result<(), Error> {
+    /// `exists` tells of the machine's devices that were not read.
+    pub(crate) fn correct(
+        &mut self,
+        file: &Path,
+        wanted: &[BusId],
+        exists: impl Fn(BusId) -> bool,
+    ) -> Result<(), Error> {
         let truth = Self::load(file)?;
-        let is_here = |id: &BusId| self.devices.contains_key(id) || wanted.contains(id);
+        let is_here =
+            |id: &BusId| self.devices.contains_key(id) || wanted.contains(id) || exists(*id);
         if !truth.devices.is_empty() && !truth.devices.keys().any(is_here) {
             // It describes another machine, so its NUMA nodes are not to be trusted either.
             let note = format!(

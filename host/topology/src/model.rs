@@ -60,7 +60,6 @@ pub enum DeviceKind {
     /// Any other network adapter.
     Nic,
     /// Anything else.
-    #[serde(other)]
     Other,
 }
 

@@ -97,7 +97,7 @@ impl Topology {
         let root = sysfs_root.as_ref();
         let mut topology = sysfs::read_devices(&Folder(root), &wanted);
         if let Some(file) = correction {
-            topology.correct(file, &wanted)?;
+            topology.correct(file, &wanted, |id| sysfs::has_device(&Folder(root), id))?;
         }
         let missing = wanted
             .iter()

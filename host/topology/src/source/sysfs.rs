@@ -94,6 +94,10 @@ pub(super) fn read_devices(tree: &impl Tree, ids: &[BusId]) -> Topology {
     topology
 }
 
+pub(super) fn has_device(tree: &impl Tree, id: BusId) -> bool {
+    tree.link(&format!("{PCI_DEVICES}/{id}")).is_some()
+}
+
 /// A device, and the bridges that its path in sysfs names.
 struct Found {
     bus_id: BusId,

@@ -1,0 +1,259 @@
+//! Registration, put, get and atomics, checked as strictly as a NIC would.
+
+use crate::interface::{Deferred, SimInterface};
+use crate::network::{Shared, State, lock, unique};
+use crate::transport::Sim;
+use polyrail_plugin_api::optional::{
+    Access, Atomic, AtomicInfo, AtomicOps, Atomics, MemoryKind, OneSided, OneSidedInfo, Region,
+    Registrar, Registration, Transfer,
+};
+use polyrail_plugin_api::{Completion, ConnectionId, Error, Result, Sent, Status};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
+
+/// Keys start with one of these, so neither kind passes for the other.
+const LOCAL: u8 = b'L';
+const REMOTE: u8 = b'R';
+
+/// A live registration.
+pub(crate) struct Grant {
+    device: usize,
+    region: Region,
+}
+
+pub(crate) struct Registered {
+    network: Shared,
+    id: u64,
+}
+
+impl Registration for Registered {
+    fn local_key(&self) -> Vec<u8> {
+        [&[LOCAL], &self.id.to_le_bytes()[..]].concat()
+    }
+
+    fn remote_key(&self) -> Vec<u8> {
+        [&[REMOTE], &self.id.to_le_bytes()[..]].concat()
+    }
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        let mut state = lock(&self.network);
+        let grant = state.grants.remove(&self.id).expect("it is registered");
+        state.count(grant.device).deregistrations += 1;
+    }
+}
+
+impl Registrar for Sim<true> {
+    type Registration = Registered;
+
+    fn register(&self, device: usize, &region: &Region) -> Result<Registered> {
+        if region.length == 0 || region.kind != MemoryKind::HOST {
+            return Err(Error::invalid("the region is empty or not host memory"));
+        }
+        let (id, mut state) = (unique(), lock(&self.network));
+        state.grants.insert(id, Grant { device, region });
+        state.count(device).registrations += 1;
+        let network = self.network.clone();
+        Ok(Registered { network, id })
+    }
+}
+
+/// Memory that an operation names, with the right that it needs there.
+struct Claim {
+    kind: u8,
+    key: Vec<u8>,
+    address: usize,
+    access: Access,
+}
+
+enum Action {
+    Put(Claim),
+    Get(Claim),
+    Atomic(AtomicOps, u64, u64),
+}
+
+/// A put, get or atomic.
+pub(crate) struct Request {
+    device: usize,
+    length: usize,
+    /// Whether the device claims an operation of this kind and length.
+    supported: bool,
+    remote: Claim,
+    action: Action,
+}
+
+impl Request {
+    /// Checks and does the operation. The network's lock keeps the regions registered meanwhile.
+    pub fn perform(&self, state: &mut State) -> Result<u64> {
+        let checked = self.check(state);
+        let counters = state.count(self.device);
+        if let Err(reason) = checked {
+            counters.violations += 1;
+            return Err(Error::new(Status::DENIED, reason));
+        }
+        let (from, to, count) = match &self.action {
+            Action::Put(local) => (local, &self.remote, &mut counters.puts),
+            Action::Get(local) => (&self.remote, local, &mut counters.gets),
+            &Action::Atomic(op, operand, compare) => {
+                counters.atomics += 1;
+                return Ok(self.update(|word| match op {
+                    AtomicOps::ADD => word.wrapping_add(operand),
+                    AtomicOps::AND => word & operand,
+                    AtomicOps::OR => word | operand,
+                    AtomicOps::XOR => word ^ operand,
+                    AtomicOps::COMPARE_SWAP if word != compare => word,
+                    _ => operand,
+                }));
+            }
+        };
+        *count += 1;
+        counters.one_sided_bytes += self.length as u64;
+        // SAFETY: both ranges lie in registered regions that allow this access.
+        unsafe { (to.address as *mut u8).copy_from(from.address as *const u8, self.length) };
+        Ok(0)
+    }
+
+    fn update(&self, change: impl Fn(u64) -> u64) -> u64 {
+        let address = self.remote.address;
+        let earlier = if self.length == 4 {
+            // SAFETY: the word is aligned, and registered for atomics.
+            unsafe { AtomicU32::from_ptr(address as *mut u32) }
+                .fetch_update(SeqCst, SeqCst, |word| Some(change(word.into()) as u32))
+                .map(u64::from)
+                .ok()
+        } else {
+            // SAFETY: as above.
+            unsafe { AtomicU64::from_ptr(address as *mut u64) }
+                .fetch_update(SeqCst, SeqCst, |word| Some(change(word)))
+                .ok()
+        };
+        earlier.expect("the update never declines")
+    }
+
+    fn check(&self, state: &State) -> Result<(), &'static str> {
+        if !self.supported {
+            return Err("the device has no operation of this kind, length or alignment");
+        }
+        if let Action::Put(local) | Action::Get(local) = &self.action {
+            self.check_claim(local, state)?;
+        }
+        self.check_claim(&self.remote, state)
+    }
+
+    fn check_claim(&self, claim: &Claim, state: &State) -> Result<(), &'static str> {
+        let id = claim.key.strip_prefix(&[claim.kind]);
+        let id = id.and_then(|id| id.try_into().ok()).map(u64::from_le_bytes);
+        let grant = state.grants.get(&id.ok_or("a key is malformed")?);
+        let Grant { device, region } = grant.ok_or("a key is not, or no longer, registered")?;
+        let offset = claim.address.checked_sub(region.address);
+        let end = offset.and_then(|offset| offset.checked_add(self.length));
+        if *device != self.device {
+            Err("a key belongs to another device")
+        } else if end.is_none_or(|end| end > region.length) {
+            Err("the range is outside its registered region")
+        } else if !region.access.contains(claim.access) {
+            Err("the registration does not allow this access")
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl SimInterface {
+    fn start(
+        &mut self,
+        id: ConnectionId,
+        request: Request,
+        defer: impl FnOnce() -> Completion,
+    ) -> Result<Sent> {
+        let connection = self.connections.get(id)?;
+        let state = &mut *lock(&self.network);
+        if let Some(reason) = state.wires[&connection.wire].ended {
+            return Err(Error::unreachable(reason));
+        }
+        if connection.accesses.len() >= self.behaviour.window
+            || self.dice.hit(self.behaviour.would_block)
+        {
+            return Ok(Sent::WouldBlock);
+        }
+        if matches!(request.action, Action::Atomic(..))
+            || state.stalled.contains(&self.device)
+            || self.dice.hit(self.behaviour.defer)
+        {
+            let deferred = Deferred::OneSided(request, defer());
+            connection.accesses.push(deferred);
+        } else {
+            request.perform(state)?;
+        }
+        Ok(Sent::Taken)
+    }
+
+    fn transfer(&mut self, id: ConnectionId, transfer: Transfer<'_>, put: bool) -> Result<Sent> {
+        let local = |access| Claim {
+            kind: LOCAL,
+            key: transfer.local_key.to_vec(),
+            address: transfer.local as usize,
+            access,
+        };
+        let limits = self.behaviour.one_sided;
+        let (action, access, longest) = if put {
+            let action = Action::Put(local(Access(0)));
+            (action, Access::REMOTE_WRITE, limits.max_put)
+        } else {
+            let action = Action::Get(local(Access::LOCAL_WRITE));
+            (action, Access::REMOTE_READ, limits.max_get)
+        };
+        let request = Request {
+            device: self.device,
+            length: transfer.length,
+            supported: (1..=longest).contains(&transfer.length),
+            remote: remote(transfer.remote_key, transfer.remote_address, access),
+            action,
+        };
+        self.start(id, request, || transfer.defer())
+    }
+}
+
+fn remote(key: &[u8], address: u64, access: Access) -> Claim {
+    Claim {
+        kind: REMOTE,
+        key: key.to_vec(),
+        address: address as usize,
+        access,
+    }
+}
+
+impl OneSided for Sim<true> {
+    fn one_sided_info(&self, _: usize) -> OneSidedInfo {
+        self.behaviour.one_sided
+    }
+
+    fn put(interface: &mut SimInterface, id: ConnectionId, transfer: Transfer<'_>) -> Result<Sent> {
+        interface.transfer(id, transfer, true)
+    }
+
+    fn get(interface: &mut SimInterface, id: ConnectionId, transfer: Transfer<'_>) -> Result<Sent> {
+        interface.transfer(id, transfer, false)
+    }
+}
+
+impl Atomics for Sim<true> {
+    fn atomic_info(&self, _: usize) -> AtomicInfo {
+        self.behaviour.atomics
+    }
+
+    fn atomic(interface: &mut SimInterface, id: ConnectionId, atomic: Atomic<'_>) -> Result<Sent> {
+        let (width, address) = (atomic.width, atomic.remote_address);
+        let request = Request {
+            device: interface.device,
+            length: width,
+            supported: [4, 8].contains(&width)
+                && address.is_multiple_of(width as u64)
+                && atomic.op.0.is_power_of_two()
+                && interface.behaviour.atomics.ops64.contains(atomic.op),
+            remote: remote(atomic.remote_key, address, Access::REMOTE_ATOMIC),
+            action: Action::Atomic(atomic.op, atomic.operand, atomic.compare),
+        };
+        interface.start(id, request, || atomic.defer())
+    }
+}

@@ -1,0 +1,87 @@
+//! A started transport and its settings.
+
+use crate::interface::SimInterface;
+use crate::network::{self, Shared};
+use polyrail_plugin_api::optional::{AtomicInfo, AtomicOps, OneSidedInfo};
+use polyrail_plugin_api::{Costs, Device, Result, Settings, Transport};
+
+/// How an interface behaves. Chances are percentages.
+#[derive(Clone, Copy)]
+pub(crate) struct Behaviour {
+    pub seed: u64,
+    pub max_payload: usize,
+    pub window: usize,
+    pub would_block: u64,
+    pub defer: u64,
+    pub place: u64,
+    pub delay: u64,
+    pub one_sided: OneSidedInfo,
+    pub atomics: AtomicInfo,
+}
+
+pub(crate) struct Sim<const ONE_SIDED: bool> {
+    pub network: Shared,
+    pub behaviour: Behaviour,
+    devices: u64,
+    costs: Costs,
+}
+
+impl<const ONE_SIDED: bool> Transport for Sim<ONE_SIDED> {
+    type Interface = SimInterface;
+
+    fn start(settings: &Settings) -> Result<Self> {
+        let chaos = u64::from(settings.bool("chaos"));
+        let costs = Costs {
+            latency_ns: settings.integer("latency"),
+            overhead_ns: 50,
+            bandwidth: settings.integer("bandwidth"),
+            poll_ns: 10,
+            peer_latency_ps: 0,
+        };
+        let mut behaviour = Behaviour {
+            seed: settings.integer("seed"),
+            max_payload: settings.size("max_payload"),
+            window: settings.size("window"),
+            would_block: settings.integer("would_block").max(30 * chaos),
+            defer: settings.integer("defer").max(30 * chaos),
+            place: settings.integer("place").max(30 * chaos),
+            delay: settings.integer("delay").max(3 * chaos),
+            one_sided: OneSidedInfo::default(),
+            atomics: AtomicInfo::default(),
+        };
+        if ONE_SIDED {
+            behaviour.one_sided = OneSidedInfo {
+                max_put: settings.size("max_put"),
+                max_get: settings.size("max_get"),
+                latency_ns: 2 * costs.latency_ns,
+                bandwidth: costs.bandwidth,
+                ..OneSidedInfo::default()
+            };
+        }
+        if ONE_SIDED && settings.bool("atomics") {
+            let bitwise = AtomicOps::AND | AtomicOps::OR | AtomicOps::XOR;
+            let all = bitwise | AtomicOps::ADD | AtomicOps::SWAP | AtomicOps::COMPARE_SWAP;
+            behaviour.atomics = AtomicInfo {
+                ops32: all,
+                ops64: all,
+                coherent: settings.bool("coherent").into(),
+            };
+        }
+        Ok(Self {
+            network: network::join(settings.text("network"))?,
+            behaviour,
+            devices: settings.integer("devices"),
+            costs,
+        })
+    }
+
+    fn devices(&self) -> Vec<Device> {
+        let stem = if ONE_SIDED { "simrdma" } else { "sim" };
+        let names = (0..self.devices).map(|index| format!("{stem}{index}"));
+        Vec::from_iter(names.map(|name| Device::new(name, self.behaviour.max_payload, self.costs)))
+    }
+
+    fn open(&self, device: usize) -> Result<SimInterface> {
+        Ok(SimInterface::open(&self.network, device, self.behaviour))
+    }
+}

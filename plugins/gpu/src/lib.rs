@@ -1,0 +1,42 @@
+//! What Polyrail's GPU plugins share.
+//!
+//! A plugin implements [`Driver`], a thin layer over its vendor's library, and exports [`module`].
+//! Copy queues, handles, the cache of peers' memory and the check for freed pointers are here.
+
+mod driver;
+mod freed;
+mod ipc;
+mod memory;
+mod queue;
+
+pub use driver::{Driver, IPC_HANDLE, Owner, text};
+
+use polyrail_plugin_api::{Module, Setting};
+
+const SETTINGS: &[Setting] = &[
+    Setting::bool(
+        "ipc",
+        "true",
+        "Copy from GPU to GPU between the processes of a machine, instead of through host memory.",
+    ),
+    Setting::size(
+        "ipc_cache",
+        "16 GiB",
+        "How much of other processes' GPU memory stays mapped between transfers. Memory that its \
+         owner frees returns to the GPU only once it is unmapped.",
+    ),
+];
+
+/// The module for one vendor's GPUs.
+pub fn module<D: Driver>(name: &'static str, version: &'static str) -> Module {
+    Module::new(name, version)
+        .settings(SETTINGS)
+        .device_memory::<memory::Memory<D>>()
+}
+
+/// Locks state that stays consistent even if a thread panics while holding it.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex
+        .lock()
+        .unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,155 @@
+//! Which rings are polled, and going to sleep.
+
+use super::{ShmInterface, has_news};
+use crate::doorbell::BITS;
+use crate::link::Attention;
+use crate::watch::{Call, Departure};
+use polyrail_plugin_api::{Context, Result, optional::Wakeup};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+/// Polling this many rings costs next to nothing, so they are kept however quiet.
+const ALWAYS_POLLED: usize = 2;
+/// How long a ring is polled after its last message.
+const QUIET: Duration = Duration::from_millis(2);
+/// The same for a ring that was busy, since leaving it interrupts other CPUs.
+const QUIET_AFTER_BUSY: Duration = Duration::from_millis(100);
+const BARRIER_FAILED: &str = "membarrier has been forbidden; set shm.membarrier to false";
+
+fn call_for(id: u32, asleep: bool) -> Call {
+    Call {
+        bit: (id as usize % BITS) as u8,
+        asleep,
+    }
+}
+
+impl ShmInterface {
+    /// Polls a connection's ring again.
+    pub(super) fn attend(&mut self, id: u32) {
+        if let Some(link) = self.links.get(id)
+            && matches!(link.attention, Attention::Dozing | Attention::Asleep)
+        {
+            link.attention = Attention::Polled;
+            link.consumer.resume();
+            self.polled.push(id);
+        }
+    }
+
+    fn attend_if_news(&mut self, id: u32) {
+        if has_news(self.links.listed(id)) {
+            self.attend(id);
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn answer_doorbell(&mut self) {
+        // Even an empty ring is polled again, because its peer calls only once.
+        for bit in self.doorbell.take() {
+            for id in (bit..self.links.0.len()).step_by(BITS) {
+                self.attend(id as u32);
+            }
+        }
+    }
+
+    /// Leaves quiet rings to the doorbell.
+    pub(super) fn doze(&mut self, now: Instant) -> Result<()> {
+        // Every peer can write the doorbell, so one could hide another's call.
+        if !self.dozing.is_empty() {
+            self.attend_if_news(self.dozing[self.ticks % self.dozing.len()]);
+        }
+        if self.polled.len() <= ALWAYS_POLLED {
+            return Ok(());
+        }
+        let mut departure = Departure::default();
+        let mut left = Vec::new();
+        self.polled.retain(|&id| {
+            let link = self.links.listed(id);
+            let costly = link.consumer.is_costly_to_leave();
+            let patience = if costly { QUIET_AFTER_BUSY } else { QUIET };
+            if link.arrivals.length(link.consumer.position(), now) < patience || has_news(link) {
+                return true;
+            }
+            link.attention = Attention::Dozing;
+            link.consumer
+                .await_data(call_for(id, false), &mut departure);
+            if !std::mem::replace(&mut link.listed_dozing, true) {
+                self.dozing.push(id);
+            }
+            left.push(id);
+            false
+        });
+        departure.settle().context(BARRIER_FAILED)?;
+        left.into_iter().for_each(|id| self.attend_if_news(id));
+        Ok(())
+    }
+
+    /// Whether a blocked send is worth trying again.
+    pub(super) fn room_returned(&mut self) -> bool {
+        let waiting = self.blocked.len();
+        self.blocked.retain(|&id| {
+            let link = self.links.listed(id);
+            // If the report is garbage, trying again is what finds that out.
+            let waits = link.producer.refresh().is_ok()
+                && link.blocked_at == Some(link.producer.returned());
+            if !waits {
+                link.blocked_at = None;
+                link.producer.resume();
+            }
+            waits
+        });
+        self.blocked.len() < waiting
+    }
+
+    fn has_work(&mut self) -> bool {
+        let links = &mut self.links;
+        self.polled.iter().any(|&id| has_news(links.listed(id))) || self.room_returned()
+    }
+}
+
+impl Wakeup for ShmInterface {
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
+    }
+
+    fn arm(&mut self) -> Result<bool> {
+        if self.has_work() {
+            return Ok(false);
+        }
+        // Connections stay asleep until they are called, so this walks only those used since.
+        for id in self.dozing.drain(..) {
+            let link = self.links.listed(id);
+            link.listed_dozing = false;
+            if link.attention == Attention::Dozing {
+                link.attention = Attention::Polled;
+                self.polled.push(id);
+            }
+        }
+        let mut departure = Departure::default();
+        for &id in &self.polled {
+            let link = self.links.listed(id);
+            link.consumer.await_data(call_for(id, true), &mut departure);
+        }
+        for &id in &self.blocked {
+            let link = self.links.listed(id);
+            link.producer.await_room(call_for(id, true), &mut departure);
+        }
+        departure.settle().context(BARRIER_FAILED)?;
+        self.polled.retain(|&id| {
+            let link = self.links.listed(id);
+            let news = has_news(link);
+            if news {
+                link.consumer.resume();
+            } else {
+                link.attention = Attention::Asleep;
+            }
+            news
+        });
+        if !self.polled.is_empty() || self.room_returned() {
+            return Ok(false);
+        }
+        self.set_timer()?;
+        let mut idle = true;
+        self.poller.ready(|_| idle = false)?;
+        Ok(idle)
+    }
+}

@@ -1,0 +1,171 @@
+//! The work too slow for each progress call: sockets and the clock.
+
+use super::{ShmInterface, pool};
+use crate::dial::Dial;
+use crate::lane::Lane;
+use crate::link::{EXITED, Link};
+use crate::listener::{Arrival, refuse};
+use crate::poller::{Polled, Poller, Source};
+use polyrail_plugin_api::{ConnectionId, Context, Events, Result};
+use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+/// How often the clock's work is done while the worker spins.
+const TICK: Duration = Duration::from_millis(1);
+/// How soon a sleeping worker tries again to connect or accept.
+const RETRY: Duration = Duration::from_millis(5);
+
+/// Wakes a sleeping worker for work that no descriptor announces.
+pub struct Timer {
+    file: Polled,
+    due: Option<Instant>,
+}
+
+impl Timer {
+    pub fn new(poller: &Poller) -> Result<Self> {
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        let file = time::timerfd_create(TimerfdClockId::Monotonic, flags)
+            .context("cannot create a timer")?;
+        Ok(Self {
+            file: poller.add(file, Source::Timer)?,
+            due: None,
+        })
+    }
+
+    /// Makes sure that it fires within `delay`, which is under a second.
+    fn fire_within(&mut self, delay: Duration) -> Result<()> {
+        let due = Instant::now() + delay;
+        if self.due.is_none_or(|earlier| due < earlier) {
+            let once = Itimerspec {
+                it_interval: Timespec::default(),
+                it_value: Timespec {
+                    tv_sec: 0,
+                    tv_nsec: delay.subsec_nanos() as _,
+                },
+            };
+            time::timerfd_settime(&self.file, TimerfdTimerFlags::empty(), &once)
+                .context("cannot set a timer")?;
+            self.due = Some(due);
+        }
+        Ok(())
+    }
+
+    fn acknowledge(&mut self) {
+        if rustix::io::read(&self.file, &mut [0; 8]).is_ok() {
+            self.due = None;
+        }
+    }
+}
+
+impl ShmInterface {
+    /// Says whether anything happened that the host would act on.
+    #[inline(never)]
+    pub(super) fn keep_house(&mut self, events: &mut Events<'_>) -> Result<bool> {
+        self.poller.clone().ready(|source| self.handle(source))?;
+        let mut moved = self.room_returned();
+        let now = Instant::now();
+        if now - self.last_tick >= TICK {
+            self.last_tick = now;
+            self.ticks = self.ticks.wrapping_add(1);
+            self.listener.tick(now);
+            moved |= self.redial(events);
+            self.pool.trim(&mut self.links, now);
+            self.doze(now)?;
+        }
+        for arrival in std::mem::take(&mut self.listener.arrivals) {
+            self.greet(arrival, events);
+            moved = true;
+        }
+        Ok(moved)
+    }
+
+    fn handle(&mut self, source: Source) {
+        match source {
+            Source::Socket(id) | Source::Exit(id) => {
+                if let Some(link) = self.links.get(id) {
+                    link.hear();
+                    if matches!(source, Source::Exit(_)) {
+                        link.end(EXITED);
+                    }
+                }
+                self.attend(id);
+            }
+            Source::Stranger(serial) => self.listener.hear(serial),
+            Source::Listener => self.listener.accept(),
+            Source::Timer => self.timer.acknowledge(),
+        }
+    }
+
+    /// Before sleeping.
+    pub(super) fn set_timer(&mut self) -> Result<()> {
+        if !self.dials.is_empty() || self.listener.is_short() {
+            self.timer.fire_within(RETRY)
+        } else if self.pool.holds_pages() {
+            self.timer.fire_within(pool::LINGER)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn greet(&mut self, arrival: Arrival, events: &mut Events<'_>) {
+        let Some(ConnectionId(id)) = events.accepted() else {
+            return refuse(arrival.socket, "its worker takes no more connections");
+        };
+        let Arrival {
+            socket,
+            segment,
+            doorbell,
+        } = arrival;
+        socket.report_as(Some(Source::Socket(id)));
+        let [incoming, outgoing] = Lane::pair(segment);
+        let lanes = [outgoing, incoming];
+        let link = Link::new(
+            id,
+            &self.poller,
+            socket,
+            Some(doorbell),
+            lanes,
+            self.membarrier,
+        );
+        link.welcome(self.doorbell_file.as_fd());
+        self.install(id, link);
+    }
+
+    /// Opens the connection, or keeps the dial for later and gives `false`.
+    pub(super) fn advance(&mut self, id: u32, mut dial: Dial) -> Result<bool> {
+        let Some((socket, segment)) = dial.attempt(self.doorbell_file.as_fd())? else {
+            self.dials.push((id, dial));
+            return Ok(false);
+        };
+        drop(dial);
+        let socket = self.poller.add(socket, Source::Socket(id))?;
+        let lanes = Lane::pair(segment);
+        let link = Link::new(id, &self.poller, socket, None, lanes, self.membarrier);
+        if let Some(error) = link.ending() {
+            return Err(error.clone());
+        }
+        self.install(id, link);
+        Ok(true)
+    }
+
+    fn redial(&mut self, events: &mut Events<'_>) -> bool {
+        let mut moved = false;
+        for (id, dial) in std::mem::take(&mut self.dials) {
+            moved |= self.advance(id, dial).unwrap_or_else(|error| {
+                events.lost(ConnectionId(id), error);
+                true
+            });
+        }
+        moved
+    }
+
+    fn install(&mut self, id: u32, link: Link) {
+        let index = id as usize;
+        if self.links.0.len() <= index {
+            self.links.0.resize_with(index + 1, || None);
+        }
+        self.links.0[index] = Some(Box::new(link));
+        self.polled.push(id);
+    }
+}

@@ -1,0 +1,282 @@
+//! One worker's connections, and the paths that each message takes.
+#![forbid(unsafe_code)]
+
+mod attention;
+mod housekeeping;
+mod pool;
+
+use crate::Shm;
+use crate::address::Address;
+use crate::dial::Dial;
+use crate::doorbell::Doorbell;
+use crate::lane::{INLINE_MAX, MAX_HEADER, MAX_PAYLOAD};
+use crate::link::{Attention, Link};
+use crate::listener::Listener;
+use crate::poller::Poller;
+use crate::ring::{Corrupt, Pushed};
+use housekeeping::Timer;
+use polyrail_plugin_api::{
+    ConnectionId, Error, Events, Flow, Interface, Message, Reach, Result, Sent,
+};
+use pool::Pool;
+use std::{os::fd::OwnedFd, path::PathBuf, time::Instant};
+
+/// The most messages taken from one ring in one call.
+const BURST: usize = 32;
+
+/// The open connections, by id.
+#[derive(Default)]
+struct Links(Vec<Option<Box<Link>>>);
+
+impl Links {
+    #[inline(always)]
+    fn get(&mut self, id: u32) -> Option<&mut Link> {
+        self.0.get_mut(id as usize)?.as_deref_mut()
+    }
+
+    /// A connection on one of the interface's lists, all of which `disconnect` takes it off.
+    #[inline(always)]
+    fn listed(&mut self, id: u32) -> &mut Link {
+        self.get(id).expect("a listed connection is open")
+    }
+}
+
+pub struct ShmInterface {
+    links: Links,
+    /// The connections whose rings each progress call reads.
+    polled: Vec<u32>,
+    /// The connections that could not wake a sleeping worker, and some that no longer doze.
+    dozing: Vec<u32>,
+    /// The connections on which a send waits for room.
+    blocked: Vec<u32>,
+    dials: Vec<(u32, Dial)>,
+    pool: Pool,
+    doorbell: Doorbell,
+    doorbell_file: OwnedFd,
+    listener: Listener,
+    poller: Poller,
+    timer: Timer,
+    last_tick: Instant,
+    ticks: usize,
+    address: Address,
+    directory: Option<PathBuf>,
+    membarrier: bool,
+    pub cma: bool,
+}
+
+impl ShmInterface {
+    pub fn open(transport: &Shm) -> Result<Self> {
+        let directory = transport.directory.clone();
+        let address = Address::generate(directory.is_some())?;
+        let poller = Poller::new()?;
+        let (doorbell, doorbell_file) = Doorbell::create()?;
+        Ok(Self {
+            links: Links::default(),
+            polled: Vec::new(),
+            dozing: Vec::new(),
+            blocked: Vec::new(),
+            dials: Vec::new(),
+            pool: Pool::new(transport.pool),
+            doorbell,
+            doorbell_file,
+            listener: Listener::open(&poller, &address, directory.as_deref())?,
+            timer: Timer::new(&poller)?,
+            poller,
+            last_tick: Instant::now(),
+            ticks: 0,
+            address,
+            directory,
+            membarrier: transport.membarrier,
+            cma: transport.cma,
+        })
+    }
+
+    /// A connection that has not ended, or `None` while it is being made.
+    pub fn live_link(&mut self, ConnectionId(id): ConnectionId) -> Result<Option<&mut Link>> {
+        match self.links.get(id) {
+            Some(link) => match link.ending() {
+                Some(error) => Err(error.clone()),
+                None => Ok(Some(link)),
+            },
+            None if self.dials.iter().any(|(dialing, _)| *dialing == id) => Ok(None),
+            None => Err(Error::invalid("the connection is not open")),
+        }
+    }
+
+    /// Every send but a short one on a connection that has room.
+    #[inline(never)]
+    fn send_slowly(&mut self, connection: ConnectionId, message: &Message<'_>) -> Result<Sent> {
+        let (header, length) = (message.header(), message.payload_len());
+        if !(1..=MAX_HEADER).contains(&header.len()) || length > MAX_PAYLOAD {
+            return Err(Error::invalid(
+                "the header or the payload has a length that shm cannot send",
+            ));
+        }
+        if self.live_link(connection)?.is_none() {
+            return Ok(Sent::WouldBlock);
+        }
+        let id = connection.0;
+        let link = self.links.listed(id);
+        loop {
+            match link.producer.push(header, length, message.parts()) {
+                Ok(Pushed::Done(call)) => {
+                    if let Some(call) = call {
+                        link.call(call);
+                    }
+                    if length > INLINE_MAX {
+                        self.pool.note_use(id, link);
+                    }
+                    return Ok(Sent::Taken);
+                }
+                Ok(Pushed::WindowFull) if self.pool.widen(link) => {}
+                Ok(Pushed::WindowFull | Pushed::RingFull) => {
+                    if link.blocked_at.replace(link.producer.returned()).is_none() {
+                        self.blocked.push(id);
+                    }
+                    return Ok(Sent::WouldBlock);
+                }
+                Err(Corrupt) => {
+                    let error = link.end_as_corrupt();
+                    self.attend(id);
+                    return Err(error);
+                }
+            }
+        }
+    }
+
+    /// Reads the polled rings, from the one at `first`, which has something to report.
+    #[inline(never)]
+    fn deliver(&mut self, first: usize, events: &mut Events<'_>) {
+        let mut index = first;
+        while let Some(&id) = self.polled.get(index) {
+            let link = self.links.listed(id);
+            match drain(id, link, events) {
+                Drained::Open => index += 1,
+                Drained::Enough => {
+                    // The next call starts with the others, so that a busy peer starves nobody.
+                    if index + 1 < self.polled.len() {
+                        self.polled.rotate_left(index + 1);
+                    }
+                    return;
+                }
+                Drained::Lost => {
+                    link.attention = Attention::Never;
+                    self.polled.remove(index);
+                }
+            }
+        }
+    }
+}
+
+enum Drained {
+    Open,
+    /// The host wants no more messages in this call.
+    Enough,
+    Lost,
+}
+
+#[inline(always)]
+fn drain(id: u32, link: &mut Link, events: &mut Events<'_>) -> Drained {
+    let connection = ConnectionId(id);
+    if !link.corrupt {
+        for taken in 1.. {
+            match link
+                .consumer
+                .pop(|header, payload| events.message(connection, header, payload))
+            {
+                Ok(Some((flow, call))) => {
+                    if let Some(call) = call {
+                        link.call(call);
+                    }
+                    if flow == Flow::ENOUGH {
+                        return Drained::Enough;
+                    }
+                    if taken == BURST {
+                        return Drained::Open;
+                    }
+                }
+                Ok(None) => break,
+                Err(Corrupt) => {
+                    link.end_as_corrupt();
+                    break;
+                }
+            }
+        }
+    }
+    // The end was noticed before the ring was found empty, so nothing is left behind.
+    match link.ending() {
+        Some(reason) => {
+            events.lost(connection, reason);
+            Drained::Lost
+        }
+        None => Drained::Open,
+    }
+}
+
+#[inline(always)]
+fn has_news(link: &Link) -> bool {
+    !link.consumer.is_empty() || link.ending().is_some()
+}
+
+impl Interface for ShmInterface {
+    fn address(&self) -> Vec<u8> {
+        self.address.to_bytes()
+    }
+
+    fn reach(&self, address: &[u8]) -> Result<Reach> {
+        self.address.judge(address).map(|_| Reach::DIRECT)
+    }
+
+    fn connect(&mut self, ConnectionId(id): ConnectionId, address: &[u8]) -> Result<()> {
+        let dial = Dial::new(self.address.judge(address)?, self.directory.as_deref())?;
+        self.advance(id, dial).map(drop)
+    }
+
+    fn disconnect(&mut self, ConnectionId(id): ConnectionId, _: &mut Events<'_>) {
+        self.dials.retain(|(dialing, _)| *dialing != id);
+        // The peer's mapping, or the hello on its way there, keeps what was sent.
+        if let Some(link) = self.links.0.get_mut(id as usize).and_then(Option::take) {
+            self.pool.forget(id, &link);
+            for list in [&mut self.polled, &mut self.dozing, &mut self.blocked] {
+                list.retain(|&listed| listed != id);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn send(&mut self, connection: ConnectionId, message: Message<'_>) -> Result<Sent> {
+        let (header, length) = (message.header(), message.payload_len());
+        if length <= INLINE_MAX
+            && (1..=MAX_HEADER).contains(&header.len())
+            && let Some(link) = self.links.get(connection.0)
+            && link.ending().is_none()
+            && let Ok(Pushed::Done(call)) = link.producer.push(header, length, message.parts())
+        {
+            if let Some(call) = call {
+                link.call(call);
+            }
+            return Ok(Sent::Taken);
+        }
+        self.send_slowly(connection, &message)
+    }
+
+    #[inline(always)]
+    fn progress(&mut self, events: &mut Events<'_>, housekeeping: bool) -> Result<bool> {
+        let moved = housekeeping && self.keep_house(events)?;
+        if self.doorbell.has_rung() {
+            self.answer_doorbell();
+        }
+        let links = &mut self.links;
+        let Some(first) = self
+            .polled
+            .iter()
+            .position(|&id| has_news(links.listed(id)))
+        else {
+            return Ok(moved);
+        };
+        self.deliver(first, events);
+        Ok(true)
+    }
+
+    fn close(self, _: &mut Events<'_>) {}
+}

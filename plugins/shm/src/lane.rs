@@ -1,0 +1,169 @@
+//! The layout of a connection's segment, and checked access to one direction of it.
+//!
+//! ```text
+//! 0        reports, watch words and ring of the direction from the connector
+//! 10 KiB   the same, from the acceptor
+//! 64 KiB   the two windows, which have pages only while they are in use
+//! ```
+
+use crate::mapping::Mapping;
+use std::sync::{Arc, atomic::AtomicU64};
+
+pub use polyrail_plugin_api::MAX_HEADER;
+
+/// The unit of the ring. Any size is correct; that of a cache line is fastest.
+pub const LINE: usize = 64;
+/// The lines of a ring.
+pub const LINES: usize = 128;
+/// The longest payload that travels in the ring.
+pub const INLINE_MAX: usize = 1536;
+/// The longest payload.
+pub const MAX_PAYLOAD: usize = 32 << 10;
+/// The most that can be in flight to one peer.
+pub const WINDOW: usize = 512 << 10;
+/// The part of the window that a connection may always use.
+pub const NARROW_WINDOW: usize = 64 << 10;
+/// The offset within a lane at which the window starts. The ring starts at 0.
+pub const WINDOW_START: usize = WINDOWS;
+/// The size of a segment.
+pub const SEGMENT: usize = WINDOWS + 2 * WINDOW;
+
+/// Reports change often and watch words seldom, so they are kept a prefetched pair of lines apart.
+const WATCH_WORDS: usize = 128;
+const CONTROL: usize = 256;
+const DIRECTION: usize = 10 << 10;
+/// A multiple of every page size, so that a window's pages can be given back.
+const WINDOWS: usize = 64 << 10;
+/// The ring with its spare lines.
+const RING: usize = DIRECTION - CONTROL;
+
+const _: () = assert!((LINES - 1) * LINE + 8 + MAX_HEADER + INLINE_MAX <= RING);
+
+/// One direction of a segment.
+pub struct Lane {
+    control: *mut u8,
+    window: *mut u8,
+    segment: Arc<Mapping>,
+}
+
+// SAFETY: the pointers lead into the mapping, which the lane keeps and any thread may use.
+unsafe impl Send for Lane {}
+
+impl Lane {
+    /// The direction from the connector, and the one from the acceptor.
+    pub fn pair(segment: Mapping) -> [Lane; 2] {
+        assert_eq!(segment.len(), SEGMENT);
+        let segment = Arc::new(segment);
+        let base = segment.start().as_ptr();
+        [0, 1].map(|side| Lane {
+            control: base.wrapping_add(side * DIRECTION),
+            window: base.wrapping_add(WINDOWS + side * WINDOW),
+            segment: segment.clone(),
+        })
+    }
+
+    #[inline(always)]
+    fn atomic(&self, offset: usize) -> &AtomicU64 {
+        assert!(offset < DIRECTION && offset.is_multiple_of(8));
+        // SAFETY: the word is aligned and inside the mapping, which outlives the reference.
+        unsafe { AtomicU64::from_ptr(self.control.add(offset).cast()) }
+    }
+
+    /// The consumer's count of lines read.
+    #[inline(always)]
+    pub fn consumed(&self) -> &AtomicU64 {
+        self.atomic(0)
+    }
+
+    /// The consumer's count of window bytes read.
+    #[inline(always)]
+    pub fn freed(&self) -> &AtomicU64 {
+        self.atomic(8)
+    }
+
+    /// Where the consumer asks to be told of a message.
+    #[inline(always)]
+    pub fn data_watch(&self) -> &AtomicU64 {
+        self.atomic(WATCH_WORDS)
+    }
+
+    /// Where the producer asks to be told of room.
+    #[inline(always)]
+    pub fn room_watch(&self) -> &AtomicU64 {
+        self.atomic(WATCH_WORDS + 8)
+    }
+
+    /// The first word of a line of the ring.
+    #[inline(always)]
+    pub fn word(&self, line: usize) -> &AtomicU64 {
+        self.atomic(CONTROL + line * LINE)
+    }
+
+    /// The address of a range that lies wholly in the ring or wholly in the window.
+    #[inline(always)]
+    fn range(&self, offset: usize, length: usize) -> *mut u8 {
+        if offset < RING {
+            assert!(length <= RING - offset);
+            self.control.wrapping_add(CONTROL + offset)
+        } else {
+            let offset = offset.wrapping_sub(WINDOW_START);
+            assert!(offset <= WINDOW && length <= WINDOW - offset);
+            self.window.wrapping_add(offset)
+        }
+    }
+
+    #[inline(always)]
+    pub fn write(&mut self, offset: usize, bytes: &[u8]) {
+        // SAFETY: the range is inside the mapping, and `bytes` is not borrowed from this lane.
+        unsafe { copy(bytes.as_ptr(), self.range(offset, bytes.len()), bytes.len()) }
+    }
+
+    #[inline(always)]
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) {
+        // SAFETY: the range is inside the mapping, to which no mutable slice ever points.
+        unsafe {
+            copy(
+                self.range(offset, bytes.len()),
+                bytes.as_mut_ptr(),
+                bytes.len(),
+            )
+        }
+    }
+
+    /// Published bytes, in place.
+    #[inline(always)]
+    pub fn bytes(&self, offset: usize, length: usize) -> &[u8] {
+        // SAFETY: the range is inside a mapping that cannot shrink. A correct peer leaves it alone
+        // until it is reported read; another can change only the values of these bytes.
+        unsafe { std::slice::from_raw_parts(self.range(offset, length), length) }
+    }
+
+    /// Gives the window's pages back to the kernel, in both processes.
+    pub fn discard_window(&mut self) {
+        let offset = self.window.addr() - self.segment.start().addr().get();
+        self.segment.discard(offset, WINDOW);
+    }
+}
+
+/// `memcpy`, without the call for the lengths of headers and small payloads.
+///
+/// # Safety
+/// As for [`std::ptr::copy_nonoverlapping`].
+#[inline(always)]
+unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
+    let ends = |width: usize| {
+        // SAFETY: each arm below passes a width of at most `length`.
+        unsafe {
+            to.copy_from_nonoverlapping(from, width);
+            let last = length - width;
+            to.add(last).copy_from_nonoverlapping(from.add(last), width);
+        }
+    };
+    match length {
+        8..=16 => ends(8),
+        17..=32 => ends(16),
+        4..=7 => ends(4),
+        // SAFETY: the caller's promise.
+        _ => unsafe { to.copy_from_nonoverlapping(from, length) },
+    }
+}

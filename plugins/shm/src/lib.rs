@@ -1,0 +1,97 @@
+//! Polyrail's transport between the processes of one machine.
+//!
+//! A connection is a sealed `memfd` with a ring for each direction, and a Unix socket that passes
+//! it, wakes a sleeping peer and tells of its death.
+
+mod address;
+mod barrier;
+mod cma;
+mod dial;
+mod doorbell;
+mod interface;
+mod lane;
+mod link;
+mod listener;
+mod mapping;
+mod packet;
+mod peer;
+mod poller;
+mod ring;
+mod sharing;
+mod watch;
+
+use interface::ShmInterface;
+use polyrail_plugin_api::{
+    Costs, Device, DeviceFlags, Module, Offer, Result, Setting, Settings, Transport,
+};
+use std::path::PathBuf;
+
+const SETTINGS: &[Setting] = &[
+    Setting::text(
+        "directory",
+        "",
+        "A folder shared with peers in other network namespaces, where workers also listen",
+    ),
+    Setting::size(
+        "pool",
+        "8 MiB",
+        "Memory that each worker may use to deepen its pipelines to busy peers",
+    ),
+    Setting::bool(
+        "cma",
+        "true",
+        "Read a peer's registered memory with process_vm_readv, where the kernel allows it",
+    ),
+    Setting::bool(
+        "membarrier",
+        "true",
+        "Spare busy senders a fence for each message; off, this process never interrupts other CPUs",
+    ),
+];
+
+/// Describes the plugin.
+pub fn module() -> Module {
+    let offer = Offer::<Shm>::new("shm").wakeup();
+    Module::new("shm", env!("CARGO_PKG_VERSION"))
+        .settings(SETTINGS)
+        .transport(offer.sharing().registration().one_sided())
+}
+
+struct Shm {
+    directory: Option<PathBuf>,
+    pool: usize,
+    cma: bool,
+    /// This process can both issue and receive [`barrier::heavy`].
+    membarrier: bool,
+}
+
+impl Transport for Shm {
+    type Interface = ShmInterface;
+
+    fn start(settings: &Settings) -> Result<Self> {
+        let directory = settings.text("directory");
+        Ok(Self {
+            directory: (!directory.is_empty()).then(|| directory.into()),
+            pool: settings.size("pool"),
+            cma: settings.bool("cma"),
+            membarrier: settings.bool("membarrier") && barrier::register(),
+        })
+    }
+
+    fn devices(&self) -> Vec<Device> {
+        let costs = Costs {
+            latency_ns: 80,
+            overhead_ns: 10,
+            bandwidth: 30_000_000_000,
+            poll_ns: 5,
+            peer_latency_ps: 0,
+        };
+        let mut device = Device::new("memory", lane::MAX_PAYLOAD, costs);
+        device.flags = DeviceFlags::INTRA_NODE | DeviceFlags::CONNECT_PROVES;
+        vec![device]
+    }
+
+    fn open(&self, _: usize) -> Result<ShmInterface> {
+        ShmInterface::open(self)
+    }
+}

@@ -1,0 +1,75 @@
+//! What travels on a connection's socket. Each packet starts with its kind.
+#![forbid(unsafe_code)]
+
+use polyrail_plugin_api::{Context, Result};
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
+};
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+/// From the connector: the acceptor's secret, with the segment and the connector's doorbell.
+pub const HELLO: u8 = 1;
+/// From the acceptor: its doorbell.
+pub const WELCOME: u8 = 2;
+/// From either: look at the segment.
+pub const WAKE: u8 = 3;
+/// From the acceptor: why it is closing the socket.
+pub const REFUSAL: u8 = 4;
+
+/// Longer packets are cut to this.
+pub const MAX_PACKET: usize = 256;
+/// The most files in a packet.
+pub const MAX_FILES: usize = 2;
+pub const SOCKET_FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+const CONTROL: usize = rustix::cmsg_space!(ScmRights(MAX_FILES));
+
+pub fn socket() -> Result<OwnedFd> {
+    net::socket_with(
+        AddressFamily::UNIX,
+        SocketType::SEQPACKET,
+        SOCKET_FLAGS,
+        None,
+    )
+    .context("cannot open a Unix socket")
+}
+
+pub fn send(socket: impl AsFd, kind: u8, body: &[u8], files: &[BorrowedFd]) -> Result<(), Errno> {
+    let mut space = [MaybeUninit::uninit(); CONTROL];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !files.is_empty() {
+        control.push(SendAncillaryMessage::ScmRights(files));
+    }
+    let kind = [kind];
+    let parts = [IoSlice::new(&kind), IoSlice::new(body)];
+    net::sendmsg(socket, &parts, &mut control, SendFlags::NOSIGNAL).map(drop)
+}
+
+pub struct Received {
+    /// 0 at the end of the connection.
+    pub length: usize,
+    pub files: Vec<OwnedFd>,
+    /// Some files did not fit in this process's descriptor table, or in the packet's limit.
+    pub truncated: bool,
+}
+
+pub fn receive(socket: impl AsFd, buffer: &mut [u8], flags: RecvFlags) -> Result<Received, Errno> {
+    let mut space = [MaybeUninit::uninit(); CONTROL];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let flags = flags | RecvFlags::CMSG_CLOEXEC;
+    let message = net::recvmsg(socket, &mut [IoSliceMut::new(buffer)], &mut control, flags)?;
+    let mut files = Vec::new();
+    for item in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(passed) = item {
+            files.extend(passed);
+        }
+    }
+    Ok(Received {
+        length: message.bytes,
+        files,
+        truncated: message.flags.contains(ReturnFlags::CTRUNC),
+    })
+}

@@ -1,0 +1,344 @@
+//! One direction of a connection: a ring of records, and a window for long payloads.
+//!
+//! A record starts on a line with the word that the consumer polls, followed by the header and any
+//! short payload, so a small message is one line. The word is stamped with the ring's lap, so
+//! nobody has to clear it. A record never wraps: it runs on into spare lines after the last.
+//!
+//! The peer can write anything here. Every value read is checked, and none is read twice.
+#![forbid(unsafe_code)]
+
+use crate::lane::{
+    INLINE_MAX, LINE, LINES, Lane, MAX_HEADER, MAX_PAYLOAD, NARROW_WINDOW, WINDOW, WINDOW_START,
+};
+use crate::watch::{Call, Departure, Notifier, Watcher};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+const WORD: usize = 8;
+/// The consumer reports its position after this many lines.
+const REPORT_EVERY: u64 = LINES as u64 / 4;
+/// In a record's word: its payload is at the start of the window, not after the one before.
+const RESTART: u64 = 1 << 31;
+/// What a report that frees room counts for, where a message counts 1.
+const REPORT_ACTIVITY: u32 = 16;
+
+// A producer with no room must always have a report still to come.
+const _: () = assert!(
+    REPORT_EVERY as usize + (payload_start(MAX_HEADER) + INLINE_MAX).div_ceil(LINE) <= LINES
+);
+const _: () = assert!(MAX_PAYLOAD <= NARROW_WINDOW && NARROW_WINDOW <= WINDOW);
+
+/// The shared memory holds something that no correct peer writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Corrupt;
+
+/// What became of a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pushed {
+    /// It is published, and the consumer may need a call.
+    Done(Option<Call>),
+    RingFull,
+    WindowFull,
+}
+
+#[inline(always)]
+const fn payload_start(header_len: usize) -> usize {
+    WORD + header_len.next_multiple_of(WORD)
+}
+
+#[inline(always)]
+fn line_of(position: u64) -> usize {
+    (position % LINES as u64) as usize
+}
+
+/// The stamp of the lap that `position` is in. Fresh memory looks like the lap before the first.
+#[inline(always)]
+fn stamp_of(position: u64) -> u32 {
+    (position / LINES as u64 + 1) as u32
+}
+
+/// How far a record of `length` bytes at `line` moves the position.
+#[inline(always)]
+fn span(line: usize, length: usize) -> usize {
+    length.div_ceil(LINE).min(LINES - line)
+}
+
+/// The end that writes.
+pub struct Producer {
+    lane: Lane,
+    /// Lines written, and the consumer's last report of those read.
+    position: u64,
+    consumed: u64,
+    /// The same for the window, in bytes.
+    filled: u64,
+    freed: u64,
+    /// How much of the window may be used.
+    window: usize,
+    notifier: Notifier,
+    room: Watcher,
+    awaiting_room: bool,
+    /// Lines that start with old payload, which could pass for a record's word.
+    overwritten: [bool; LINES],
+}
+
+impl Producer {
+    pub fn new(lane: Lane, membarrier: bool) -> Self {
+        Self {
+            lane,
+            position: 0,
+            consumed: 0,
+            filled: 0,
+            freed: 0,
+            window: NARROW_WINDOW,
+            notifier: Notifier::new(membarrier),
+            room: Watcher::new(membarrier),
+            awaiting_room: false,
+            overwritten: [false; LINES],
+        }
+    }
+
+    /// Publishes a message whose `parts` add up to `payload_len`, within the lane's limits.
+    #[inline(always)]
+    pub fn push<'a>(
+        &mut self,
+        header: &[u8],
+        payload_len: usize,
+        parts: impl Iterator<Item = &'a [u8]>,
+    ) -> Result<Pushed, Corrupt> {
+        let inline = payload_len <= INLINE_MAX;
+        let line = line_of(self.position);
+        let start = payload_start(header.len());
+        let span = span(line, start + if inline { payload_len } else { 0 });
+        // The line after the record must be free too, as its word may need resetting.
+        let needed = self.position + span as u64 + 1;
+        if needed - self.consumed > LINES as u64 {
+            self.refresh()?;
+            if needed - self.consumed > LINES as u64 {
+                return Ok(Pushed::RingFull);
+            }
+        }
+        let (mut offset, flags) = if inline {
+            (line * LINE + start, 0)
+        } else {
+            match self.reserve(payload_len)? {
+                Some(reserved) => reserved,
+                None => return Ok(Pushed::WindowFull),
+            }
+        };
+        for part in parts {
+            self.lane.write(offset, part);
+            offset += part.len();
+        }
+        self.lane.write(line * LINE + WORD, header);
+
+        let stamp = stamp_of(self.position);
+        if span > 1 {
+            self.overwritten[line + 1..line + span].fill(true);
+        }
+        let next = (line + span) % LINES;
+        if self.overwritten[next] {
+            self.overwritten[next] = false;
+            let empty = u64::from(stamp.wrapping_sub(1)) << 32;
+            self.lane.word(next).store(empty, Relaxed);
+        }
+        let lengths = (header.len() << 24 | payload_len) as u64;
+        let word = u64::from(stamp) << 32 | flags | lengths;
+        self.lane.word(line).store(word, Release);
+        self.position += span as u64;
+        Ok(Pushed::Done(
+            self.notifier.published(self.lane.data_watch()),
+        ))
+    }
+
+    /// Takes room in the window. Gives its offset in the lane and the flags for the record.
+    fn reserve(&mut self, length: usize) -> Result<Option<(usize, u64)>, Corrupt> {
+        let (mut start, mut flags) = (self.filled, 0);
+        if (start % WINDOW as u64) as usize + length > self.window {
+            (start, flags) = (start.next_multiple_of(WINDOW as u64), RESTART);
+        }
+        let end = start + length.next_multiple_of(LINE) as u64;
+        let fits = |this: &Self| end - this.freed <= WINDOW as u64 || this.freed == this.filled;
+        if !fits(self) {
+            self.refresh()?;
+            if !fits(self) {
+                return Ok(None);
+            }
+        }
+        self.filled = end;
+        Ok(Some((
+            WINDOW_START + (start % WINDOW as u64) as usize,
+            flags,
+        )))
+    }
+
+    /// Reads the consumer's latest report.
+    #[inline(never)]
+    pub fn refresh(&mut self) -> Result<(), Corrupt> {
+        let consumed = self.lane.consumed().load(Acquire);
+        let freed = self.lane.freed().load(Acquire);
+        if !(self.consumed..=self.position).contains(&consumed)
+            || !(self.freed..=self.filled).contains(&freed)
+        {
+            return Err(Corrupt);
+        }
+        if consumed != self.consumed && !self.awaiting_room {
+            self.room.note(self.lane.room_watch(), REPORT_ACTIVITY);
+        }
+        (self.consumed, self.freed) = (consumed, freed);
+        Ok(())
+    }
+
+    /// Grows whenever [`refresh`](Self::refresh) finds more room.
+    pub fn returned(&self) -> u64 {
+        self.consumed + self.freed
+    }
+
+    /// Asks for a call when room is returned. [`refresh`](Self::refresh) after the departure.
+    pub fn await_room(&mut self, call: Call, departure: &mut Departure) {
+        self.awaiting_room = true;
+        self.room.leave(self.lane.room_watch(), call, departure);
+    }
+
+    /// Stops asking for a call.
+    pub fn resume(&mut self) {
+        if std::mem::take(&mut self.awaiting_room) {
+            self.room.resume(self.lane.room_watch());
+        }
+    }
+
+    /// Grows with each message that uses the window.
+    pub fn filled(&self) -> u64 {
+        self.filled
+    }
+
+    pub fn is_wide(&self) -> bool {
+        self.window == WINDOW
+    }
+
+    /// Allows the whole window to be used.
+    pub fn widen(&mut self) {
+        self.window = WINDOW;
+    }
+
+    /// If the consumer has read the whole window, narrows it and gives its pages back.
+    pub fn trim(&mut self) -> Result<bool, Corrupt> {
+        self.refresh()?;
+        let drained = self.freed == self.filled;
+        if drained {
+            self.lane.discard_window();
+            self.window = NARROW_WINDOW;
+        }
+        Ok(drained)
+    }
+}
+
+/// The end that reads.
+pub struct Consumer {
+    lane: Lane,
+    position: u64,
+    reported: u64,
+    freed: u64,
+    notifier: Notifier,
+    data: Watcher,
+}
+
+impl Consumer {
+    pub fn new(lane: Lane, membarrier: bool) -> Self {
+        Self {
+            lane,
+            position: 0,
+            reported: 0,
+            freed: 0,
+            notifier: Notifier::new(membarrier),
+            data: Watcher::new(membarrier),
+        }
+    }
+
+    /// The next record's word, unless it is still the last lap's.
+    #[inline(always)]
+    fn peek(&self) -> Option<u64> {
+        let word = self.lane.word(line_of(self.position)).load(Acquire);
+        ((word >> 32) as u32 != stamp_of(self.position).wrapping_sub(1)).then_some(word)
+    }
+
+    /// Whether [`pop`](Self::pop) would find nothing.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.peek().is_none()
+    }
+
+    /// Shows the next header and payload to `deliver`. Gives its result, and the call that the
+    /// producer needs if it waits for room.
+    #[inline(always)]
+    pub fn pop<R>(
+        &mut self,
+        deliver: impl FnOnce(&[u8], &[u8]) -> R,
+    ) -> Result<Option<(R, Option<Call>)>, Corrupt> {
+        let Some(word) = self.peek() else {
+            return Ok(None);
+        };
+        let header_len = (word >> 24 & 0x7f) as usize;
+        let payload_len = (word & 0xff_ffff) as usize;
+        if (word >> 32) as u32 != stamp_of(self.position) || !(1..=MAX_HEADER).contains(&header_len)
+        {
+            return Err(Corrupt);
+        }
+        let line = line_of(self.position);
+        let start = payload_start(header_len);
+        let inline = payload_len <= INLINE_MAX;
+        let (offset, length) = if inline {
+            (line * LINE + start, start + payload_len)
+        } else {
+            (self.locate(word, payload_len)?, start)
+        };
+        // The host decides by the header, so it gets a copy that the peer cannot change.
+        let mut header = [0; MAX_HEADER];
+        let header = &mut header[..header_len];
+        self.lane.read(line * LINE + WORD, header);
+        let result = deliver(header, self.lane.bytes(offset, payload_len));
+
+        self.position += span(line, length) as u64;
+        self.data.note(self.lane.data_watch(), 1);
+        let due = !inline || self.position - self.reported >= REPORT_EVERY;
+        Ok(Some((result, if due { self.report() } else { None })))
+    }
+
+    /// The offset in the lane of the window's next payload.
+    fn locate(&mut self, word: u64, length: usize) -> Result<usize, Corrupt> {
+        if word & RESTART != 0 {
+            self.freed = self.freed.next_multiple_of(WINDOW as u64);
+        }
+        let offset = (self.freed % WINDOW as u64) as usize;
+        if length > MAX_PAYLOAD || offset + length > WINDOW {
+            return Err(Corrupt);
+        }
+        self.freed += length.next_multiple_of(LINE) as u64;
+        Ok(WINDOW_START + offset)
+    }
+
+    fn report(&mut self) -> Option<Call> {
+        self.reported = self.position;
+        self.lane.consumed().store(self.position, Release);
+        self.lane.freed().store(self.freed, Release);
+        self.notifier.published(self.lane.room_watch())
+    }
+
+    /// Grows with each message.
+    pub fn position(&self) -> u64 {
+        self.position
+    }
+
+    /// Whether [`await_data`](Self::await_data) would interrupt other CPUs.
+    pub fn is_costly_to_leave(&self) -> bool {
+        self.data.has_promised()
+    }
+
+    /// Asks for a call with the next message. Check [`is_empty`](Self::is_empty) after the departure.
+    pub fn await_data(&mut self, call: Call, departure: &mut Departure) {
+        self.data.leave(self.lane.data_watch(), call, departure);
+    }
+
+    /// Stops asking for a call.
+    pub fn resume(&mut self) {
+        self.data.resume(self.lane.data_watch());
+    }
+}

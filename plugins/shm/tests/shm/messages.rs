@@ -1,0 +1,163 @@
+//! Rings, windows and the doorbell.
+
+use crate::worker::{Worker, pattern, wait_for};
+use std::time::Duration;
+
+#[test]
+fn every_length_arrives_whole_across_many_laps() {
+    let (mut sender, mut receiver) = (Worker::new(), Worker::new());
+    let (id, _) = sender.join(&mut receiver);
+    let longest = sender.device.max_payload;
+    let lengths = (0..1700)
+        .chain((1700..longest).step_by(509))
+        .chain([longest; 40]);
+    let sent = Vec::from_iter(
+        lengths
+            .enumerate()
+            .map(|(seed, length)| (pattern(seed + 1, seed % 64 + 1), pattern(seed, length))),
+    );
+    for (header, payload) in &sent {
+        while !sender.send(id, header, payload).unwrap() {
+            assert!(receiver.progress(false), "both sides are stuck");
+        }
+    }
+    while receiver.progress(false) {}
+    let received = receiver
+        .heard
+        .messages
+        .drain(..)
+        .map(|(_, header, payload)| (header, payload));
+    assert!(received.eq(sent));
+}
+
+#[test]
+fn old_payload_is_never_taken_for_a_message() {
+    let (mut sender, mut receiver) = (Worker::new(), Worker::new());
+    let (id, _) = sender.join(&mut receiver);
+    // Each word looks like the start of a record of the second lap.
+    let decoy = (2u64 << 32 | 1 << 24).to_le_bytes().repeat(100);
+    let count = sender.fill(id, &decoy);
+    while receiver.progress(false) {}
+    for extra in 1..=400 {
+        assert!(sender.send(id, b"h", b"").unwrap());
+        while receiver.progress(false) {}
+        assert_eq!(receiver.heard.messages.len(), count + extra);
+    }
+    assert_eq!(receiver.heard.lost, []);
+}
+
+#[test]
+fn messages_arrive_from_a_sender_that_closed_before_it_was_accepted() {
+    let (mut sender, mut receiver) = (Worker::new(), Worker::new());
+    let id = sender.connect(&receiver.address).unwrap();
+    let payload = pattern(1, 20_000);
+    let count = sender.fill(id, &payload);
+    drop(sender);
+    receiver.until(|receiver| !receiver.heard.lost.is_empty());
+    assert!(count > 1 && receiver.heard.messages.len() == count);
+    assert!(
+        receiver
+            .heard
+            .messages
+            .iter()
+            .all(|message| message.2 == payload)
+    );
+}
+
+#[test]
+fn peers_that_stop_reading_starve_nobody() {
+    let mut sender = Worker::with(&[("pool", "1048576")]);
+    let payload = pattern(2, sender.device.max_payload);
+    let stopped = Vec::from_iter((0..5).map(|_| Worker::new()));
+    let held = stopped.iter().map(|peer| {
+        let id = sender.connect(&peer.address).unwrap();
+        sender.fill(id, &payload) * payload.len() / 1024
+    });
+    assert_eq!(Vec::from_iter(held), [512, 512, 64, 64, 64]);
+
+    let mut reader = Worker::new();
+    let (id, _) = sender.join(&mut reader);
+    for length in (2_000..payload.len()).step_by(997) {
+        while !sender.send(id, b"h", &payload[..length]).unwrap() {
+            assert!(reader.progress(false), "both sides are stuck");
+        }
+    }
+}
+
+#[test]
+fn a_sated_host_gets_one_message_a_call_from_each_peer_in_turn() {
+    let mut receiver = Worker::new();
+    let mut senders = [Worker::new(), Worker::new()];
+    let ids = senders
+        .each_mut()
+        .map(|sender| sender.join(&mut receiver).0);
+    for (sender, id) in senders.iter_mut().zip(ids) {
+        sender.fill(id, b"x");
+    }
+    receiver.heard.sated = true;
+    for count in 1..=10 {
+        assert!(receiver.progress(false));
+        assert_eq!(receiver.heard.messages.len(), count);
+    }
+    assert!(
+        receiver
+            .heard
+            .messages
+            .windows(2)
+            .all(|pair| pair[0].0 != pair[1].0)
+    );
+}
+
+#[test]
+fn a_quiet_ring_is_heard_without_housekeeping() {
+    let (mut sender, mut receiver) = (Worker::new(), Worker::new());
+    let ids = Vec::from_iter((0..70).map(|_| sender.join(&mut receiver)));
+    for _ in 0..2 {
+        for _ in 0..3 {
+            std::thread::sleep(Duration::from_millis(3));
+            receiver.progress(true);
+        }
+        for &(here, there) in &ids {
+            assert!(sender.send(here, b"h", b"").unwrap());
+            assert!(receiver.progress(false));
+            assert_eq!(receiver.heard.messages.pop().unwrap().0, there);
+        }
+    }
+}
+
+#[test]
+fn a_sleeping_worker_is_woken_by_a_ring_that_it_had_stopped_polling() {
+    let (mut sender, mut receiver) = (Worker::new(), Worker::new());
+    let ids = Vec::from_iter((0..5).map(|_| sender.join(&mut receiver).0));
+    for id in ids {
+        for _ in 0..3 {
+            std::thread::sleep(Duration::from_millis(3));
+            receiver.progress(true);
+        }
+        wait_for(|| !receiver.progress(true) && receiver.interface().arm().unwrap());
+        assert!(!receiver.is_readable_within(Duration::ZERO));
+        assert!(sender.send(id, b"h", b"").unwrap());
+        assert!(receiver.is_readable_within(Duration::ZERO));
+    }
+}
+
+#[test]
+fn sleeping_threads_lose_no_wake_up_whichever_has_membarrier() {
+    const COUNT: usize = 4_000;
+    for sides in [["true", "true"], ["true", "false"], ["false", "true"]] {
+        let [mut sender, mut receiver] = sides.map(|on| Worker::with(&[("membarrier", on)]));
+        let (id, _) = sender.join(&mut receiver);
+        let payload = pattern(3, 20_000);
+        std::thread::scope(|scope| {
+            scope.spawn(|| receiver.until(|receiver| receiver.heard.messages.len() == COUNT));
+            for index in 0..COUNT {
+                let length = if index % 1000 < 900 {
+                    index % 100
+                } else {
+                    payload.len()
+                };
+                sender.until(|sender| sender.send(id, b"h", &payload[..length]).unwrap());
+            }
+        });
+    }
+}

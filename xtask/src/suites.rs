@@ -85,6 +85,7 @@ pub const SUITES: &[Suite] = &[
     Suite::new("topologies", &[Step::Ignored("host/topology", "real_machines::")]).needs(&[Need::Shared("topologies"), Need::Program("bzip2", "bzip2")]),
     Suite::new("topology-vm", &[Step::Ignored("host/topology", "vm::")])
         .needs(&[Need::Shared("tools/rdma-vm"), Need::Program("lstopo-no-graphics", "hwloc-nox"), Need::Debian("qemu-system-x86"), Need::Debian("busybox-static"), Need::Debian("cpio"), Need::Debian("kmod"), Need::Debian("xz-utils"), Need::Debian("iproute2"), Need::Debian("ibverbs-providers")]).long(),
+    Suite::new("tcp-links", &[Step::Ignored("plugins/tcp", "namespaces::")]).needs(&[Need::Root, Need::Debian("iproute2")]),
     Suite::new("licences", &[Call(crate::licences::check)]),
     Suite::new("moved-prefix", &[Call(installed::moved_prefix)]).long(),
     Suite::new("build-files", &[Call(installed::build_files)]).needs(&[Need::Program("cmake", "cmake"), Need::Program("pkg-config", "pkg-config"), Need::Program("make", "make")]).long(),

@@ -2,13 +2,13 @@
 
 use crate::frame::MAX_PAYLOAD;
 use crate::sys::{self, Detail};
-use crate::{Network, sysfs};
+use crate::{Network, ethtool, sysfs};
 use polyrail_plugin_api::{Costs, Device, DeviceFlags};
-use std::{collections::BTreeMap, io, net::IpAddr, path::Path};
+use std::{collections::BTreeMap, io, net::IpAddr, os::fd::BorrowedFd, path::Path};
 
 /// The most addresses of each IP version that a device listens on.
 const ADDRESSES_PER_VERSION: usize = 2;
-/// Assumed where sysfs gives no link speed.
+/// Assumed where the driver gives no link speed.
 const DEFAULT_MEGABITS: u64 = 1000;
 const LOOPBACK_BYTES_PER_SECOND: u64 = 5_000_000_000;
 
@@ -94,7 +94,8 @@ impl Link {
         })
     }
 
-    pub fn describe(&self) -> Device {
+    /// Any socket serves for asking the driver.
+    pub fn describe(&self, socket: Option<BorrowedFd>) -> Device {
         if let Some(reason) = self.unusable() {
             return Device::unusable(&self.name, reason);
         }
@@ -110,9 +111,17 @@ impl Link {
             device.flags = DeviceFlags::INTRA_NODE;
             return device;
         }
-        let net = Path::new("/sys/class/net");
-        let facts = sysfs::read(net, &self.name, &self.hardware_address).unwrap_or_default();
-        let megabits = facts.megabits.unwrap_or(DEFAULT_MEGABITS);
+        let facts = match socket {
+            Some(socket) if ethtool::is_plain_software(socket, &self.name) => None,
+            _ => sysfs::read(
+                Path::new("/sys/class/net"),
+                &self.name,
+                &self.hardware_address,
+            ),
+        };
+        let facts = facts.unwrap_or_default();
+        let megabits = socket.and_then(|socket| ethtool::megabits(socket, &self.name));
+        let megabits = megabits.unwrap_or(DEFAULT_MEGABITS);
         // Headers take about 6% of an Ethernet link, and a small packet is 1,000 bits on it.
         device.costs.bandwidth = megabits * 125_000 * 94 / 100;
         device.costs.latency_ns = 10_000 + 1_000_000 / megabits;

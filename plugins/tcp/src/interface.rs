@@ -103,10 +103,12 @@ impl Interface for TcpInterface {
 
     fn connect(&mut self, id: ConnectionId, address: &[u8]) -> Result<()> {
         let (route, network) = (address::route(&self.subnets, address)?, &self.network);
-        // A socket tied to one device cannot reach the addresses of this machine's others.
-        let tied = network.options.bind_device && !network.is_local(route.to.ip());
+        // Within a machine no link is used, and a tied socket reaches only its own device's addresses.
+        let is_local = network.is_local(route.to.ip());
+        let from = if is_local { route.to.ip() } else { route.from };
+        let tied = network.options.bind_device && !is_local;
         let device = tied.then_some(network.links[self.device].name.as_str());
-        let socket = socket::connect(route.to, Some((route.from, 0).into()), device, network)?;
+        let socket = socket::connect(route.to, Some((from, 0).into()), device, network)?;
         self.adopt(id, socket, route.to);
         Ok(())
     }

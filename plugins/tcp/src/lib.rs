@@ -6,6 +6,8 @@ mod connection;
 #[allow(unsafe_code)]
 mod descriptor;
 mod device;
+#[allow(unsafe_code)]
+mod ethtool;
 mod frame;
 mod inbox;
 mod interface;
@@ -22,7 +24,7 @@ mod sys;
 mod sysfs;
 
 use polyrail_plugin_api::{Context, Device, Module, Offer, Result, Settings, Transport};
-use std::sync::Arc;
+use std::{os::fd::AsFd, sync::Arc};
 
 /// The `tcp` module, for `export_plugin!` or `entry!`.
 pub fn module() -> Module {
@@ -50,7 +52,13 @@ impl Transport for Tcp {
     }
 
     fn devices(&self) -> Vec<Device> {
-        self.0.links.iter().map(device::Link::describe).collect()
+        let socket = socket::new(true).ok();
+        let socket = socket.as_ref().map(AsFd::as_fd);
+        self.0
+            .links
+            .iter()
+            .map(|link| link.describe(socket))
+            .collect()
     }
 
     fn open(&self, device: usize) -> Result<Self::Interface> {

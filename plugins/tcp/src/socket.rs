@@ -10,7 +10,7 @@ use std::{net::SocketAddr, os::fd::AsFd};
 
 pub const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
 
-fn new(is_ipv4: bool) -> rustix::io::Result<Descriptor> {
+pub fn new(is_ipv4: bool) -> rustix::io::Result<Descriptor> {
     let family = if is_ipv4 {
         AddressFamily::INET
     } else {

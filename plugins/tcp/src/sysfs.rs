@@ -1,12 +1,10 @@
 //! What sysfs knows of a network interface.
 
-use std::fs::{self, File};
-use std::{io::Read, path::Path};
+use std::{fs, path::Path};
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Facts {
     pub pci_bus_id: Option<String>,
-    pub megabits: Option<u64>,
     /// It is a bridge, and none of its ports leads to hardware.
     pub is_inner_bridge: bool,
 }
@@ -14,8 +12,11 @@ pub struct Facts {
 /// Gives `None` if `net` lacks the interface, or shows its namesake in another network namespace.
 pub fn read(net: &Path, name: &str, hardware_address: &[u8]) -> Option<Facts> {
     let folder = net.join(name);
-    let listed = line(&folder.join("address"))?;
-    let mut listed = listed.split(':').map(|byte| u8::from_str_radix(byte, 16));
+    let listed = fs::read_to_string(folder.join("address")).ok()?;
+    let mut listed = listed
+        .trim()
+        .split(':')
+        .map(|byte| u8::from_str_radix(byte, 16));
     if !hardware_address
         .iter()
         .all(|&byte| listed.next() == Some(Ok(byte)))
@@ -24,19 +25,10 @@ pub fn read(net: &Path, name: &str, hardware_address: &[u8]) -> Option<Facts> {
     }
     let place = fs::read_link(&folder).unwrap_or_default();
     let mut parents = place.iter().rev().filter_map(|part| part.to_str());
-    // An unknown speed reads as -1, signed or not.
-    let speed = line(&folder.join("speed")).and_then(|speed| speed.parse::<i32>().ok());
     Some(Facts {
         pci_bus_id: parents.find(|part| is_bus_id(part)).map(str::to_owned),
-        megabits: speed.filter(|&speed| speed > 0).map(|speed| speed as u64),
         is_inner_bridge: folder.join("bridge").exists() && !leads_to_hardware(&folder, 4),
     })
-}
-
-fn line(path: &Path) -> Option<String> {
-    let mut bytes = [0; 128];
-    let length = File::open(path).ok()?.read(&mut bytes).ok()?;
-    Some(str::from_utf8(&bytes[..length]).ok()?.trim().to_owned())
 }
 
 /// Follows bridge ports, bonds and VLANs downwards.
@@ -61,11 +53,10 @@ mod tests {
     use super::*;
     use std::os::unix::fs::symlink;
 
-    fn add(root: &Path, parent: &str, name: &str, speed: &str) {
+    fn add(root: &Path, parent: &str, name: &str) {
         let folder = root.join(parent).join("net").join(name);
         fs::create_dir_all(&folder).unwrap();
         fs::write(folder.join("address"), "02:ab\n").unwrap();
-        fs::write(folder.join("speed"), speed).unwrap();
         symlink(folder, root.join(name)).unwrap();
     }
 
@@ -74,11 +65,10 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let net = root.path();
         let card = "pci0000:00/0000:00:01.0/10000:3b:00.1/virtio2";
-        add(net, card, "eth0", "25000\n");
-        add(net, "virtual", "tap0", "-1\n");
+        add(net, card, "eth0");
+        add(net, "virtual", "tap0");
         let facts = read(net, "eth0", &[2, 0xab]).unwrap();
         assert_eq!(facts.pci_bus_id.unwrap(), "10000:3b:00.1");
-        assert_eq!(facts.megabits, Some(25_000));
         assert_eq!(read(net, "tap0", &[2, 0xab]), Some(Facts::default()));
         assert_eq!(read(net, "eth0", &[2, 0xac]), None);
         assert_eq!(read(net, "eth1", &[]), None);
@@ -89,7 +79,7 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let net = root.path();
         for name in ["br0", "bond0", "eth0"] {
-            add(net, "virtual", name, "1000");
+            add(net, "virtual", name);
         }
         fs::create_dir(net.join("br0/bridge")).unwrap();
         fs::create_dir(net.join("eth0/device")).unwrap();

@@ -10,10 +10,28 @@ use std::{fmt, path::Path, time::Duration};
 /// A transport, and the devices at the two ends of its connections.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
-    /// The transport's name.
+    /// The transport's name, or `memory` for accelerators, whose devices go by number.
     pub transport: String,
     /// The device that connects, and the one that accepts.
     pub devices: [String; 2],
+}
+
+/// Stands for a transport's name in the target that is a module's device memory.
+const MEMORY: &str = "memory";
+
+impl Target {
+    /// The cases that are about this kind of target.
+    pub fn cases(&self) -> impl Iterator<Item = &'static Case> {
+        cases().filter(|case| self.takes(case))
+    }
+
+    fn takes(&self, case: &Case) -> bool {
+        self.is_memory() == case.name.starts_with(MEMORY)
+    }
+
+    pub(crate) fn is_memory(&self) -> bool {
+        self.transport == MEMORY
+    }
 }
 
 impl fmt::Display for Target {
@@ -133,7 +151,10 @@ impl Suite {
     pub fn run(&self, mut each: impl FnMut(&Finding)) -> Result<Report> {
         let mut report = Report::default();
         for target in self.targets()? {
-            for case in cases().filter(|case| case.name.starts_with(&self.prefix)) {
+            for case in target
+                .cases()
+                .filter(|case| case.name.starts_with(&self.prefix))
+            {
                 let finding = Finding {
                     outcome: self.run_case(&target, case),
                     target: target.clone(),
@@ -181,8 +202,25 @@ impl Suite {
                 devices,
             }));
         }
-        if plugin.transports.is_empty() {
-            reasons.push("the module has no transport".to_owned());
+        match plugin.start_device_memory(&values) {
+            Ok(memory) => {
+                let count = memory.map_or(0, |memory| memory.devices().len());
+                let all = (0..count).map(|device| Target {
+                    transport: MEMORY.to_owned(),
+                    devices: [device.to_string(), device.to_string()],
+                });
+                targets.extend(all.filter(|it| {
+                    self.transport.as_ref().is_none_or(|only| only == MEMORY)
+                        && self.devices.as_ref().is_none_or(|only| *only == it.devices)
+                }));
+            }
+            Err(error) if error.status() == polyrail_loader::abi::Status::UNAVAILABLE => {
+                reasons.push(error.to_string())
+            }
+            Err(error) => return Err(error),
+        }
+        if targets.is_empty() && reasons.is_empty() {
+            reasons.push("the module has no transport, nor such an accelerator".to_owned());
         }
         if targets.is_empty() {
             let reasons = reasons.join("; ");
@@ -193,6 +231,9 @@ impl Suite {
 
     /// Runs one case on transports started for it alone.
     pub fn run_case(&self, target: &Target, case: &Case) -> Outcome {
+        if !target.takes(case) {
+            return Outcome::NotApplicable("it is about another kind of target".to_owned());
+        }
         let (plugin, values) = match self.plugin() {
             Ok(found) => found,
             Err(error) => return Outcome::Failed(error.to_string()),

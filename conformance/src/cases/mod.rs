@@ -3,6 +3,7 @@
 mod atomics;
 mod connections;
 mod describing;
+mod device_memory;
 mod ending;
 mod manager;
 mod messages;
@@ -24,6 +25,7 @@ pub fn cases() -> impl Iterator<Item = &'static Case> {
         one_sided::CASES,
         atomics::CASES,
         sharing::CASES,
+        device_memory::CASES,
     ]
     .into_iter()
     .flatten()

@@ -1,12 +1,14 @@
 //! The interfaces that a case works with, and waiting on them.
 
 mod end;
+mod gpu;
 mod ledger;
 mod memory;
 pub(crate) mod pattern;
 mod traffic;
 
 pub(crate) use end::{End, Mode};
+pub(crate) use gpu::Gpu;
 pub(crate) use ledger::UNTOUCHED;
 pub(crate) use memory::{Area, Direction};
 pub(crate) use pattern::Shape;
@@ -61,6 +63,9 @@ pub(crate) struct Rig {
 impl Rig {
     /// Runs `case` on an end of each of two transports, and closes what it leaves open.
     pub fn run(subject: Subject, case: impl FnOnce(&mut Self) -> Step) -> Step {
+        if subject.target.is_memory() {
+            return Self::run_on(subject, [], case);
+        }
         let sides = [subject.start(NEAR)?, subject.start(FAR)?];
         Self::run_on(subject, sides, case)
     }
@@ -68,7 +73,7 @@ impl Rig {
     /// As [`run`](Self::run), on transports that are already started.
     pub fn run_on(
         subject: Subject,
-        sides: [(Arc<Transport>, Device); 2],
+        sides: impl IntoIterator<Item = (Arc<Transport>, Device)>,
         case: impl FnOnce(&mut Self) -> Step,
     ) -> Step {
         let mut rig = Self {

@@ -86,6 +86,8 @@ pub const SUITES: &[Suite] = &[
     Suite::new("topology-vm", &[Step::Ignored("host/topology", "vm::")])
         .needs(&[Need::Shared("tools/rdma-vm"), Need::Program("lstopo-no-graphics", "hwloc-nox"), Need::Debian("qemu-system-x86"), Need::Debian("busybox-static"), Need::Debian("cpio"), Need::Debian("kmod"), Need::Debian("xz-utils"), Need::Debian("iproute2"), Need::Debian("ibverbs-providers")]).long(),
     Suite::new("tcp-links", &[Step::Ignored("plugins/tcp", "namespaces::")]).needs(&[Need::Root, Need::Debian("iproute2")]),
+    Suite::new("cuda", &[Tests("tests/gpu")]),
+    Suite::new("rocm", &[Step::Ignored("tests/gpu", "rocm::")]).builds(&["plugins/rocm"]),
     Suite::new("licences", &[Call(crate::licences::check)]),
     Suite::new("moved-prefix", &[Call(installed::moved_prefix)]).long(),
     Suite::new("build-files", &[Call(installed::build_files)]).needs(&[Need::Program("cmake", "cmake"), Need::Program("pkg-config", "pkg-config"), Need::Program("make", "make")]).long(),

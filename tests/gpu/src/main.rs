@@ -1,0 +1,83 @@
+//! `polyrail-gpu-check MODULE [PREFIX]` runs the checks whose names start with `PREFIX`.
+//!
+//! Each runs in a process of its own, since drivers keep state for good. The same checks serve on
+//! hardware and against the doubles; those that need a double's counters or faults say so.
+
+mod contexts;
+mod cuda;
+mod double;
+mod gpu;
+mod partner;
+mod plugin;
+
+use std::process::{Command, ExitCode};
+use std::time::Duration;
+
+/// A check that takes longer has hung.
+const PATIENCE: Duration = Duration::from_secs(240);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Needs {
+    Nothing,
+    Cuda,
+    Double,
+}
+
+/// A name, what it needs, and a function of the module's name that panics on failure.
+type Check = (&'static str, Needs, fn(&str));
+
+fn checks() -> impl Iterator<Item = &'static Check> {
+    [plugin::CHECKS, contexts::CHECKS].into_iter().flatten()
+}
+
+fn main() -> ExitCode {
+    let arguments = Vec::from_iter(std::env::args().skip(1));
+    match Vec::from_iter(arguments.iter().map(String::as_str))[..] {
+        ["--one", module, name] => run_here(module, name),
+        [module] => run_all(module, ""),
+        [module, prefix] => run_all(module, prefix),
+        _ => {
+            eprintln!("usage: polyrail-gpu-check cuda|rocm [PREFIX]");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// The command that runs one check in a new process.
+fn child(module: &str, name: &str) -> Command {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args(["--one", module, name]);
+    command
+}
+
+fn run_here(module: &str, name: &str) -> ExitCode {
+    std::thread::spawn(|| {
+        std::thread::sleep(PATIENCE);
+        eprintln!("the check has hung");
+        std::process::exit(1);
+    });
+    checks().find(|check| check.0 == name).unwrap().2(module);
+    ExitCode::SUCCESS
+}
+
+fn run_all(module: &str, prefix: &str) -> ExitCode {
+    let (mut passed, mut failed) = (0, 0);
+    for &(name, needs, _) in checks().filter(|check| check.0.starts_with(prefix)) {
+        if needs == Needs::Cuda && module != "cuda" {
+            println!("n/a   {name}: it is about CUDA");
+        } else if needs == Needs::Double && double::Double::of(module).is_none() {
+            println!("n/a   {name}: it needs a double of the driver");
+        } else {
+            let status = child(module, name).status().unwrap();
+            if status.success() {
+                passed += 1;
+                println!("ok    {name}");
+            } else {
+                failed += 1;
+                println!("FAIL  {name}: {status}");
+            }
+        }
+    }
+    println!("{passed} passed, {failed} failed");
+    ExitCode::from(u8::from(passed == 0 || failed > 0))
+}

@@ -88,6 +88,8 @@ pub const SUITES: &[Suite] = &[
     Suite::new("tcp-links", &[Step::Ignored("plugins/tcp", "namespaces::")]).needs(&[Need::Root, Need::Debian("iproute2")]),
     Suite::new("cuda", &[Tests("tests/gpu")]),
     Suite::new("rocm", &[Step::Ignored("tests/gpu", "rocm::")]).builds(&["plugins/rocm"]),
+    Suite::new("shm-loom", &[Tests("plugins/shm/model")]),
+    Suite::new("shm-isolation", &[Step::Ignored("plugins/shm", "isolation::")]).needs(&[Need::Root]),
     Suite::new("licences", &[Call(crate::licences::check)]),
     Suite::new("moved-prefix", &[Call(installed::moved_prefix)]).long(),
     Suite::new("build-files", &[Call(installed::build_files)]).needs(&[Need::Program("cmake", "cmake"), Need::Program("pkg-config", "pkg-config"), Need::Program("make", "make")]).long(),

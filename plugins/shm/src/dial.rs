@@ -36,21 +36,28 @@ impl Dial {
         let Some(socket) = self.socket.take() else {
             return Ok(None);
         };
-        let (secret, files) = (
-            self.peer.secret.to_le_bytes(),
-            [self.segment.as_fd(), doorbell],
-        );
-        match packet::send(&socket, packet::HELLO, &secret, &files) {
+        let files = [self.segment.as_fd(), doorbell];
+        match packet::send(&socket, packet::HELLO, &[], &files) {
             Ok(()) => Ok(Some((socket, Mapping::whole(&self.segment, SEGMENT)?))),
             // This user has more descriptors in flight than `ulimit -n`, until peers take some.
             Err(Errno::TOOMANYREFS | Errno::AGAIN) => {
                 self.socket = Some(socket);
                 Ok(None)
             }
-            // The peer took our silence for a stray client's.
-            Err(Errno::PIPE | Errno::CONNRESET) => Ok(None),
+            Err(Errno::PIPE | Errno::CONNRESET) => is_dismissed(&socket).map(|_| None),
             Err(error) => Err(error).context("cannot pass shared memory to the peer"),
         }
+    }
+
+    /// A peer that tires of a silent socket says so before it looks for the secret a last time.
+    /// So if it has said nothing once the secret is sent, it will keep this socket.
+    fn knock(&self, socket: OwnedFd) -> Result<Option<OwnedFd>> {
+        let sent = packet::send(&socket, packet::KNOCK, &self.peer.secret.to_le_bytes(), &[]);
+        if is_dismissed(&socket)? {
+            return Ok(None);
+        }
+        sent.context("cannot write to the peer's socket")?;
+        Ok(Some(socket))
     }
 
     /// `None` while the peer's backlog is full.
@@ -65,12 +72,26 @@ impl Dial {
             }
         }
         match outcome {
-            Ok(()) => Ok(Some(socket)),
+            Ok(()) => self.knock(socket),
             Err(Errno::AGAIN) => Ok(None),
             Err(Errno::CONNREFUSED | Errno::NOENT) => Err(Error::unreachable(
                 "nothing listens on the peer's socket: its worker has ended, or it shares neither this network namespace nor shm.directory",
             )),
             Err(error) => Err(error).context("cannot connect to the peer's socket"),
         }
+    }
+}
+
+/// Whether the peer has given up on this socket. A refusal, which is final, is an error.
+fn is_dismissed(socket: &OwnedFd) -> Result<bool> {
+    let mut buffer = [0; packet::MAX_PACKET];
+    let mut read = rustix::io::read(socket, &mut buffer);
+    if read == Err(Errno::CONNRESET) {
+        read = rustix::io::read(socket, &mut buffer);
+    }
+    match read.map(|length| &buffer[..length]) {
+        Err(Errno::AGAIN) => Ok(false),
+        Ok([packet::REFUSAL, reason @ ..]) => Err(packet::refusal(reason)),
+        _ => Ok(true),
     }
 }

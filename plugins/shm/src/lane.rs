@@ -16,7 +16,7 @@ pub const LINE: usize = 64;
 /// The lines of a ring.
 pub const LINES: usize = 128;
 /// The longest payload that travels in the ring.
-pub const INLINE_MAX: usize = 1536;
+pub const INLINE_MAX: usize = 512;
 /// The longest payload.
 pub const MAX_PAYLOAD: usize = 32 << 10;
 /// The most that can be in flight to one peer.

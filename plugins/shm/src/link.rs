@@ -5,7 +5,7 @@ use crate::doorbell::Doorbell;
 use crate::lane::Lane;
 use crate::packet::{self, MAX_PACKET};
 use crate::peer;
-use crate::poller::{Polled, Poller, Source};
+use crate::poller::{Polled, Poller, Source, is_readable};
 use crate::ring::{Consumer, Producer};
 use crate::watch::Call;
 use polyrail_plugin_api::{Error, LogLevel, log};
@@ -91,7 +91,9 @@ impl Link {
     ) -> Self {
         let pid = peer::pid(socket.as_fd());
         let notice = peer::exit_notice(socket.as_fd());
-        let exited = matches!(notice, Err(Errno::SRCH));
+        let exited = notice
+            .as_ref()
+            .map_or_else(|error| *error == Errno::SRCH, is_readable);
         let exit = notice
             .map_err(|error| std::io::Error::from(error).into())
             .and_then(|notice| poller.add(notice, Source::Exit(id)));
@@ -187,10 +189,7 @@ impl Link {
                     let file = received.files.first();
                     contact.doorbell = file.and_then(|file| Doorbell::map(file).ok());
                 }
-                [packet::REFUSAL, reason @ ..] => {
-                    let reason = String::from_utf8_lossy(reason).replace(char::is_control, " ");
-                    self.end(format_args!("the peer refused the connection: {reason}"));
-                }
+                [packet::REFUSAL, reason @ ..] => self.end(packet::refusal(reason)),
                 _ => self.end("the peer wrote garbage to its socket"),
             }
         }

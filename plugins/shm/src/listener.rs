@@ -6,7 +6,7 @@ use crate::doorbell::Doorbell;
 use crate::lane::SEGMENT;
 use crate::mapping::Mapping;
 use crate::packet::{self, MAX_FILES, MAX_PACKET, SOCKET_FLAGS};
-use crate::poller::{Polled, Poller, Source};
+use crate::poller::{Polled, Poller, Source, is_readable};
 use polyrail_plugin_api::{Context, Error, LogLevel, Result, log};
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::net::{self, RecvFlags, Shutdown, SocketAddrUnix};
@@ -16,7 +16,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-/// The most sockets kept that have not said hello. A real peer that is dropped dials again.
+/// The most sockets kept that have not given the secret. A real peer that is dropped dials again.
 const MAX_STRANGERS: usize = 32;
 const STRANGER_PATIENCE: Duration = Duration::from_secs(5);
 /// How long peers wait for this process to free a descriptor before they are refused.
@@ -44,6 +44,8 @@ pub struct Listener {
     path: Option<PathBuf>,
     secret: u128,
     strangers: VecDeque<Stranger>,
+    /// Those that gave the secret, and whose hello may be held up by the limit on files in flight.
+    trusted: Vec<Stranger>,
     serial: u32,
     /// Descriptors to give up, so that a hello's files can be received at the limit.
     spares: Vec<OwnedFd>,
@@ -60,6 +62,7 @@ impl Listener {
             path: address.path(directory),
             secret: address.secret,
             strangers: VecDeque::new(),
+            trusted: Vec::new(),
             serial: 0,
             spares: Vec::new(),
             short_since: None,
@@ -162,8 +165,13 @@ impl Listener {
         }
     }
 
-    /// Reads a stranger's hello, if it has come.
+    /// Reads what has come on a socket that is not yet a connection.
     pub fn hear(&mut self, serial: u32) {
+        self.hear_knock(serial);
+        self.hear_hello(serial);
+    }
+
+    fn hear_knock(&mut self, serial: u32) {
         let Some(index) = self
             .strangers
             .iter()
@@ -171,18 +179,33 @@ impl Listener {
         else {
             return;
         };
-        // Peeking with no room for files keeps a stray client's out of this process.
+        // A read with no room for files keeps a stray client's out of this process.
         let mut buffer = [0; MAX_PACKET];
-        let peeked = net::recv(&self.strangers[index].socket, &mut buffer, RecvFlags::PEEK);
-        if peeked == Err(Errno::AGAIN) {
+        let read = rustix::io::read(&self.strangers[index].socket, &mut buffer);
+        if read == Err(Errno::AGAIN) {
             return;
         }
-        let Stranger { socket, .. } = self.strangers.remove(index).expect("it was just found");
-        let Ok([packet::HELLO, secret @ ..]) = peeked.map(|(length, _)| &buffer[..length]) else {
+        let stranger = self.strangers.remove(index).expect("it was just found");
+        if let Ok([packet::KNOCK, secret @ ..]) = read.map(|length| &buffer[..length]) {
+            if secret.try_into().map(u128::from_le_bytes).ok() == Some(self.secret) {
+                self.trusted.push(stranger);
+            } else {
+                refuse(stranger.socket, "the address has the wrong secret");
+            }
+        }
+    }
+
+    fn hear_hello(&mut self, serial: u32) {
+        let Some(index) = self.trusted.iter().position(|known| known.serial == serial) else {
             return;
         };
-        if secret.try_into().map(u128::from_le_bytes).ok() != Some(self.secret) {
-            return refuse(socket, "the address has the wrong secret");
+        let mut kind = [0];
+        if net::recv(&self.trusted[index].socket, &mut kind, RecvFlags::PEEK) == Err(Errno::AGAIN) {
+            return;
+        }
+        let Stranger { socket, .. } = self.trusted.swap_remove(index);
+        if kind != [packet::HELLO] {
+            return;
         }
         match self.take_files(&socket) {
             Ok((segment, doorbell)) => self.arrivals.push(Arrival {
@@ -223,8 +246,8 @@ impl Listener {
         let Some(oldest) = self.strangers.front() else {
             return false;
         };
-        // A hello sent before this is still read, and one sent after it fails and is sent again.
-        let _ = net::shutdown(&oldest.socket, Shutdown::Read);
+        // A peer whose secret is missed below will see this before it sends a hello.
+        let _ = packet::send(&oldest.socket, packet::WAKE, &[], &[]);
         let serial = oldest.serial;
         self.hear(serial);
         self.strangers.retain(|known| known.serial != serial);
@@ -262,14 +285,6 @@ impl Drop for Listener {
             while net::accept_with(socket, SOCKET_FLAGS).is_ok() {}
         }
     }
-}
-
-fn is_readable(socket: &Polled) -> bool {
-    use rustix::event::{PollFd, PollFlags, Timespec, poll};
-    poll(
-        &mut [PollFd::new(socket, PollFlags::IN)],
-        Some(&Timespec::default()),
-    ) != Ok(0)
 }
 
 /// Tells the connector why, and closes the socket.

@@ -1,7 +1,7 @@
 //! What travels on a connection's socket. Each packet starts with its kind.
 #![forbid(unsafe_code)]
 
-use polyrail_plugin_api::{Context, Result};
+use polyrail_plugin_api::{Context, Error, Result};
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
@@ -11,14 +11,16 @@ use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-/// From the connector: the acceptor's secret, with the segment and the connector's doorbell.
-pub const HELLO: u8 = 1;
+/// From the connector, first: the acceptor's secret. It has no files, so it never has to wait.
+pub const KNOCK: u8 = 1;
+/// From the connector, second: the segment and the connector's doorbell.
+pub const HELLO: u8 = 2;
 /// From the acceptor: its doorbell.
-pub const WELCOME: u8 = 2;
-/// From either: look at the segment.
-pub const WAKE: u8 = 3;
+pub const WELCOME: u8 = 3;
+/// From either: look at the segment. Before the hello: this socket may be closed, so dial again.
+pub const WAKE: u8 = 4;
 /// From the acceptor: why it is closing the socket.
-pub const REFUSAL: u8 = 4;
+pub const REFUSAL: u8 = 5;
 
 /// Longer packets are cut to this.
 pub const MAX_PACKET: usize = 256;
@@ -46,6 +48,12 @@ pub fn send(socket: impl AsFd, kind: u8, body: &[u8], files: &[BorrowedFd]) -> R
     let kind = [kind];
     let parts = [IoSlice::new(&kind), IoSlice::new(body)];
     net::sendmsg(socket, &parts, &mut control, SendFlags::NOSIGNAL).map(drop)
+}
+
+/// The error that a [`REFUSAL`] stands for.
+pub fn refusal(reason: &[u8]) -> Error {
+    let reason = String::from_utf8_lossy(reason).replace(char::is_control, " ");
+    Error::unreachable(format_args!("the peer refused the connection: {reason}"))
 }
 
 pub struct Received {

@@ -2,7 +2,7 @@
 #![forbid(unsafe_code)]
 
 use polyrail_plugin_api::{Context, Result};
-use rustix::event::{Timespec, epoll};
+use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
 use std::mem::MaybeUninit;
@@ -11,6 +11,11 @@ use std::sync::Arc;
 
 /// The most events taken in one call.
 const BATCH: usize = 64;
+
+pub fn is_readable(file: impl AsFd) -> bool {
+    let mut files = [PollFd::new(&file, PollFlags::IN)];
+    poll(&mut files, Some(&Timespec::default())) == Ok(1)
+}
 
 /// What a descriptor is for.
 #[derive(Clone, Copy)]

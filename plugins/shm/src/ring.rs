@@ -16,6 +16,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 const WORD: usize = 8;
 /// The consumer reports its position after this many lines.
 const REPORT_EVERY: u64 = LINES as u64 / 4;
+/// It also reports after this much of the window, and whenever it has read all of that.
+const REPORT_BYTES: u64 = NARROW_WINDOW as u64 / 2;
 /// In a record's word: its payload is at the start of the window, not after the one before.
 const RESTART: u64 = 1 << 31;
 /// What a report that frees room counts for, where a message counts 1.
@@ -237,6 +239,7 @@ pub struct Consumer {
     position: u64,
     reported: u64,
     freed: u64,
+    reported_freed: u64,
     notifier: Notifier,
     data: Watcher,
 }
@@ -248,6 +251,7 @@ impl Consumer {
             position: 0,
             reported: 0,
             freed: 0,
+            reported_freed: 0,
             notifier: Notifier::new(membarrier),
             data: Watcher::new(membarrier),
         }
@@ -298,7 +302,9 @@ impl Consumer {
 
         self.position += span(line, length) as u64;
         self.data.note(self.lane.data_watch(), 1);
-        let due = !inline || self.position - self.reported >= REPORT_EVERY;
+        let unreported = self.freed - self.reported_freed;
+        let due = self.position - self.reported >= REPORT_EVERY
+            || (unreported != 0 && (unreported >= REPORT_BYTES || self.is_empty()));
         Ok(Some((result, if due { self.report() } else { None })))
     }
 
@@ -316,7 +322,7 @@ impl Consumer {
     }
 
     fn report(&mut self) -> Option<Call> {
-        self.reported = self.position;
+        (self.reported, self.reported_freed) = (self.position, self.freed);
         self.lane.consumed().store(self.position, Release);
         self.lane.freed().store(self.freed, Release);
         self.notifier.published(self.lane.room_watch())

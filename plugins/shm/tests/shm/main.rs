@@ -1,4 +1,30 @@
-//! Tests of what is particular to the shared-memory transport.
+//! The conformance suite, and tests of what is particular to the shared-memory transport.
 
+mod child;
+mod isolation;
+mod limits;
+mod memory;
 mod messages;
+mod processes;
+mod strays;
 mod worker;
+
+use polyrail_conformance::Suite;
+
+fn suite() -> Suite {
+    Suite::linked(polyrail_plugin_api::entry!(polyrail_shm_transport::module))
+}
+
+#[test]
+fn conforms() {
+    suite().assert();
+}
+
+#[test]
+fn conforms_with_no_pool_membarrier_or_cma() {
+    suite()
+        .set("pool", 0)
+        .set("membarrier", false)
+        .set("cma", false)
+        .assert();
+}

@@ -35,7 +35,7 @@ fn old_payload_is_never_taken_for_a_message() {
     let (mut sender, mut receiver) = (Worker::new(), Worker::new());
     let (id, _) = sender.join(&mut receiver);
     // Each word looks like the start of a record of the second lap.
-    let decoy = (2u64 << 32 | 1 << 24).to_le_bytes().repeat(100);
+    let decoy = (2u64 << 32 | 1 << 24).to_le_bytes().repeat(60);
     let count = sender.fill(id, &decoy);
     while receiver.progress(false) {}
     for extra in 1..=400 {

@@ -89,6 +89,7 @@ unsafe impl Handler for Heard {
 
 pub struct Worker {
     interface: Option<Interface>,
+    pub transport: Arc<Transport>,
     pub device: Device,
     pub address: Vec<u8>,
     pub heard: Heard,
@@ -106,6 +107,7 @@ impl Worker {
         Self {
             address: interface.address().unwrap().to_vec(),
             interface: Some(interface),
+            transport,
             device,
             heard: Heard::default(),
         }

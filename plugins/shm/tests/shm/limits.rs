@@ -1,0 +1,149 @@
+//! Descriptors, backlogs and memory.
+
+use crate::child::{Child, alone, become_ordinary, limit_descriptors};
+use crate::strays::knock;
+use crate::worker::{Worker, pattern, wait_for};
+use polyrail_loader::abi::Status;
+use polyrail_loader::driver::Allocation;
+use std::fs::File;
+use std::time::Duration;
+
+#[test]
+fn sixty_four_ordinary_processes_connect_all_to_all() {
+    const COUNT: usize = 64;
+    let spawn = || {
+        Child::spawn(|parent| {
+            become_ordinary(65_534);
+            limit_descriptors(1024);
+            let mut worker = Worker::new();
+            parent.tell(&worker.address);
+            let (own, all) = (worker.address.clone(), parent.hear());
+            let others = all.chunks(own.len()).filter(|address| *address != own);
+            let mut unsent = Vec::from_iter(others.map(|address| worker.connect(address).unwrap()));
+            // Nobody has accepted yet, so the user's descriptors in flight are past the limit.
+            parent.tell(b"dialled");
+            parent.hear();
+            worker.until(|worker| {
+                unsent.retain(|&id| !worker.send(id, b"h", &own).unwrap());
+                unsent.is_empty() && worker.heard.messages.len() == COUNT - 1
+            });
+            let senders = worker.heard.messages.iter().map(|message| &message.2);
+            assert_eq!(
+                std::collections::HashSet::<_>::from_iter(senders).len(),
+                COUNT - 1
+            );
+            assert_eq!(worker.heard.lost, []);
+            parent.tell(b"done");
+            while !parent.has_news() {
+                worker.progress(true);
+                std::thread::sleep(Duration::from_millis(10));
+            }
+        })
+    };
+    let mut children = Vec::from_iter((0..COUNT).map(|_| spawn()));
+    let addresses = Vec::from_iter(children.iter_mut().flat_map(|child| child.channel.hear()));
+    for answer in [&b"dialled"[..], b"done"] {
+        children
+            .iter_mut()
+            .for_each(|child| child.channel.tell(&addresses));
+        children
+            .iter_mut()
+            .for_each(|child| assert_eq!(child.channel.hear(), answer));
+    }
+    children.into_iter().for_each(Child::finish);
+}
+
+#[test]
+fn a_full_backlog_only_delays_a_connection() {
+    let (mut sender, mut receiver) = (Worker::new(), Worker::new());
+    while knock(&receiver).is_ok() {}
+    let id = sender.connect(&receiver.address).unwrap();
+    assert!(!sender.send(id, b"h", b"").unwrap());
+    std::thread::scope(|scope| {
+        scope.spawn(|| receiver.until(|receiver| receiver.heard.messages.len() == 1));
+        sender.until(|sender| sender.send(id, b"h", b"").unwrap());
+    });
+    assert_eq!(receiver.heard.accepted.len(), 1);
+}
+
+#[test]
+fn a_process_out_of_descriptors_uses_its_spares_and_then_says_so() {
+    let mut child = Child::spawn(|parent| {
+        limit_descriptors(64);
+        let mut worker = Worker::new();
+        let mut hoard = Vec::from_iter(std::iter::from_fn(|| File::open("/dev/null").ok()));
+        let address = worker.address.clone();
+        // SAFETY: no address is named.
+        let allocation = unsafe { Allocation::new(&worker.transport, None, 1) };
+        for error in [
+            worker.connect(&address).unwrap_err(),
+            allocation.unwrap_err(),
+        ] {
+            assert_eq!(error.status(), Status::EXHAUSTED);
+            assert!(error.message().contains("ulimit -n"));
+        }
+        // Room for the socket, but not for the files that come over it.
+        hoard.pop();
+        parent.tell(&address);
+        worker.until(|worker| worker.heard.messages.len() == 2);
+    });
+    let (mut peer, address) = (Worker::new(), child.channel.hear());
+    let first = peer.connect(&address).unwrap();
+    assert!(peer.send(first, b"h", b"").unwrap());
+    let second = peer.connect(&address).unwrap();
+    peer.until(|peer| !peer.heard.lost.is_empty());
+    let (lost, reason) = peer.heard.lost.remove(0);
+    assert!(lost == second && reason.contains("ulimit -n"), "{reason}");
+    assert!(peer.send(first, b"h", b"").unwrap());
+    child.finish();
+}
+
+/// The memory behind this process's connections, in KiB.
+fn connection_memory() -> u64 {
+    let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+    let segments = maps.split("memfd:polyrail-connection").skip(1);
+    let kib = segments.map(|segment| {
+        let (_, rest) = segment.split_once("Pss:").unwrap();
+        rest.split_whitespace()
+            .next()
+            .unwrap()
+            .parse::<u64>()
+            .unwrap()
+    });
+    kib.sum()
+}
+
+#[test]
+fn a_connection_shrinks_to_its_rings_once_traffic_stops() {
+    alone(|| {
+        let mut workers = [Worker::new(), Worker::new()];
+        let [near, far] = &mut workers;
+        let ids = <[_; 2]>::from(near.join(far));
+        let payload = pattern(6, 30_000);
+        let rings = 20.max(rustix::param::page_size() as u64 / 1024);
+        for _ in 0..2 {
+            for (worker, id) in workers.iter_mut().zip(ids) {
+                worker.fill(id, &payload);
+                worker.fill(id, b"");
+            }
+            assert!(connection_memory() > 900);
+            wait_for(|| {
+                for worker in &mut workers {
+                    if !worker.interface().arm().unwrap()
+                        || worker.is_readable_within(Duration::ZERO)
+                    {
+                        worker.progress(true);
+                    }
+                }
+                connection_memory() <= rings
+            });
+        }
+        let messages = workers.iter().flat_map(|worker| &worker.heard.messages);
+        assert!(
+            messages
+                .clone()
+                .all(|message| message.2.is_empty() || message.2 == payload)
+        );
+        assert!(messages.count() > 60);
+    });
+}

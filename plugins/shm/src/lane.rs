@@ -160,9 +160,9 @@ unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
         }
     };
     match length {
-        8..=16 => ends(8),
-        17..=32 => ends(16),
-        4..=7 => ends(4),
+        8..16 => ends(8),
+        16..=32 => ends(16),
+        4..8 => ends(4),
         // SAFETY: the caller's promise.
         _ => unsafe { to.copy_from_nonoverlapping(from, length) },
     }

@@ -14,6 +14,8 @@ use crate::watch::{Call, Departure, Notifier, Watcher};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 const WORD: usize = 8;
+/// A header up to this length is copied in one move, which the host's loads then need not wait for.
+const SHORT_HEADER: usize = MAX_HEADER / 4;
 /// The consumer reports its position after this many lines.
 const REPORT_EVERY: u64 = LINES as u64 / 4;
 /// It also reports after this much of the window, and whenever it has read all of that.
@@ -296,9 +298,14 @@ impl Consumer {
         };
         // The host decides by the header, so it gets a copy that the peer cannot change.
         let mut header = [0; MAX_HEADER];
-        let header = &mut header[..header_len];
-        self.lane.read(line * LINE + WORD, header);
-        let result = deliver(header, self.lane.bytes(offset, payload_len));
+        if header_len <= SHORT_HEADER {
+            self.lane
+                .read(line * LINE + WORD, &mut header[..SHORT_HEADER]);
+        } else {
+            self.lane
+                .read(line * LINE + WORD, &mut header[..header_len]);
+        }
+        let result = deliver(&header[..header_len], self.lane.bytes(offset, payload_len));
 
         self.position += span(line, length) as u64;
         self.data.note(self.lane.data_watch(), 1);

@@ -81,7 +81,7 @@ impl Transport for Shm {
     fn devices(&self) -> Vec<Device> {
         let costs = Costs {
             latency_ns: 80,
-            overhead_ns: 10,
+            overhead_ns: 15,
             bandwidth: 30_000_000_000,
             poll_ns: 5,
             peer_latency_ps: 0,

@@ -108,12 +108,10 @@ pub fn alone(body: impl FnOnce()) {
     assert_eq!(child.channel.hear(), b"passed");
 }
 
-/// Gives up root, if this process has it.
+/// Gives up root for `user`.
 pub fn become_ordinary(user: u32) {
-    if rustix::process::geteuid().is_root() {
-        // SAFETY: the calls take no pointers.
-        assert!(unsafe { libc::setgid(user) == 0 && libc::setuid(user) == 0 });
-    }
+    // SAFETY: the calls take no pointers.
+    assert!(unsafe { libc::setgid(user) == 0 && libc::setuid(user) == 0 });
 }
 
 pub fn limit_descriptors(limit: u64) {

@@ -1,11 +1,12 @@
 //! Peers under other users and in other namespaces.
 
-use crate::child::{Child, become_ordinary};
+use crate::child::{Child, become_ordinary, limit_descriptors};
 use crate::memory::{Offer, dismiss, offer};
 use crate::worker::{Worker, start};
 use polyrail_loader::abi::Status;
 use polyrail_loader::driver::{Attachment, Interface};
 use std::os::unix::fs::PermissionsExt;
+use std::time::Duration;
 
 /// Checks that the child's memory is out of reach, and that messages still get there.
 fn assert_messages_only(mut worker: Worker, offer: &Offer, cause: &str) {
@@ -77,6 +78,53 @@ fn network_namespaces_meet_in_a_directory() {
     child.finish();
     drop(worker);
     assert_eq!(std::fs::read_dir(directory).unwrap().count(), 0);
+}
+
+/// It exhausts a user's descriptors in flight, so it needs a user that no other test shares.
+#[test]
+#[ignore = "needs root: cargo xtask test shm-isolation"]
+fn sixty_four_ordinary_processes_connect_all_to_all() {
+    const COUNT: usize = 64;
+    let spawn = || {
+        Child::spawn(|parent| {
+            become_ordinary(65_534);
+            limit_descriptors(1024);
+            let mut worker = Worker::new();
+            parent.tell(&worker.address);
+            let (own, all) = (worker.address.clone(), parent.hear());
+            let others = all.chunks(own.len()).filter(|address| *address != own);
+            let mut unsent = Vec::from_iter(others.map(|address| worker.connect(address).unwrap()));
+            // Nobody has accepted yet, so the user's descriptors in flight are past the limit.
+            parent.tell(b"dialled");
+            parent.hear();
+            worker.until(|worker| {
+                unsent.retain(|&id| !worker.send(id, b"h", &own).unwrap());
+                unsent.is_empty() && worker.heard.messages.len() == COUNT - 1
+            });
+            let senders = worker.heard.messages.iter().map(|message| &message.2);
+            assert_eq!(
+                std::collections::HashSet::<_>::from_iter(senders).len(),
+                COUNT - 1
+            );
+            assert_eq!(worker.heard.lost, []);
+            parent.tell(b"done");
+            while !parent.has_news() {
+                worker.progress(true);
+                std::thread::sleep(Duration::from_millis(10));
+            }
+        })
+    };
+    let mut children = Vec::from_iter((0..COUNT).map(|_| spawn()));
+    let addresses = Vec::from_iter(children.iter_mut().flat_map(|child| child.channel.hear()));
+    for answer in [&b"dialled"[..], b"done"] {
+        children
+            .iter_mut()
+            .for_each(|child| child.channel.tell(&addresses));
+        children
+            .iter_mut()
+            .for_each(|child| assert_eq!(child.channel.hear(), answer));
+    }
+    children.into_iter().for_each(Child::finish);
 }
 
 #[test]

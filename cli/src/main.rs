@@ -1,5 +1,6 @@
 //! The `polyrail` command. Each subcommand is a module with an `Args` and a `run`.
 
+mod check;
 mod config;
 mod manuals;
 mod modules;
@@ -23,6 +24,7 @@ enum Command {
     Topo(topo::Args),
     Modules(modules::Args),
     Config(config::Args),
+    Check(check::Args),
     #[command(hide = true)]
     Manuals(manuals::Args),
 }
@@ -30,6 +32,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Modules(args) => modules::run(args),
+        Command::Check(args) => check::run(args),
         Command::Config(args) => config::run(args),
         Command::Topo(args) => topo::run(args),
         Command::Manuals(args) => manuals::run(args),

@@ -17,10 +17,15 @@ pub struct Args {
     json: bool,
 }
 
+/// Loads the modules that `config` allows, built-in ones included.
+pub fn find(config: &mut Config) -> Result<Modules> {
+    Ok(Modules::survey(config, &[])?)
+}
+
 /// Loads the settings and modules as a program would, but carries on without a required module.
 pub fn survey() -> Result<(Config, Modules)> {
     let mut config = Config::load()?;
-    let modules = Modules::survey(&mut config, &[])?;
+    let modules = find(&mut config)?;
     for warning in config.warnings().iter().chain(modules.warnings()) {
         output::note(format_args!("polyrail: warning: {warning}"));
     }

@@ -14,12 +14,13 @@
 
 mod case;
 mod cases;
-mod open;
 mod report;
 mod rig;
 mod suite;
+mod target;
 
 pub use case::{Case, Outcome};
-pub use cases::cases;
+pub use cases::{cases, device_memory_cases};
 pub use report::{Finding, Report};
-pub use suite::{Suite, Target};
+pub use suite::Suite;
+pub use target::Target;

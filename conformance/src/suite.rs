@@ -1,55 +1,19 @@
 //! Choosing what to check, and running the cases.
 
 use crate::rig::{Rig, Subject};
-use crate::{Case, Finding, Outcome, Report, cases, open};
-use polyrail_loader::abi::Entry;
+use crate::{Case, Finding, Outcome, Report, Target};
+use polyrail_config::Config;
+use polyrail_loader::abi::{Entry, Status};
 use polyrail_loader::driver::{Error, Plugin, Result};
 use std::net::{IpAddr, Ipv4Addr};
-use std::{fmt, path::Path, time::Duration};
-
-/// A transport, and the devices at the two ends of its connections.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Target {
-    /// The transport's name, or `memory` for accelerators, whose devices go by number.
-    pub transport: String,
-    /// The device that connects, and the one that accepts.
-    pub devices: [String; 2],
-}
-
-/// Stands for a transport's name in the target that is a module's device memory.
-const MEMORY: &str = "memory";
-
-impl Target {
-    /// The cases that are about this kind of target.
-    pub fn cases(&self) -> impl Iterator<Item = &'static Case> {
-        cases().filter(|case| self.takes(case))
-    }
-
-    fn takes(&self, case: &Case) -> bool {
-        self.is_memory() == case.name.starts_with(MEMORY)
-    }
-
-    pub(crate) fn is_memory(&self) -> bool {
-        self.transport == MEMORY
-    }
-}
-
-impl fmt::Display for Target {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [near, far] = &self.devices;
-        write!(f, "{}/{near}", self.transport)?;
-        if near != far {
-            write!(f, " to {far}")?;
-        }
-        Ok(())
-    }
-}
+use std::{path::Path, time::Duration};
 
 /// The cases to run on a plugin. By default: all, on every usable device of every transport.
 #[derive(Clone, Debug)]
 #[must_use = "a suite does nothing until it is run"]
 pub struct Suite {
     plugin: Result<Plugin>,
+    config: Config,
     overrides: Vec<(String, String)>,
     transport: Option<String>,
     devices: Option<[String; 2]>,
@@ -68,7 +32,11 @@ impl Suite {
 
     /// For a file named `libpolyrail_<name>.so`.
     pub fn file(path: impl AsRef<Path>) -> Self {
-        Self::with(open::file(path.as_ref()))
+        let path = path.as_ref();
+        let opened = polyrail_loader::open(path);
+        Self::with(
+            opened.map_err(|refusal| Error::invalid(format!("{}: {refusal}", path.display()))),
+        )
     }
 
     /// For a plugin that is already open.
@@ -79,6 +47,7 @@ impl Suite {
     fn with(plugin: Result<Plugin>) -> Self {
         Self {
             plugin,
+            config: Config::defaults(),
             overrides: Vec::new(),
             transport: None,
             devices: None,
@@ -92,6 +61,12 @@ impl Suite {
     /// The others keep their defaults, whatever the environment says.
     pub fn set(mut self, name: &str, value: impl ToString) -> Self {
         self.overrides.push((name.to_owned(), value.to_string()));
+        self
+    }
+
+    /// Takes the settings from `config` instead of their defaults.
+    pub fn config(mut self, config: Config) -> Self {
+        self.config = config;
         self
     }
 
@@ -178,7 +153,7 @@ impl Suite {
             }
             let devices = match plugin.start(index, &values) {
                 Ok(transport) => transport.devices(),
-                Err(error) if error.status() == polyrail_loader::abi::Status::UNAVAILABLE => {
+                Err(error) if error.status() == Status::UNAVAILABLE => {
                     reasons.push(format!("{name}: {error}"));
                     continue;
                 }
@@ -197,30 +172,20 @@ impl Suite {
                 Some(_) => Vec::new(),
                 None => Vec::from_iter(usable.into_iter().map(|it| [it.clone(), it])),
             };
-            targets.extend(pairs.into_iter().map(|devices| Target {
-                transport: name.clone(),
+            targets.extend(pairs.into_iter().map(|devices| Target::Transport {
+                name: name.clone(),
                 devices,
             }));
         }
-        match plugin.start_device_memory(&values) {
-            Ok(memory) => {
-                let count = memory.map_or(0, |memory| memory.devices().len());
-                let all = (0..count).map(|device| Target {
-                    transport: MEMORY.to_owned(),
-                    devices: [device.to_string(), device.to_string()],
-                });
-                targets.extend(all.filter(|it| {
-                    self.transport.as_ref().is_none_or(|only| only == MEMORY)
-                        && self.devices.as_ref().is_none_or(|only| *only == it.devices)
-                }));
+        if self.transport.is_none() && self.devices.is_none() {
+            match plugin.start_device_memory(&values) {
+                Ok(Some(memory)) => targets.extend(Target::accelerators(&memory)),
+                Ok(None) => reasons.push("it has no device memory".to_owned()),
+                Err(error) if error.status() == Status::UNAVAILABLE => {
+                    reasons.push(error.to_string())
+                }
+                Err(error) => return Err(error),
             }
-            Err(error) if error.status() == polyrail_loader::abi::Status::UNAVAILABLE => {
-                reasons.push(error.to_string())
-            }
-            Err(error) => return Err(error),
-        }
-        if targets.is_empty() && reasons.is_empty() {
-            reasons.push("the module has no transport, nor such an accelerator".to_owned());
         }
         if targets.is_empty() {
             let reasons = reasons.join("; ");
@@ -231,7 +196,7 @@ impl Suite {
 
     /// Runs one case on transports started for it alone.
     pub fn run_case(&self, target: &Target, case: &Case) -> Outcome {
-        if !target.takes(case) {
+        if !target.cases().any(|it| it.name == case.name) {
             return Outcome::NotApplicable("it is about another kind of target".to_owned());
         }
         let (plugin, values) = match self.plugin() {
@@ -250,6 +215,16 @@ impl Suite {
 
     fn plugin(&self) -> Result<(&Plugin, Vec<String>)> {
         let plugin = self.plugin.as_ref().map_err(Error::clone)?;
-        Ok((plugin, open::values(plugin, &self.overrides)?))
+        let mut config = self.config.clone();
+        config.note_module(&plugin.name);
+        for (name, value) in &self.overrides {
+            let key = format!("{}.{name}", plugin.name);
+            if !plugin.settings.iter().any(|setting| setting.name == *name) {
+                return Err(Error::invalid(format!("{key} is not declared")));
+            }
+            config.set(&key, value).map_err(Error::invalid)?;
+        }
+        let values = polyrail_loader::plugin_settings(&mut config, plugin);
+        Ok((plugin, values.map_err(Error::invalid)?))
     }
 }

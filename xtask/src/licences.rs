@@ -16,7 +16,7 @@ const ALLOWED: &[&str] = &[
 ];
 
 /// Crates under MPL-2.0, which binds only their own files. We use them unchanged.
-const MPL_CRATES: &[&str] = &["generational-arena"];
+const MPL_CRATES: &[&str] = &["cbindgen", "generational-arena"];
 
 /// The name with version, and the licence, of each crate that `members` reach by `edges`.
 pub fn of(members: &[&Member], edges: &str) -> Result<BTreeSet<(String, String)>> {

@@ -20,6 +20,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 
+use process::Checked;
 use workspace::Workspace;
 
 /// Build, test, measure, install and package Polyrail
@@ -33,6 +34,12 @@ enum Task {
     Setup(setup::Args),
     Install(install::Args),
     Package(package::Args),
+    /// Generate plugin.h from the Rust tables
+    Abi {
+        /// Also replace the frozen v1 copy. Never do this once v1 is released
+        #[arg(long)]
+        freeze: bool,
+    },
 }
 
 fn run(task: Task) -> Result<()> {
@@ -40,6 +47,10 @@ fn run(task: Task) -> Result<()> {
     match task {
         Task::Test(args) => test::run(&workspace, &args),
         Task::Package(args) => package::run(&workspace, &args),
+        Task::Abi { freeze } => workspace::cargo("run")
+            .args(["-ppolyrail-vendor", "--"])
+            .args(freeze.then_some("--freeze"))
+            .run(),
         Task::Demo => demo::run(&workspace),
         Task::Bench(args) => bench::run(&workspace, &args),
         Task::Setup(args) => setup::run(&args),

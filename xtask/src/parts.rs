@@ -43,6 +43,7 @@ pub const PARTS: &[Part] = &[
         Built("libucp.so", "lib/polyrail/ucx/libucp.so.0"),
     ] },
     Part { name: "dev", crates: &[], needs: &[], files: &[
+        Source("plugin-api/include/polyrail/plugin.h", "include/polyrail/plugin.h"),
         Template("packaging/polyrail.pc.in", "share/pkgconfig/polyrail.pc"),
         Template("packaging/PolyrailConfig.cmake.in", "share/cmake/Polyrail/PolyrailConfig.cmake"),
         Template("packaging/PolyrailConfigVersion.cmake.in", "share/cmake/Polyrail/PolyrailConfigVersion.cmake"),

@@ -13,7 +13,12 @@ mod wakeup;
 
 use crate::Case;
 
-/// Every case, in the order that they run.
+/// Every case for an accelerator's memory, in the order that they run.
+pub fn device_memory_cases() -> impl Iterator<Item = &'static Case> {
+    device_memory::CASES.iter()
+}
+
+/// Every case for a transport, in the order that they run.
 pub fn cases() -> impl Iterator<Item = &'static Case> {
     [
         describing::CASES,
@@ -25,7 +30,6 @@ pub fn cases() -> impl Iterator<Item = &'static Case> {
         one_sided::CASES,
         atomics::CASES,
         sharing::CASES,
-        device_memory::CASES,
     ]
     .into_iter()
     .flatten()

@@ -1,6 +1,7 @@
 //! An accelerator under test, and copies that are waited for.
 
 use super::{Rig, pattern};
+use crate::Target;
 use crate::case::{Must, Step, Stop, ensure, explained};
 use polyrail_loader::abi::{DeviceCopy, Direction, Extent, MemoryKind, Token};
 use polyrail_loader::driver::{CopyQueue, DeviceLease, DeviceMemory};
@@ -88,6 +89,9 @@ impl Gpu {
     /// Starts the module's device memory, and finds the target's accelerator.
     pub fn start(rig: &Rig) -> Step<Self> {
         let subject = &rig.subject;
+        let Target::Accelerator { index, .. } = subject.target else {
+            return Err(Stop::NotApplicable("it is not an accelerator".to_owned()));
+        };
         let memory = subject
             .plugin
             .start_device_memory(&subject.values)
@@ -96,9 +100,7 @@ impl Gpu {
             memory: memory
                 .ok_or("the module has no device memory")
                 .must("start")?,
-            device: subject.target.devices[0]
-                .parse()
-                .must("naming the accelerator")?,
+            device: index,
             patience: subject.patience,
         })
     }

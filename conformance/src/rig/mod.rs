@@ -40,11 +40,13 @@ pub(crate) struct Subject {
 impl Subject {
     /// Starts a transport, and finds the device of the `NEAR` or `FAR` side.
     pub fn start(&self, side: usize) -> Step<(Arc<Transport>, Device)> {
-        let mut names = self.plugin.transports.iter();
-        let index = names.position(|name| *name == self.target.transport);
+        let Target::Transport { name, devices } = &self.target else {
+            return Err(Stop::NotApplicable("it is not a transport".to_owned()));
+        };
+        let index = self.plugin.transports.iter().position(|it| it == name);
         let index = index.ok_or("there is no such transport").must("start")?;
         let transport = self.plugin.start(index, &self.values).must("start")?;
-        let name = &self.target.devices[side];
+        let name = &devices[side];
         let mut devices = transport.devices().into_iter().flatten();
         let device = devices.find(|device| device.name == *name);
         let device = device.ok_or_else(|| format!("{name} is no longer usable"));
@@ -61,12 +63,12 @@ pub(crate) struct Rig {
 }
 
 impl Rig {
-    /// Runs `case` on an end of each of two transports, and closes what it leaves open.
+    /// Runs `case` on an end of each of two transports (none for an accelerator), and closes what it leaves open.
     pub fn run(subject: Subject, case: impl FnOnce(&mut Self) -> Step) -> Step {
-        if subject.target.is_memory() {
-            return Self::run_on(subject, [], case);
-        }
-        let sides = [subject.start(NEAR)?, subject.start(FAR)?];
+        let sides = match subject.target {
+            Target::Transport { .. } => vec![subject.start(NEAR)?, subject.start(FAR)?],
+            Target::Accelerator { .. } => Vec::new(),
+        };
         Self::run_on(subject, sides, case)
     }
 
@@ -149,9 +151,9 @@ impl Rig {
 
     /// Closes `end` on a thread of its own, since that may wait for the peer, while `rest` runs.
     pub fn close_during(&mut self, end: usize, rest: impl FnOnce(&mut Self) -> Step) -> Step {
-        let stand_in = self.sibling(end)?;
+        // A new interface stands in meanwhile, so that the other ends keep their indexes.
+        self.sibling(end)?;
         let mut closing = self.ends.swap_remove(end);
-        debug_assert_eq!(stand_in, self.ends.len());
         let (closed, rest) = thread::scope(|scope| {
             let closer = scope.spawn(|| closing.close());
             let rest = rest(self);

@@ -8,7 +8,10 @@ use std::time::Duration;
 #[test]
 fn sim_conforms_with_only_the_required_table() {
     let report = Suite::linked(entry!(module)).assert();
-    assert_eq!(report.findings.len(), report.findings[0].target.cases().count());
+    assert_eq!(
+        report.findings.len(),
+        report.findings[0].target.cases().count()
+    );
     for case in ["put.alignment", "wakeup.message", "sharing.attach"] {
         let outcome = report.outcome(case);
         assert!(matches!(outcome, Some(Outcome::NotApplicable(_))), "{case}");

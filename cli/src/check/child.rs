@@ -1,0 +1,181 @@
+//! The part of `polyrail check` that opens the plugin.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+use std::path::{self, Path};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use polyrail_config::{Config, nearest};
+use polyrail_conformance::{Outcome, Suite, Target};
+use polyrail_loader::{Modules, State};
+use rustix::process::{Signal, set_parent_process_death_signal};
+use serde::{Deserialize, Serialize};
+
+use super::Args;
+use crate::{modules, output};
+
+#[derive(Serialize, Deserialize)]
+pub enum Job {
+    /// Answered with an [`Offer`].
+    Describe,
+    /// Answered with why the named case does not apply, or nothing if it passed.
+    Run(Listed, String),
+}
+
+/// What there is to check.
+#[derive(Serialize, Deserialize)]
+pub struct Offer {
+    pub module: String,
+    pub version: String,
+    pub path: Option<String>,
+    pub targets: Vec<Listed>,
+}
+
+/// A [`Target`] on its way between the processes.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Listed {
+    Transport(String, [String; 2]),
+    Accelerator(String, u32),
+}
+
+impl From<&Listed> for Target {
+    fn from(listed: &Listed) -> Self {
+        match listed.clone() {
+            Listed::Transport(name, devices) => Self::Transport { name, devices },
+            Listed::Accelerator(module, index) => Self::Accelerator { module, index },
+        }
+    }
+}
+
+pub fn run(plugin: &str, job: &str, args: &Args) -> Result<()> {
+    set_parent_process_death_signal(Some(Signal::KILL))?;
+    // Rust programs ignore SIGPIPE. A C program that loads the plugin does not.
+    // SAFETY: the default action runs no code of ours.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+    // Whatever the plugin prints goes to standard error, and not into the answer.
+    let answer = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    rustix::stdio::dup2_stdout(io::stderr())?;
+
+    let explain = |error: anyhow::Error| format!("{error:#}");
+    match serde_json::from_str(job)? {
+        Job::Describe => serde_json::to_writer(answer, &describe(plugin, args).map_err(explain))?,
+        Job::Run(target, case) => {
+            let outcome = run_case(plugin, &Target::from(&target), &case, args);
+            serde_json::to_writer(answer, &outcome.map_err(explain))?;
+        }
+    }
+    Ok(())
+}
+
+fn describe(plugin: &str, args: &Args) -> Result<Offer> {
+    let (config, modules) = load(plugin)?;
+    for warning in config.warnings().iter().chain(modules.warnings()) {
+        output::note(format_args!("polyrail: warning: {warning}"));
+    }
+    let offered = || (modules.resources().iter()).map(|it| (it.transport.name(), &it.device.name));
+    let mut targets = Vec::new();
+    for (transport, device) in offered() {
+        let peer = args.peer.as_ref().unwrap_or(device);
+        if offered().any(|other| other == (transport, peer)) {
+            let devices = [device.clone(), peer.clone()];
+            targets.push(Listed::Transport(transport.to_owned(), devices));
+        }
+    }
+    if let Some(peer) = &args.peer {
+        ensure!(
+            !targets.is_empty(),
+            "it has no usable, allowed device named {peer}"
+        );
+    }
+    for memory in modules.device_memory() {
+        let indexes = 0..memory.devices().len() as u32;
+        targets.extend(indexes.map(|index| Listed::Accelerator(memory.name().to_owned(), index)));
+    }
+    let loaded = modules
+        .reports()
+        .iter()
+        .find(|it| it.state == State::Loaded);
+    let path = loaded.and_then(|it| it.path.as_ref());
+    Ok(Offer {
+        module: modules.plugins()[0].name.clone(),
+        version: modules.plugins()[0].version.clone(),
+        path: path.map(|path| path.display().to_string()),
+        targets,
+    })
+}
+
+fn run_case(plugin: &str, target: &Target, case: &str, args: &Args) -> Result<Option<String>> {
+    let (config, modules) = load(plugin)?;
+    let suite = Suite::loaded(modules.plugins()[0].clone()).config(config);
+    drop(modules);
+    let suite = suite.listen_on(args.listen).patience(args.patience());
+    let case = target.cases().find(|it| it.name == case);
+    match suite.run_case(target, case.context("there is no such case")?) {
+        Outcome::Passed => Ok(None),
+        Outcome::NotApplicable(reason) => Ok(Some(reason)),
+        Outcome::Failed(how) => Err(anyhow!(how)),
+    }
+}
+
+/// Loads the one module as a program would, so that the settings and the site's policy apply.
+fn load(plugin: &str) -> Result<(Config, Modules)> {
+    let mut config = Config::load()?;
+    let is_file = plugin.contains('/') || plugin.contains('.');
+    let file = is_file.then(|| path::absolute(plugin)).transpose()?;
+    let name = match &file {
+        Some(file) => search_beside(file, &mut config)?,
+        None => plugin,
+    };
+    let is_plain = |c: char| c.is_alphanumeric() || c == '_' || c == '-';
+    ensure!(
+        !name.is_empty() && name.chars().all(is_plain) && !name.eq_ignore_ascii_case("all"),
+        "give the name of one module, or the path of its file"
+    );
+    if !config.list("modules").allows(name) {
+        let origin = config
+            .entry("modules")
+            .map(|entry| entry.origin.to_string());
+        bail!(
+            "it is disabled by `modules`, from {}",
+            origin.unwrap_or_default()
+        );
+    }
+    config.set("modules", name)?;
+    let modules = modules::find(&mut config)?;
+
+    // Only the first copy counts: a later one that loads must not pass for a damaged file.
+    let reports = modules.reports();
+    let Some(first) = reports.iter().find(|it| it.name.eq_ignore_ascii_case(name)) else {
+        let near = nearest(name, reports.iter().map(|it| it.name.as_str()));
+        let hint = near.map(|near| format!("; did you mean {near:?}?"));
+        bail!("no module has that name{}", hint.unwrap_or_default());
+    };
+    ensure!(
+        first.state == State::Loaded,
+        "it is {}: {}",
+        first.state,
+        first.reason
+    );
+    if let Some(file) = file {
+        let found = first
+            .path
+            .as_ref()
+            .and_then(|path| path.canonicalize().ok());
+        ensure!(
+            found == Some(file.canonicalize()?),
+            "its directory cannot be part of plugin_path, which `:` and `,` divide"
+        );
+    }
+    Ok((config, modules))
+}
+
+/// Puts a file's directory first in the search, and gives its module's name.
+fn search_beside<'a>(file: &'a Path, config: &mut Config) -> Result<&'a str> {
+    file.metadata()?;
+    let name = file.file_name().and_then(|name| name.to_str());
+    let name = name.and_then(|name| name.strip_prefix("libpolyrail_")?.strip_suffix(".so"));
+    let directory = file.parent().unwrap_or(file).to_string_lossy();
+    config.set("plugin_path", &directory)?;
+    name.context("a plugin's file is named libpolyrail_<name>.so")
+}

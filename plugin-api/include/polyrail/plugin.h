@@ -1,0 +1,961 @@
+/*
+ * Polyrail's plugin ABI, version 1. SPDX-License-Identifier: BSD-3-Clause
+ *
+ * Generated from plugin-api/abi by `cargo xtask abi`. docs/plugins.md is its manual.
+ *
+ * A plugin is a file libpolyrail_NAME.so that defines POLYRAIL_PLUGIN(NAME, id, transport) and links
+ * no Polyrail library. A released table never changes: the ABI grows by new table ids.
+ *
+ * - A pointer argument is valid only during the call, unless its field says otherwise.
+ * - A call that returns a negative status first writes one line to its error text.
+ * - Calls on a transport may come from any threads at once. Calls on an interface come one at a
+ *   time, though not always from the same thread.
+ * - No function pointer in a table may be null.
+ */
+#ifndef POLYRAIL_PLUGIN_H
+#define POLYRAIL_PLUGIN_H
+
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/** The longest handle of exported memory. */
+#define POLYRAIL_MAX_HANDLE 160
+
+/** The longest key. */
+#define POLYRAIL_MAX_KEY 64
+
+/** The longest header of a message. */
+#define POLYRAIL_MAX_HEADER 64
+
+/** The most parts in a message's gather list. */
+#define POLYRAIL_MAX_PARTS 4
+
+/** The longest address of an interface. */
+#define POLYRAIL_MAX_ADDRESS 255
+
+/** The least that PolyrailDeviceInfo.max_payload may be. */
+#define POLYRAIL_MIN_PAYLOAD 512
+
+/** Borrowed bytes, or UTF-8 text with no terminator. `data` may be null when `length` is 0. */
+typedef struct PolyrailBytes {
+  /** The first byte. */
+  const uint8_t *data;
+  /** The number of bytes. */
+  size_t length;
+} PolyrailBytes;
+
+/** Describes an accelerator. Its text lives until `stop`. */
+typedef struct PolyrailAcceleratorInfo {
+  /** The product's name. */
+  struct PolyrailBytes name;
+  /** The PCI bus id, such as `0000:3b:00.0`, or empty. */
+  struct PolyrailBytes pci_bus_id;
+} PolyrailAcceleratorInfo;
+
+/**
+ * A plugin's state for its started accelerators. Opaque to the host.
+ * Calls on it may come from any threads at once.
+ */
+typedef struct PolyrailAcceleratorState PolyrailAcceleratorState;
+
+/** What a registration allows, as bits. The local device may always read. */
+typedef uint32_t PolyrailAccess;
+/** The local device may write, as a get does. */
+#define POLYRAIL_ACCESS_LOCAL_WRITE 1
+/** Peers may get. */
+#define POLYRAIL_ACCESS_REMOTE_READ 2
+/** Peers may put. */
+#define POLYRAIL_ACCESS_REMOTE_WRITE 4
+/** Peers may use the device's atomics. */
+#define POLYRAIL_ACCESS_REMOTE_ATOMIC 8
+
+/** A plugin's state for a registration, allocation or attachment. Opaque to the host. */
+typedef struct PolyrailMemoryState PolyrailMemoryState;
+
+/** Bytes that only the plugin understands. */
+typedef struct PolyrailKey {
+  /** How many of `bytes` are in use. */
+  uint32_t length;
+  /** The key. */
+  uint8_t bytes[POLYRAIL_MAX_KEY];
+} PolyrailKey;
+
+/** Zeroed, page-aligned memory that other processes on this machine can map. */
+typedef struct PolyrailAllocation {
+  /** For `release`. */
+  struct PolyrailMemoryState *state;
+  /** Its first byte. */
+  uint8_t *data;
+  /** For a peer's `attach`. */
+  struct PolyrailKey key;
+} PolyrailAllocation;
+
+/** An atomic operation, as one bit; or a set of them. */
+typedef uint32_t PolyrailAtomicOps;
+/** Wrapping addition. */
+#define POLYRAIL_ATOMIC_OPS_ADD 1
+/** Bitwise and. */
+#define POLYRAIL_ATOMIC_OPS_AND 2
+/** Bitwise or. */
+#define POLYRAIL_ATOMIC_OPS_OR 4
+/** Bitwise exclusive or. */
+#define POLYRAIL_ATOMIC_OPS_XOR 8
+/** Store the operand. */
+#define POLYRAIL_ATOMIC_OPS_SWAP 16
+/** Store the operand if the word equals `compare`. */
+#define POLYRAIL_ATOMIC_OPS_COMPARE_SWAP 32
+
+/** The host's name for an operation that may finish after its call returns. */
+typedef uint64_t PolyrailToken;
+
+/** An atomic operation on an aligned word. */
+typedef struct PolyrailAtomic {
+  /** One operation. */
+  PolyrailAtomicOps op;
+  /** The word's size: 4 or 8. */
+  uint32_t width;
+  /** The value to combine or store. */
+  uint64_t operand;
+  /** The expected value of a compare-swap. */
+  uint64_t compare;
+  /** The address in the peer's process. */
+  uint64_t remote_address;
+  /** The peer's key, which is untrusted. */
+  struct PolyrailBytes remote_key;
+  /** To hand back with the word's earlier value. */
+  PolyrailToken token;
+} PolyrailAtomic;
+
+/** The atomics that a device has. */
+typedef struct PolyrailAtomicInfo {
+  /** Those on 32-bit words. */
+  PolyrailAtomicOps ops32;
+  /** Those on 64-bit words. */
+  PolyrailAtomicOps ops64;
+  /** Not 0 if they are also atomic with the CPU and with other devices. */
+  uint32_t coherent;
+} PolyrailAtomicInfo;
+
+/** A plugin's state for one started transport. Opaque to the host. */
+typedef struct PolyrailTransportState PolyrailTransportState;
+
+/** The outcome of a call. Negative values are failures; treat an unknown one as `FAILED`. */
+typedef int32_t PolyrailStatus;
+/** Done. */
+#define POLYRAIL_STATUS_OK 0
+/** Accepted; its token comes back later through PolyrailEvents.completed. */
+#define POLYRAIL_STATUS_PENDING 1
+/** Nothing happened; try again after progress. */
+#define POLYRAIL_STATUS_WOULD_BLOCK 2
+/** A failure with no better code. */
+#define POLYRAIL_STATUS_FAILED (-1)
+/** A library, driver or device is missing. */
+#define POLYRAIL_STATUS_UNAVAILABLE (-2)
+/** The peer cannot be reached. */
+#define POLYRAIL_STATUS_UNREACHABLE (-3)
+/** The operation was abandoned because its connection or interface closed. */
+#define POLYRAIL_STATUS_CANCELLED (-4)
+/** The plugin's state is broken. The host stops using the interface and leaks its buffers. */
+#define POLYRAIL_STATUS_PANICKED (-5)
+/** An argument, address or key is malformed. */
+#define POLYRAIL_STATUS_INVALID (-6)
+/** Memory, descriptors or another limited resource ran out. */
+#define POLYRAIL_STATUS_EXHAUSTED (-7)
+/** The socket address is taken. */
+#define POLYRAIL_STATUS_ADDRESS_IN_USE (-8)
+/** The system or the memory's owner forbids the access. */
+#define POLYRAIL_STATUS_DENIED (-9)
+
+/** A plugin's state for one open interface. Opaque to the host. */
+typedef struct PolyrailInterfaceState PolyrailInterfaceState;
+
+/**
+ * The host's name for a connection. Ids are small and dense within an interface, so they can index
+ * an array. One is used again only after `disconnect`.
+ */
+typedef uint32_t PolyrailConnectionId;
+/** Returned by PolyrailEvents.accepted to refuse a connection. */
+#define POLYRAIL_CONNECTION_ID_REFUSED UINT32_MAX
+
+/** Room for one line that names the cause of a failure and, where there is one, its fix. */
+typedef struct PolyrailErrorText {
+  /** UTF-8, ended by a zero byte. */
+  uint8_t text[512];
+} PolyrailErrorText;
+
+/** Atomics done by the device. */
+typedef struct PolyrailAtomicTable {
+  /** Gives a device's atomics. */
+  struct PolyrailAtomicInfo (*describe)(struct PolyrailTransportState *transport, uint32_t device);
+  /** Starts an atomic: `PENDING`, `WOULD_BLOCK` or a failure. */
+  PolyrailStatus (*atomic)(struct PolyrailInterfaceState *interface,
+                           PolyrailConnectionId connection,
+                           const struct PolyrailAtomic *atomic,
+                           struct PolyrailErrorText *error);
+} PolyrailAtomicTable;
+
+/** A peer's allocation, mapped here. Its pointers are valid until `detach`, even after release. */
+typedef struct PolyrailAttachment {
+  /** For `detach`. */
+  struct PolyrailMemoryState *state;
+  /** Its first byte. */
+  uint8_t *data;
+  /** At least the length that was allocated. */
+  size_t length;
+  /** An aligned word that is not 0 until the owner releases the memory. */
+  const uint64_t *alive;
+} PolyrailAttachment;
+
+/** What messages cost on a device. Estimates serve: they rank lanes and place thresholds. */
+typedef struct PolyrailCosts {
+  /** The one-way time of a small message, in nanoseconds. */
+  uint64_t latency_ns;
+  /** The sender's CPU time for each message, in nanoseconds. */
+  uint64_t overhead_ns;
+  /** Bytes each second, for large messages. */
+  uint64_t bandwidth;
+  /** The time of a `progress` call that finds nothing, in nanoseconds. */
+  uint64_t poll_ns;
+  /** The latency added by each connected peer, in picoseconds. */
+  uint64_t peer_latency_ps;
+} PolyrailCosts;
+
+/** Which ends of a copy are an accelerator's memory, managed or not. */
+typedef uint32_t PolyrailDirection;
+/** The source. */
+#define POLYRAIL_DIRECTION_TO_HOST 0
+/** The destination. */
+#define POLYRAIL_DIRECTION_FROM_HOST 1
+/** Both. */
+#define POLYRAIL_DIRECTION_ON_DEVICE 2
+
+/** Where memory lives. */
+typedef uint32_t PolyrailMemoryKind;
+/** Ordinary memory. */
+#define POLYRAIL_MEMORY_KIND_HOST 0
+/** An accelerator's memory, which the CPU may not touch. */
+#define POLYRAIL_MEMORY_KIND_DEVICE 1
+/** Memory that migrates between the CPU and an accelerator. */
+#define POLYRAIL_MEMORY_KIND_MANAGED 2
+
+/** The whole allocation that holds an address. For host memory only `kind` has a meaning. */
+typedef struct PolyrailExtent {
+  /** Where it lives. */
+  PolyrailMemoryKind kind;
+  /** The accelerator that it belongs to. */
+  uint32_t device;
+  /** Its first byte. */
+  size_t base;
+  /** Its length. */
+  size_t length;
+  /** Differs from that of every earlier allocation at the same address. */
+  uint64_t identity;
+  /** The plugin's own word, such as the driver context that owns the memory. */
+  uint64_t context;
+} PolyrailExtent;
+
+/** A copy. Both ranges stay valid until its token is handed back, and do not overlap. */
+typedef struct PolyrailDeviceCopy {
+  /** Where the bytes go. */
+  size_t destination;
+  /** Where they come from. */
+  size_t source;
+  /** How many there are, never 0. */
+  size_t length;
+  /** Which ends are an accelerator's. */
+  PolyrailDirection direction;
+  /** The allocation of one such end. The other may be a mapping that was imported beside it. */
+  struct PolyrailExtent extent;
+  /** For `poll` to hand back. */
+  PolyrailToken token;
+} PolyrailDeviceCopy;
+
+/** Facts about a device, as bits. Unknown bits are ignored. */
+typedef uint32_t PolyrailDeviceFlags;
+/** It reaches only processes on this machine. */
+#define POLYRAIL_DEVICE_FLAGS_INTRA_NODE 1
+/**
+ * A successful `connect` proves that the address's owner is at the other end, so the host
+ * sends at once instead of waiting for a reply.
+ */
+#define POLYRAIL_DEVICE_FLAGS_CONNECT_PROVES 2
+/** It serves only the connection manager, and is never part of a worker's address. */
+#define POLYRAIL_DEVICE_FLAGS_MANAGER_ONLY 4
+/** It seldom leads to other machines, as with a container bridge, so it ranks last. */
+#define POLYRAIL_DEVICE_FLAGS_LAST_RESORT 8
+
+/** Names an allocation to the other processes of this machine. */
+typedef struct PolyrailDeviceHandle {
+  /** How many of `bytes` are in use. */
+  uint32_t length;
+  /** The handle. */
+  uint8_t bytes[POLYRAIL_MAX_HANDLE];
+} PolyrailDeviceHandle;
+
+/** Describes a device. Its text lives until the transport stops. */
+typedef struct PolyrailDeviceInfo {
+  /** The name that users know, such as `eth0` or `mlx5_0:1`. */
+  struct PolyrailBytes name;
+  /** The PCI bus id, such as `0000:3b:00.0`, or empty. */
+  struct PolyrailBytes pci_bus_id;
+  /** Facts about it. */
+  PolyrailDeviceFlags flags;
+  /** The longest payload of a message, besides its header. */
+  size_t max_payload;
+  /** What messages cost. */
+  struct PolyrailCosts costs;
+} PolyrailDeviceInfo;
+
+/** A peer's whole allocation, mapped here for copies only. */
+typedef struct PolyrailDeviceMapping {
+  /** For `release`. */
+  struct PolyrailMemoryState *state;
+  /** Its first byte. */
+  size_t address;
+  /** Its length, which the plugin has checked with its driver. */
+  size_t length;
+} PolyrailDeviceMapping;
+
+/** Says what PolyrailTableRef.layout points at. */
+typedef uint32_t PolyrailLayoutFormat;
+/** Nothing. This and any unknown format are checked by id and size only. */
+#define POLYRAIL_LAYOUT_FORMAT_NONE 0
+/** A `TypeLayout` of `abi_stable` 0.11. */
+#define POLYRAIL_LAYOUT_FORMAT_ABI_STABLE_0_11 1
+
+/** A table, with what is needed to check it. */
+typedef struct PolyrailTableRef {
+  /** The table, or null. */
+  const uint8_t *table;
+  /** Its size in bytes. */
+  size_t size;
+  /** The format of `layout`. */
+  PolyrailLayoutFormat layout_format;
+  /** A description of the table's type, or null. */
+  const uint8_t *layout;
+} PolyrailTableRef;
+
+/** Names a table. Ids from `0x8000_0000` are free for private use. */
+typedef uint32_t PolyrailTableId;
+/** PolyrailModuleTable; required. */
+#define POLYRAIL_TABLE_ID_MODULE 1
+/** PolyrailTransportTable; required of each transport. */
+#define POLYRAIL_TABLE_ID_TRANSPORT 2
+/** PolyrailWakeupTable. */
+#define POLYRAIL_TABLE_ID_WAKEUP 3
+/** PolyrailManagerTable. */
+#define POLYRAIL_TABLE_ID_MANAGER 4
+/** PolyrailOneSidedTable. */
+#define POLYRAIL_TABLE_ID_ONE_SIDED 5
+/** PolyrailAtomicTable. */
+#define POLYRAIL_TABLE_ID_ATOMIC 6
+/** PolyrailRegistrationTable. */
+#define POLYRAIL_TABLE_ID_REGISTRATION 7
+/** PolyrailSharingTable. */
+#define POLYRAIL_TABLE_ID_SHARING 8
+/** PolyrailDeviceMemoryTable; of the whole module. */
+#define POLYRAIL_TABLE_ID_DEVICE_MEMORY 9
+/** PolyrailLogTable; offered by the host. */
+#define POLYRAIL_TABLE_ID_LOG 4097
+
+/** The checked value of one declared setting. */
+typedef struct PolyrailSettingValue {
+  /** PolyrailSettingInfo.name. */
+  struct PolyrailBytes name;
+  /** The value, in the form that its PolyrailSettingKind gives. */
+  struct PolyrailBytes value;
+} PolyrailSettingValue;
+
+/** What a plugin gets when it starts. */
+typedef struct PolyrailStartup {
+  /** Gives the host's tables. Callable from any thread for the life of the process. */
+  struct PolyrailTableRef (*host_table)(PolyrailTableId id);
+  /** A value for every declared setting, in the order of declaration. */
+  const struct PolyrailSettingValue *settings;
+  /** How many values there are. */
+  size_t setting_count;
+} PolyrailStartup;
+
+/** How one accelerator reaches another's memory. Treat an unknown value as `PCI`. */
+typedef uint32_t PolyrailPeerLink;
+/** Only through host memory. */
+#define POLYRAIL_PEER_LINK_NONE 0
+/** Directly, over PCI. */
+#define POLYRAIL_PEER_LINK_PCI 1
+/** Over a link of their own, such as NVLink or xGMI. */
+#define POLYRAIL_PEER_LINK_DEDICATED 2
+
+/**
+ * A plugin's state for one worker's copies. Opaque to the host.
+ * Calls on it come one at a time, though not always from the same thread.
+ */
+typedef struct PolyrailQueueState PolyrailQueueState;
+
+/**
+ * Reaches the memory of one vendor's accelerators. It belongs to the whole module.
+ *
+ * No call changes the calling thread's driver context. Only `allocate`, and calls that are given
+ * an accelerator's PolyrailExtent, may create one.
+ */
+typedef struct PolyrailDeviceMemoryTable {
+  /** Starts the driver, or fails with `UNAVAILABLE` if it or every device is missing. */
+  PolyrailStatus (*start)(const struct PolyrailStartup *startup,
+                          struct PolyrailAcceleratorState **state,
+                          struct PolyrailErrorText *error);
+  /** Frees the state, after everything made from it is gone. */
+  void (*stop)(struct PolyrailAcceleratorState *state);
+  /** The number of accelerators, which never changes. */
+  uint32_t (*device_count)(struct PolyrailAcceleratorState *state);
+  /** Describes an accelerator. */
+  struct PolyrailAcceleratorInfo (*describe)(struct PolyrailAcceleratorState *state, uint32_t device);
+  /** How `device` reaches another accelerator, `peer`. */
+  PolyrailPeerLink (*link)(struct PolyrailAcceleratorState *state, uint32_t device, uint32_t peer);
+  /**
+   * Finds the allocation that holds any address. One that the driver does not know is host
+   * memory, unless `expected` says otherwise or the plugin knows it was freed: then this fails.
+   */
+  PolyrailStatus (*classify)(struct PolyrailAcceleratorState *state,
+                             size_t address,
+                             PolyrailMemoryKind expected,
+                             struct PolyrailExtent *extent,
+                             struct PolyrailErrorText *error);
+  /** Allocates `length` bytes, never 0, of device or managed memory, with any content. */
+  PolyrailStatus (*allocate)(struct PolyrailAcceleratorState *state,
+                             PolyrailMemoryKind kind,
+                             uint32_t device,
+                             size_t length,
+                             size_t *address,
+                             struct PolyrailMemoryState **memory,
+                             struct PolyrailErrorText *error);
+  /**
+   * Pins whole pages of host memory, so that copies with the accelerator of `beside` are fast
+   * and never block. The pages stay mapped until `release`.
+   */
+  PolyrailStatus (*pin)(struct PolyrailAcceleratorState *state,
+                        const struct PolyrailExtent *beside,
+                        size_t address,
+                        size_t length,
+                        struct PolyrailMemoryState **memory,
+                        struct PolyrailErrorText *error);
+  /** Names a live allocation. On failure the host moves its bytes through host memory. */
+  PolyrailStatus (*export_memory)(struct PolyrailAcceleratorState *state,
+                                  const struct PolyrailExtent *extent,
+                                  struct PolyrailDeviceHandle *handle,
+                                  struct PolyrailErrorText *error);
+  /**
+   * Maps a live allocation of any local process, this one included, for copies with `beside`.
+   * The handle is untrusted. Each transfer calls this, so a plugin should cache its mappings.
+   */
+  PolyrailStatus (*import_memory)(struct PolyrailAcceleratorState *state,
+                                  const struct PolyrailExtent *beside,
+                                  struct PolyrailBytes handle,
+                                  struct PolyrailDeviceMapping *mapping,
+                                  struct PolyrailErrorText *error);
+  /** Ends what `allocate`, `pin` or `import_memory` began, once no copy uses it. */
+  void (*release)(struct PolyrailAcceleratorState *state, struct PolyrailMemoryState *memory);
+  /**
+   * Opens a dma-buf of an allocation, for a NIC to register. The host closes the descriptor.
+   * `offset` is where the allocation starts in it.
+   */
+  PolyrailStatus (*open_dmabuf)(struct PolyrailAcceleratorState *state,
+                                const struct PolyrailExtent *extent,
+                                int32_t *descriptor,
+                                uint64_t *offset,
+                                struct PolyrailErrorText *error);
+  /** Opens a queue of copies. Each worker opens its own. */
+  PolyrailStatus (*open_queue)(struct PolyrailAcceleratorState *state,
+                               struct PolyrailQueueState **queue,
+                               struct PolyrailErrorText *error);
+  /** Waits until no copy touches memory, and frees the queue. Its tokens are forgotten. */
+  void (*close_queue)(struct PolyrailQueueState *queue);
+  /**
+   * Starts a copy and returns `PENDING`. Copies may run in any order. One with host memory that
+   * is not pinned may block. After a failure nothing touches the memory and no token comes back.
+   */
+  PolyrailStatus (*copy)(struct PolyrailQueueState *queue,
+                         const struct PolyrailDeviceCopy *copy,
+                         struct PolyrailErrorText *error);
+  /**
+   * Hands back the token of one copy that has ended, with its outcome, or says `WOULD_BLOCK`.
+   * `PANICKED` names no token and ends the queue.
+   */
+  PolyrailStatus (*poll)(struct PolyrailQueueState *queue,
+                         PolyrailToken *token,
+                         struct PolyrailErrorText *error);
+} PolyrailDeviceMemoryTable;
+
+/**
+ * The function a plugin exports as `polyrail_plugin_<name>_v1`.
+ *
+ * `transport` indexes PolyrailModuleTable.transports and is 0 for tables of the
+ * whole module. A table that the plugin lacks, or an id that it does not know, gives a null
+ * PolyrailTableRef.table. Tables live as long as the process.
+ */
+typedef struct PolyrailTableRef (*PolyrailEntry)(PolyrailTableId id, uint32_t transport);
+
+/** The host's state behind PolyrailEvents. Opaque to the plugin. */
+typedef struct PolyrailEventsState PolyrailEventsState;
+
+/** The host's name for a listening socket address. */
+typedef uint32_t PolyrailListenerId;
+/** The connection came to the interface's own address. */
+#define POLYRAIL_LISTENER_ID_NONE UINT32_MAX
+
+/** The host's advice after a message. */
+typedef uint32_t PolyrailFlow;
+/** Deliver more. */
+#define POLYRAIL_FLOW_MORE 0
+/** Later messages would cost a copy now, so best leave them for the next `progress`. */
+#define POLYRAIL_FLOW_ENOUGH 1
+
+/** Where a payload goes. The memory stays valid until the token is handed back. */
+typedef struct PolyrailPlacement {
+  /** Takes the first `length` bytes of the payload. */
+  uint8_t *data;
+  /** At most the payload's length. The plugin drops the rest. */
+  size_t length;
+  /** To hand back once the whole payload has passed, before the connection's next message. */
+  PolyrailToken token;
+} PolyrailPlacement;
+
+/**
+ * Callbacks that are valid only during the call that received them, on its thread.
+ * They never call back into the plugin.
+ */
+typedef struct PolyrailEvents {
+  /** The first argument of each callback. */
+  struct PolyrailEventsState *state;
+  /** A peer connected. Returns the connection's id, or POLYRAIL_CONNECTION_ID_REFUSED. */
+  PolyrailConnectionId (*accepted)(struct PolyrailEventsState *state, PolyrailListenerId listener);
+  /** A whole message arrived. */
+  PolyrailFlow (*message)(struct PolyrailEventsState *state,
+                          PolyrailConnectionId connection,
+                          struct PolyrailBytes header,
+                          struct PolyrailBytes payload);
+  /** In place of `message`: a header arrived, and the host says where its payload goes. */
+  struct PolyrailPlacement (*place)(struct PolyrailEventsState *state,
+                                    PolyrailConnectionId connection,
+                                    struct PolyrailBytes header,
+                                    size_t payload_length);
+  /** Hands a token back, exactly once. `value` is an atomic's result; `reason` explains a failure. */
+  void (*completed)(struct PolyrailEventsState *state,
+                    PolyrailToken token,
+                    PolyrailStatus status,
+                    uint64_t value,
+                    struct PolyrailBytes reason);
+  /**
+   * The connection ended. Reported once, after every message that arrived on it. The host then
+   * calls `disconnect`.
+   */
+  void (*lost)(struct PolyrailEventsState *state,
+               PolyrailConnectionId connection,
+               struct PolyrailBytes reason);
+} PolyrailEvents;
+
+/** How much a log line matters. */
+typedef uint32_t PolyrailLogLevel;
+/** Something failed. */
+#define POLYRAIL_LOG_LEVEL_ERROR 1
+/** The user should act. Shown by default. */
+#define POLYRAIL_LOG_LEVEL_WARN 2
+/** A choice that was made. */
+#define POLYRAIL_LOG_LEVEL_INFO 3
+/** Detail for the plugin's author. */
+#define POLYRAIL_LOG_LEVEL_DEBUG 4
+
+/** Writes to the host's log. Callable from any thread. */
+typedef struct PolyrailLogTable {
+  /** Logs one line. */
+  void (*log)(PolyrailLogLevel level, struct PolyrailBytes line);
+} PolyrailLogTable;
+
+/** An IP address and port. */
+typedef struct PolyrailSocketAddress {
+  /** 4 or 6; 0 for no address. */
+  uint16_t ip_version;
+  /** In the machine's byte order. */
+  uint16_t port;
+  /** The IPv6 scope. */
+  uint32_t scope;
+  /** In network order. IPv4 uses the first four bytes. */
+  uint8_t ip[16];
+} PolyrailSocketAddress;
+
+/** Makes ordinary connections from socket addresses, whichever device the interface is on. */
+typedef struct PolyrailManagerTable {
+  /** Listens on `address`, and writes back the port that it bound. */
+  PolyrailStatus (*listen)(struct PolyrailInterfaceState *interface,
+                           PolyrailListenerId listener,
+                           struct PolyrailSocketAddress *address,
+                           struct PolyrailErrorText *error);
+  /** Stops listening. Connections already reported stay open. */
+  void (*stop_listening)(struct PolyrailInterfaceState *interface, PolyrailListenerId listener);
+  /** As the transport's `connect`. `local` may be no address. */
+  PolyrailStatus (*dial)(struct PolyrailInterfaceState *interface,
+                         PolyrailConnectionId connection,
+                         const struct PolyrailSocketAddress *remote,
+                         const struct PolyrailSocketAddress *local,
+                         struct PolyrailErrorText *error);
+  /** Both ends of a connection made through this table, once it has carried a message. */
+  PolyrailStatus (*ends)(struct PolyrailInterfaceState *interface,
+                         PolyrailConnectionId connection,
+                         struct PolyrailSocketAddress *local,
+                         struct PolyrailSocketAddress *remote,
+                         struct PolyrailErrorText *error);
+} PolyrailManagerTable;
+
+/** Options of a send, as bits. Unknown bits are ignored. */
+typedef uint32_t PolyrailSendFlags;
+/**
+ * More may follow, so the message may wait, as `PENDING`, until the next `progress` or the
+ * next send on this connection without this flag.
+ */
+#define POLYRAIL_SEND_FLAGS_MAY_BATCH 1
+
+/** A message to send. */
+typedef struct PolyrailMessage {
+  /** From 1 to POLYRAIL_MAX_HEADER bytes, which arrive apart from the payload. */
+  struct PolyrailBytes header;
+  /**
+   * The payload's parts. After `PENDING` the bytes they point at, but not this array, stay valid
+   * until the token is handed back.
+   */
+  const struct PolyrailBytes *parts;
+  /** At most POLYRAIL_MAX_PARTS. */
+  size_t part_count;
+  /** The sum of the parts' lengths. */
+  size_t payload_length;
+  /** To hand back, only if the send returns `PENDING`. */
+  PolyrailToken token;
+  /** Options. */
+  PolyrailSendFlags flags;
+} PolyrailMessage;
+
+/** A setting's type, which also fixes the text that the plugin receives. */
+typedef uint32_t PolyrailSettingKind;
+/** Any text, as typed. An unknown kind is treated as this one. */
+#define POLYRAIL_SETTING_KIND_TEXT 0
+/** Received as `true` or `false`. */
+#define POLYRAIL_SETTING_KIND_BOOL 1
+/** Received as an unsigned decimal number. */
+#define POLYRAIL_SETTING_KIND_INTEGER 2
+/** Typed like `64k`; received as decimal bytes. */
+#define POLYRAIL_SETTING_KIND_SIZE 3
+/** Typed like `15s`; received as decimal nanoseconds. */
+#define POLYRAIL_SETTING_KIND_DURATION 4
+
+/** Declares a setting, which users know as `<module>.<name>`. */
+typedef struct PolyrailSettingInfo {
+  /** Lower-case letters, digits and underscores. */
+  struct PolyrailBytes name;
+  /** Its type. */
+  PolyrailSettingKind kind;
+  /** The default, as a user would type it. */
+  struct PolyrailBytes default_value;
+  /** One or two sentences for the manual. */
+  struct PolyrailBytes help;
+} PolyrailSettingInfo;
+
+/** Describes a module. Everything it points at lives as long as the process. */
+typedef struct PolyrailModuleTable {
+  /** The module's name, as in its file name and entry function. */
+  struct PolyrailBytes name;
+  /** The module's own version, for people to read. */
+  struct PolyrailBytes version;
+  /** The settings it takes. */
+  const struct PolyrailSettingInfo *settings;
+  /** How many settings there are. */
+  size_t setting_count;
+  /** The names of its transports. */
+  const struct PolyrailBytes *transports;
+  /** How many transports there are. */
+  size_t transport_count;
+} PolyrailModuleTable;
+
+/** Facts about a device's put and get, as bits. Unknown bits are ignored. */
+typedef uint32_t PolyrailOneSidedFlags;
+/** It can register an accelerator's memory by address. */
+#define POLYRAIL_ONE_SIDED_FLAGS_DEVICE_MEMORY 1
+/** It can register an accelerator's memory by dma-buf. */
+#define POLYRAIL_ONE_SIDED_FLAGS_DMABUF 2
+
+/** The limits and costs of a device's put and get. */
+typedef struct PolyrailOneSidedInfo {
+  /** The longest put, or 0 if there is none. */
+  size_t max_put;
+  /** The longest get, or 0 if there is none. */
+  size_t max_get;
+  /** The time of a small get, in nanoseconds. */
+  uint64_t latency_ns;
+  /** Bytes each second. */
+  uint64_t bandwidth;
+  /** Facts about them. */
+  PolyrailOneSidedFlags flags;
+} PolyrailOneSidedInfo;
+
+/** A put or get, at any alignment. */
+typedef struct PolyrailTransfer {
+  /** The local memory. After `PENDING` it stays valid until the token is handed back. */
+  uint8_t *local;
+  /** The number of bytes, never 0. */
+  size_t length;
+  /** The local memory's key. */
+  struct PolyrailBytes local_key;
+  /** The address in the peer's process. */
+  uint64_t remote_address;
+  /** The peer's key, which is untrusted. */
+  struct PolyrailBytes remote_key;
+  /** To hand back, only if the call returns `PENDING`. */
+  PolyrailToken token;
+} PolyrailTransfer;
+
+/**
+ * Reads and writes a peer's memory. Each call returns `OK`, `PENDING`, `WOULD_BLOCK` or a failure,
+ * and is not ordered with any other. A failure that breaks the connection is followed by `lost`.
+ */
+typedef struct PolyrailOneSidedTable {
+  /** Gives a device's limits and costs. */
+  struct PolyrailOneSidedInfo (*describe)(struct PolyrailTransportState *transport, uint32_t device);
+  /** Writes. Complete means that the bytes are in the peer's memory. */
+  PolyrailStatus (*put)(struct PolyrailInterfaceState *interface,
+                        PolyrailConnectionId connection,
+                        const struct PolyrailTransfer *transfer,
+                        struct PolyrailErrorText *error);
+  /** Reads. */
+  PolyrailStatus (*get)(struct PolyrailInterfaceState *interface,
+                        PolyrailConnectionId connection,
+                        const struct PolyrailTransfer *transfer,
+                        struct PolyrailErrorText *error);
+} PolyrailOneSidedTable;
+
+/** Options of a progress call, as bits. Unknown bits are ignored. */
+typedef uint32_t PolyrailProgressFlags;
+/**
+ * Also do the checks too slow for every call: new connections, dead peers, timers. Set several
+ * times a millisecond while the worker spins, and on the first call after `arm`.
+ */
+#define POLYRAIL_PROGRESS_FLAGS_HOUSEKEEPING 1
+
+/** How likely an address is to be reachable. */
+typedef uint32_t PolyrailReach;
+/** Perhaps, through a router. */
+#define POLYRAIL_REACH_ROUTED 1
+/** It looks to be on the same link or fabric. */
+#define POLYRAIL_REACH_DIRECT 2
+
+/** Memory to register. */
+typedef struct PolyrailRegion {
+  /** Its first byte. */
+  size_t address;
+  /** Its length, never 0. */
+  size_t length;
+  /** What to allow. */
+  PolyrailAccess access;
+  /** Where it lives. */
+  PolyrailMemoryKind kind;
+  /** A borrowed dma-buf descriptor for device memory, or -1. */
+  int32_t dmabuf;
+  /** Where the region starts in the dma-buf. */
+  uint64_t dmabuf_offset;
+} PolyrailRegion;
+
+/** Registered memory. */
+typedef struct PolyrailRegistration {
+  /** For `deregister`. */
+  struct PolyrailMemoryState *state;
+  /** Given back with each local put or get on this memory. */
+  struct PolyrailKey local_key;
+  /** Given to peers, who pass it with each access. */
+  struct PolyrailKey remote_key;
+} PolyrailRegistration;
+
+/** Registers memory for one-sided access. Without this table, one-sided calls get empty keys. */
+typedef struct PolyrailRegistrationTable {
+  /** Registers a region for every interface on one device. */
+  PolyrailStatus (*register_memory)(struct PolyrailTransportState *transport,
+                                    uint32_t device,
+                                    const struct PolyrailRegion *region,
+                                    struct PolyrailRegistration *registration,
+                                    struct PolyrailErrorText *error);
+  /** Ends a registration. Once it returns, no peer can touch the memory. */
+  void (*deregister_memory)(struct PolyrailTransportState *transport,
+                            struct PolyrailMemoryState *state);
+} PolyrailRegistrationTable;
+
+/** Shares memory, so that a local peer's put, get and atomics are plain instructions. */
+typedef struct PolyrailSharingTable {
+  /**
+   * Allocates `length` bytes, never 0. An `address` other than 0 is page-aligned, and the
+   * allocation replaces whatever is mapped there.
+   */
+  PolyrailStatus (*allocate)(struct PolyrailTransportState *transport,
+                             size_t address,
+                             size_t length,
+                             struct PolyrailAllocation *allocation,
+                             struct PolyrailErrorText *error);
+  /** Unmaps an allocation and tells the peers that attached it. */
+  void (*release)(struct PolyrailTransportState *transport, struct PolyrailMemoryState *state);
+  /**
+   * Maps a peer's allocation without its help. The key is untrusted. On failure the host reaches
+   * the memory by messages.
+   */
+  PolyrailStatus (*attach)(struct PolyrailTransportState *transport,
+                           struct PolyrailBytes key,
+                           struct PolyrailAttachment *attachment,
+                           struct PolyrailErrorText *error);
+  /** Unmaps an attachment. */
+  void (*detach)(struct PolyrailTransportState *transport, struct PolyrailMemoryState *state);
+} PolyrailSharingTable;
+
+/** The least a transport offers. No call may wait for a peer, except `close`. */
+typedef struct PolyrailTransportTable {
+  /** Starts the transport and finds its devices. Each context starts its own. */
+  PolyrailStatus (*start)(const struct PolyrailStartup *startup,
+                          struct PolyrailTransportState **transport,
+                          struct PolyrailErrorText *error);
+  /** Frees the transport, after everything made from it is gone. */
+  void (*stop)(struct PolyrailTransportState *transport);
+  /** The number of devices, which never changes. */
+  uint32_t (*device_count)(struct PolyrailTransportState *transport);
+  /** Describes a device. An unusable one fills in its name and fails with the reason. */
+  PolyrailStatus (*describe)(struct PolyrailTransportState *transport,
+                             uint32_t device,
+                             struct PolyrailDeviceInfo *info,
+                             struct PolyrailErrorText *error);
+  /** Opens an interface, which from now on can be connected to. Each worker opens its own. */
+  PolyrailStatus (*open)(struct PolyrailTransportState *transport,
+                         uint32_t device,
+                         struct PolyrailInterfaceState **interface,
+                         struct PolyrailErrorText *error);
+  /**
+   * Disconnects everything, hands back every token and frees the interface. It waits, for a
+   * bounded time, until the sends reported complete can arrive without this process.
+   */
+  void (*close)(struct PolyrailInterfaceState *interface, const struct PolyrailEvents *events);
+  /** What a peer needs to connect: at most POLYRAIL_MAX_ADDRESS bytes, valid until `close`. */
+  struct PolyrailBytes (*address)(struct PolyrailInterfaceState *interface);
+  /** Judges a peer's address without any traffic; fails with the reason if it is out of reach. */
+  PolyrailStatus (*reach)(struct PolyrailInterfaceState *interface,
+                          struct PolyrailBytes address,
+                          PolyrailReach *reach,
+                          struct PolyrailErrorText *error);
+  /**
+   * Starts a two-way connection. Sends may block until it is up; a later failure is a `lost`
+   * event. After a failure here the id is free again.
+   */
+  PolyrailStatus (*connect)(struct PolyrailInterfaceState *interface,
+                            PolyrailConnectionId connection,
+                            struct PolyrailBytes address,
+                            struct PolyrailErrorText *error);
+  /**
+   * Ends a connection, lost or not, handing back its tokens before it returns. Sends reported
+   * complete still arrive, and then the peer sees the connection lost.
+   */
+  void (*disconnect)(struct PolyrailInterfaceState *interface,
+                     PolyrailConnectionId connection,
+                     const struct PolyrailEvents *events);
+  /**
+   * Sends reliably and in order. Complete, by `OK` or by its token, means that the message will
+   * reach a live peer with no further call. `WOULD_BLOCK` takes nothing. A failure means that
+   * the connection is broken, and a `lost` event follows.
+   */
+  PolyrailStatus (*send)(struct PolyrailInterfaceState *interface,
+                         PolyrailConnectionId connection,
+                         const struct PolyrailMessage *message,
+                         struct PolyrailErrorText *error);
+  /**
+   * Does a bounded amount of work: `OK` if anything moved, else `WOULD_BLOCK`. A failure ends
+   * the whole interface.
+   */
+  PolyrailStatus (*progress)(struct PolyrailInterfaceState *interface,
+                             const struct PolyrailEvents *events,
+                             PolyrailProgressFlags flags,
+                             struct PolyrailErrorText *error);
+} PolyrailTransportTable;
+
+/** Lets a worker sleep. Without it the host wakes on a timer to poll. */
+typedef struct PolyrailWakeupTable {
+  /** A descriptor for `epoll`, owned by the interface and the same until `close`. */
+  int32_t (*descriptor)(struct PolyrailInterfaceState *interface);
+  /**
+   * `WOULD_BLOCK` if `progress` has work now. After `OK`, the descriptor is readable as soon as it
+   * has: a message, connection, loss or completion, or room for a send that would have blocked.
+   */
+  PolyrailStatus (*arm)(struct PolyrailInterfaceState *interface, struct PolyrailErrorText *error);
+} PolyrailWakeupTable;
+
+/* Helpers. They compile into the plugin and are not part of the ABI. */
+
+#ifdef __cplusplus
+#define POLYRAIL_EXPORT extern "C" __attribute__((visibility("default")))
+#else
+#define POLYRAIL_EXPORT __attribute__((visibility("default")))
+#endif
+
+/** Starts the definition of the entry function of the module `name`, naming its two parameters. */
+#define POLYRAIL_PLUGIN(name, id, transport)                                                  \
+  POLYRAIL_EXPORT PolyrailTableRef polyrail_plugin_##name##_v1(PolyrailTableId, uint32_t);    \
+  POLYRAIL_EXPORT PolyrailTableRef polyrail_plugin_##name##_v1(PolyrailTableId id, uint32_t transport)
+
+/** What an entry function returns for a static table. */
+#define POLYRAIL_TABLE(table) polyrail_table(&(table), sizeof(table))
+
+/** What an entry function returns for any id that it does not offer. */
+#define POLYRAIL_NO_TABLE polyrail_table(NULL, 0)
+
+/** Initialises a PolyrailBytes from a string literal. */
+#define POLYRAIL_TEXT(literal) {(const uint8_t *)("" literal), sizeof(literal) - 1}
+
+static inline PolyrailTableRef polyrail_table(const void *table, size_t size) {
+  PolyrailTableRef found = {(const uint8_t *)table, size, POLYRAIL_LAYOUT_FORMAT_NONE, NULL};
+  return found;
+}
+
+/** Borrows `length` bytes. */
+static inline PolyrailBytes polyrail_bytes(const void *data, size_t length) {
+  PolyrailBytes bytes = {(const uint8_t *)data, length};
+  return bytes;
+}
+
+/** Borrows a C string. */
+static inline PolyrailBytes polyrail_text(const char *text) {
+  return polyrail_bytes(text, strlen(text));
+}
+
+/** Whether `bytes` is exactly this C string. */
+static inline int polyrail_equals(PolyrailBytes bytes, const char *text) {
+  return bytes.length == strlen(text) && (!bytes.length || !memcmp(bytes.data, text, bytes.length));
+}
+
+/** Writes the reason for a failure, as `printf` would, and returns `status`. */
+__attribute__((format(printf, 3, 4))) static inline PolyrailStatus
+polyrail_fail(PolyrailErrorText *error, PolyrailStatus status, const char *format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf((char *)error->text, sizeof error->text, format, arguments);
+  va_end(arguments);
+  return status;
+}
+
+/** The text of a setting, valid until `start` returns; empty if it was not declared. */
+static inline PolyrailBytes polyrail_setting(const PolyrailStartup *startup, const char *name) {
+  for (size_t i = 0; i < startup->setting_count; i++)
+    if (polyrail_equals(startup->settings[i].name, name))
+      return startup->settings[i].value;
+  return polyrail_bytes(NULL, 0);
+}
+
+/** The value of an integer setting, a size in bytes, a duration in nanoseconds, or a bool as 0 or 1. */
+static inline uint64_t polyrail_setting_number(const PolyrailStartup *startup, const char *name) {
+  PolyrailBytes text = polyrail_setting(startup, name);
+  uint64_t number = 0;
+  for (size_t i = 0; i < text.length && text.data[i] >= '0' && text.data[i] <= '9'; i++)
+    number = number * 10 + (uint64_t)(text.data[i] - '0');
+  return polyrail_equals(text, "true") ? 1 : number;
+}
+
+#endif /* POLYRAIL_PLUGIN_H */

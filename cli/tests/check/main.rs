@@ -69,9 +69,12 @@ fn a_sound_plugin_passes_and_every_case_is_accounted_for() {
     assert_eq!(report["passed"], true, "{report:#}");
     let cases = report["cases"].as_array().unwrap();
     assert_eq!(cases.len(), polyrail_conformance::cases().count());
-    let put = cases.iter().find(|it| it["case"] == "put.limit").unwrap();
-    assert_eq!(put["outcome"], "not_applicable");
-    assert_eq!(put["detail"], "it has no put");
+    let unclaimed = cases
+        .iter()
+        .find(|it| it["case"] == "manager.dial")
+        .unwrap();
+    assert_eq!(unclaimed["outcome"], "not_applicable");
+    assert_eq!(unclaimed["detail"], "it has no connection manager");
 }
 
 #[test]
@@ -94,6 +97,24 @@ fn each_broken_rule_is_named() {
         ),
         ("keep_token", "disconnect.delivers", "tokens still out"),
         ("lost_twice", "disconnect.delivers", "lost twice"),
+        ("overstate", "get.limit", "4097 bytes"),
+        ("whole_words", "put.alignment", "is wrong"),
+        ("whole_words", "get.alignment", "is wrong"),
+        (
+            "ignore_bounds",
+            "registration.bounds",
+            "changed the peer's memory",
+        ),
+        (
+            "ignore_access",
+            "registration.access",
+            "changed the peer's memory",
+        ),
+        (
+            "never_revoke",
+            "registration.revoked",
+            "changed the peer's memory",
+        ),
         ("sigpipe", "lost.sending", "SIGPIPE"),
         (
             "no_reason",
@@ -153,7 +174,7 @@ fn a_module_is_found_by_name_and_a_failure_prints_its_rule() {
 fn a_check_that_did_not_run_never_passes() {
     let fixture = Fixture::new();
     let file = "./libpolyrail_faulty.so";
-    assert_eq!(fixture.report("none", &["--case=put."])["passed"], false);
+    assert_eq!(fixture.report("none", &["--case=atomic."])["passed"], false);
     fs::write(fixture.0.path().join("libpolyrail_tcp.so"), "").unwrap();
     fs::write(fixture.0.path().join("faulty.so"), "").unwrap();
     for (arguments, variable, reason) in [

@@ -1,5 +1,7 @@
 //! The simulated transports keep the ABI's rules, and their faults stay in their own network.
 
+mod faults;
+
 use polyrail_conformance::{Outcome, Suite};
 use polyrail_plugin_api::entry;
 use polyrail_sim::{Network, module, one_sided_module};

@@ -19,7 +19,7 @@ pub struct Args {
 
 /// Loads the modules that `config` allows, built-in ones included.
 pub fn find(config: &mut Config) -> Result<Modules> {
-    Ok(Modules::survey(config, &[])?)
+    Ok(Modules::survey(config, &polyrail::builtins())?)
 }
 
 /// Loads the settings and modules as a program would, but carries on without a required module.

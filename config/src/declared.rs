@@ -99,6 +99,12 @@ pub(crate) const HOST_SETTINGS: &[Setting] = &[
         "How long a connection may take to open. An open connection has no deadline.",
     ),
     Setting::new(
+        "progress.yield_after",
+        Kind::Duration,
+        "20 us",
+        "How long a worker spins idle before it lets other threads use its core between polls.",
+    ),
+    Setting::new(
         "topology.file",
         Kind::Text,
         "",

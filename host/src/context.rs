@@ -1,0 +1,138 @@
+//! The settings, modules and memory that a process's workers share.
+
+use crate::lanes::Tuning;
+use crate::memory::Regions;
+use crate::{Config, Error, ErrorKind, Result};
+use polyrail_loader::abi::Entry;
+use polyrail_loader::{Modules, Resource};
+use std::hash::Hasher;
+use std::{fmt, sync::Arc};
+
+/// The modules that work with no plugin files. This is the only place the host names a transport.
+pub fn builtins() -> Vec<(&'static str, Entry)> {
+    vec![
+        #[cfg(feature = "builtin")]
+        (
+            "shm",
+            polyrail_plugin_api::entry!(polyrail_shm_transport::module),
+        ),
+        #[cfg(feature = "builtin")]
+        (
+            "tcp",
+            polyrail_plugin_api::entry!(polyrail_tcp_transport::module),
+        ),
+    ]
+}
+
+/// Loaded modules and their settings: the start of every program. Clones share them.
+///
+/// The first context logs to standard error, unless a `tracing` subscriber is already installed.
+#[derive(Clone)]
+pub struct Context(Arc<Inner>);
+
+struct Inner {
+    config: Config,
+    modules: Modules,
+    tuning: Tuning,
+    regions: Regions,
+    host: u64,
+}
+
+impl Context {
+    /// Loads modules as the site's files, the user's file and the environment say.
+    pub fn new() -> Result<Self> {
+        Self::with_config(Config::load()?)
+    }
+
+    /// Loads modules as `config` says.
+    pub fn with_config(config: Config) -> Result<Self> {
+        // SAFETY: there are no entries to vouch for.
+        unsafe { Self::with_modules(config, &[]) }
+    }
+
+    /// As [`with_config`](Self::with_config), with more modules that are linked into the program.
+    ///
+    /// # Safety
+    /// Each entry must keep the plugin ABI's rules, as one made by `polyrail_plugin_api::entry!` does.
+    pub unsafe fn with_modules(mut config: Config, linked: &[(&str, Entry)]) -> Result<Self> {
+        log_to_stderr(&config);
+        let entries = [linked, &builtins()].concat();
+        let modules = Modules::load(&mut config, &entries)
+            .map_err(|error| Error::new(ErrorKind::Config, error))?;
+        for warning in config.warnings().iter().chain(modules.warnings()) {
+            tracing::warn!("{warning}");
+        }
+        let tuning = Tuning::from(&config);
+        Ok(Self(Arc::new(Inner {
+            config,
+            modules,
+            tuning,
+            regions: Regions::default(),
+            host: host_id(),
+        })))
+    }
+
+    /// The settings in force, those of the loaded modules included.
+    pub fn config(&self) -> &Config {
+        &self.0.config
+    }
+
+    /// What became of each module and device. For Polyrail's own tools; it may change.
+    #[doc(hidden)]
+    pub fn modules(&self) -> &Modules {
+        &self.0.modules
+    }
+
+    pub(crate) fn resources(&self) -> &[Resource] {
+        self.0.modules.resources()
+    }
+
+    pub(crate) fn tuning(&self) -> &Tuning {
+        &self.0.tuning
+    }
+
+    pub(crate) fn regions(&self) -> &Regions {
+        &self.0.regions
+    }
+
+    pub(crate) fn host(&self) -> u64 {
+        self.0.host
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Context").finish_non_exhaustive()
+    }
+}
+
+fn log_to_stderr(config: &Config) {
+    let level = config.text("log").parse().unwrap_or(tracing::Level::WARN);
+    // It fails only if there is a subscriber already, which then gets the lines.
+    let _ = tracing_subscriber::fmt()
+        .with_max_level(level)
+        .with_writer(std::io::stderr)
+        .without_time()
+        .try_init();
+}
+
+/// Names the running kernel, which containers on one machine share.
+fn host_id() -> u64 {
+    let boot = std::fs::read("/proc/sys/kernel/random/boot_id")
+        .unwrap_or_else(|_| rustix::system::uname().nodename().to_bytes().to_vec());
+    // CRCs, since every version and architecture must compute the same value.
+    let (first, second) = boot.split_at(boot.len() / 2);
+    let mut hasher = crc32fast::Hasher::new();
+    hasher.write(first);
+    hasher.finish() << 32 | u64::from(crc32fast::hash(second))
+}
+
+/// A number that cannot be guessed and is never 0.
+pub(crate) fn random_id() -> Result<u64> {
+    let mut bytes = [0; 8];
+    rustix::io::retry_on_intr(|| {
+        rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
+    })
+    .map_err(|error| Error::system("cannot get random bytes", error))?;
+    Ok(u64::from_ne_bytes(bytes).max(1))
+}

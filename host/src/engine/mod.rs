@@ -1,0 +1,172 @@
+//! A worker's engine: it drives the interfaces and feeds the protocols.
+
+mod bulk;
+mod chores;
+mod connect;
+mod listen;
+mod loopback;
+mod messages;
+mod one_sided;
+mod port;
+mod progress;
+mod pump;
+mod route;
+mod sleep;
+mod transmit;
+
+pub use listen::ListenerId;
+pub use messages::{ActiveOptions, Held, Probed};
+pub use sleep::Signal;
+pub(crate) use sleep::wait_readable;
+
+use crate::context::random_id;
+use crate::protocol::{Completion, Counters, Event, Operation, Outcome, State, Waiting};
+use crate::wire::{AddressEntry, Identity};
+use crate::{Address, Context, Error, ErrorKind, Result};
+use polyrail_loader::abi::DeviceFlags;
+use port::Port;
+use progress::Schedule;
+use sleep::Sleep;
+
+/// The port of the lane from a worker to itself.
+const LOOPBACK: usize = 0;
+
+/// A worker with no locks, callbacks or ownership of buffers.
+///
+/// Each operation takes a cookie, and either ends in the call or later yields an [`Event`] with
+/// that cookie. Call [`progress`](Self::progress), then [`next_event`](Self::next_event) until it
+/// gives `None`. No other call is needed between events, so they may start new operations.
+pub struct Engine {
+    ports: Vec<Port>,
+    state: State,
+    schedule: Schedule,
+    sleep: Sleep,
+    listeners: slab::Slab<listen::Listening>,
+    address: Address,
+    /// A forked child shares the parent's connections, and must leave them alone.
+    process: u32,
+    stopped: bool,
+}
+
+impl Engine {
+    /// Opens an interface on each of the context's best devices.
+    pub fn new(context: &Context) -> Result<Self> {
+        let secret = u128::from(random_id()?) << 64 | u128::from(random_id()?);
+        let identity = Identity {
+            worker: random_id()?,
+            secret,
+            host: context.host(),
+        };
+        let (ports, locals): (Vec<Port>, Vec<_>) = port::open_all(context)?.into_iter().unzip();
+        let public = ports
+            .iter()
+            .zip(&locals)
+            .skip(LOOPBACK + 1)
+            .filter(|(_, local)| !local.has(DeviceFlags::MANAGER_ONLY));
+        let entries = public.map(|(port, local)| AddressEntry {
+            resource: local.resource,
+            transport: local.transport.clone(),
+            device: local.device.name.clone(),
+            flags: local.device.flags.0,
+            latency_ns: local.device.costs.latency_ns,
+            bandwidth: local.device.costs.bandwidth,
+            address: port.address.clone(),
+        });
+        Ok(Self {
+            address: Address::new(identity, entries.collect()),
+            schedule: Schedule::new(context.tuning().yield_after),
+            sleep: Sleep::new()?,
+            state: State::new(context.clone(), identity, locals),
+            ports,
+            listeners: slab::Slab::new(),
+            process: std::process::id(),
+            stopped: false,
+        })
+    }
+
+    /// The context that it was made from.
+    pub fn context(&self) -> &Context {
+        &self.state.context
+    }
+
+    /// What a peer needs to reach this worker.
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// Counts of what it has seen.
+    pub fn counters(&self) -> Counters {
+        Counters {
+            unexpected_bytes: self.state.budget.held,
+            ..self.state.counters
+        }
+    }
+
+    /// The oldest event not yet taken. Any call can add events, not only progress.
+    #[inline]
+    pub fn next_event(&mut self) -> Option<Event> {
+        self.state.events.pop_front()
+    }
+
+    /// Cancels a receive that has not matched, or a send of which nothing has left; it then ends
+    /// with [`ErrorKind::Cancelled`]. Any other operation goes on.
+    pub fn cancel(&mut self, operation: Operation) {
+        match operation.0 {
+            Waiting::Receive { order, tag, mask } => {
+                if let Some(receive) = self.state.posted.remove(order, tag, mask) {
+                    let completion = Completion::new(
+                        receive.cookie,
+                        Outcome::default(),
+                        Some(Error::cancelled()),
+                    );
+                    self.state.events.push_back(Event::Completed(completion));
+                }
+            }
+            Waiting::Op(op) => drop(self.state.cancel_op(op)),
+            Waiting::Sent => {}
+        }
+    }
+
+    /// Closes every connection in order and ends every pending operation, leaving their events to
+    /// be taken. Completed sends still arrive. Dropping the engine does this too.
+    pub fn stop(&mut self) {
+        if std::mem::replace(&mut self.stopped, true) || self.process != std::process::id() {
+            return;
+        }
+        let closed = stopped();
+        for peer in Vec::from_iter(self.state.peers.keys()) {
+            self.bury(peer, closed.clone());
+        }
+        for receive in std::mem::take(&mut self.state.posted).into_values() {
+            let completion =
+                Completion::new(receive.cookie, Outcome::default(), Some(closed.clone()));
+            self.state.events.push_back(Event::Completed(completion));
+        }
+        self.state
+            .events
+            .retain(|event| matches!(event, Event::Completed(_)));
+        for port in 0..self.ports.len() {
+            self.close_port(port, &closed.to_string());
+        }
+    }
+}
+
+#[cold]
+fn stopped() -> Error {
+    Error::new(ErrorKind::Closed, "the worker was closed")
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+impl std::fmt::Debug for Engine {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter
+            .debug_tuple("Engine")
+            .field(&self.address)
+            .finish()
+    }
+}

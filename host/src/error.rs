@@ -1,0 +1,103 @@
+//! The one error type of the public API.
+
+use polyrail_loader::{abi::Status, driver};
+use std::{fmt, sync::Arc};
+
+/// The result of a Polyrail call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, for programs. [`Error`]'s text says it for people.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A setting is wrong, or a required module is missing.
+    Config,
+    /// An argument is wrong.
+    InvalidArgument,
+    /// An address or remote key is damaged, or is not Polyrail's.
+    Malformed,
+    /// No transport leads to the peer.
+    Unreachable,
+    /// The server turned the connection down.
+    Rejected,
+    /// The peer died, or the connection to it broke.
+    PeerFailed,
+    /// The peer, the endpoint or the worker was closed in order.
+    Closed,
+    /// The request was cancelled.
+    Cancelled,
+    /// The message was longer than the buffer, which holds its start.
+    Truncated,
+    /// The access is outside its region, misaligned or forbidden, or the region was released.
+    AccessDenied,
+    /// The socket address is taken.
+    AddressInUse,
+    /// Memory, descriptors or another limited resource ran out.
+    Exhausted,
+    /// The loaded modules cannot do this.
+    Unsupported,
+    /// A plugin, a device or the system failed.
+    System,
+}
+
+/// A failure, with one line that names its cause.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error(Arc<(ErrorKind, String)>);
+
+impl Error {
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self(Arc::new((kind, message.to_string())))
+    }
+
+    pub(crate) fn cancelled() -> Self {
+        Self::new(ErrorKind::Cancelled, "the request was cancelled")
+    }
+
+    pub(crate) fn invalid(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::InvalidArgument, message)
+    }
+
+    pub(crate) fn truncated(length: usize, room: usize) -> Self {
+        Self::new(
+            ErrorKind::Truncated,
+            format!("a message of {length} bytes does not fit a buffer of {room}"),
+        )
+    }
+
+    pub(crate) fn system(action: &str, error: impl Into<std::io::Error>) -> Self {
+        Self::from_plugin(action, &driver::Error::from(error.into()))
+    }
+
+    pub(crate) fn from_plugin(action: impl fmt::Display, error: &driver::Error) -> Self {
+        let kind = match error.status() {
+            Status::UNAVAILABLE => ErrorKind::Unsupported,
+            Status::UNREACHABLE => ErrorKind::Unreachable,
+            Status::INVALID => ErrorKind::InvalidArgument,
+            Status::EXHAUSTED => ErrorKind::Exhausted,
+            Status::ADDRESS_IN_USE => ErrorKind::AddressInUse,
+            Status::DENIED => ErrorKind::AccessDenied,
+            _ => ErrorKind::System,
+        };
+        Self::new(kind, format!("{action}: {error}"))
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.0
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.0.1)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<polyrail_config::ConfigError> for Error {
+    fn from(error: polyrail_config::ConfigError) -> Self {
+        Self::new(ErrorKind::Config, error)
+    }
+}

@@ -1,0 +1,97 @@
+//! Which protocol is cheapest at each size.
+
+use super::tuning::Scheme;
+use super::{Local, Tuning};
+use polyrail_loader::abi::DeviceFlags;
+
+/// The longest payload sent before its receiver asks, whatever the settings.
+pub(crate) const MAX_EAGER: usize = 16 << 20;
+/// Costs never place the threshold outside this range. Programs rely on small sends not waiting,
+/// and the upper end is what a peer's credit always covers.
+const AUTOMATIC_EAGER: (usize, usize) = (8 << 10, 96 << 10);
+/// A copy out of a cold buffer, in bytes each second.
+const COPY_BANDWIDTH: f64 = 10e9;
+/// The share of messages assumed to arrive before their receive, and so to be copied once more.
+const UNEXPECTED_SHARE: f64 = 0.1;
+
+/// The protocols of one lane.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Protocols {
+    /// Payloads shorter than this leave at once. The others wait for their receiver.
+    pub rendezvous_from: usize,
+    /// From this size a receiver reads the payload; below, it asks for it in pieces.
+    pub get_from: Option<usize>,
+    /// Whether the device can write a peer's memory itself.
+    pub device_put: bool,
+}
+
+/// A time that grows in a line with size.
+#[derive(Clone, Copy)]
+struct Cost {
+    fixed_ns: f64,
+    ns_per_byte: f64,
+}
+
+impl Cost {
+    fn new(fixed_ns: u64, bandwidth: u64) -> Self {
+        Self {
+            fixed_ns: fixed_ns as f64,
+            ns_per_byte: 1e9 / bandwidth.max(1) as f64,
+        }
+    }
+
+    /// The size from which `self` is no dearer than `other`, if it stays so.
+    fn wins_from(self, other: Self) -> Option<usize> {
+        let (deficit, gain) = (
+            self.fixed_ns - other.fixed_ns,
+            other.ns_per_byte - self.ns_per_byte,
+        );
+        (gain > 0.0).then(|| (deficit / gain) as usize)
+    }
+}
+
+impl Protocols {
+    pub fn new(lane: &Local, tuning: &Tuning) -> Self {
+        let (costs, one_sided) = (lane.device.costs, lane.device.one_sided);
+        let hop_ns = costs.latency_ns.saturating_add(costs.overhead_ns);
+        let mut eager = Cost::new(hop_ns, costs.bandwidth);
+        eager.ns_per_byte += UNEXPECTED_SHARE * 1e9 / COPY_BANDWIDTH;
+        let mut stream = Cost::new(hop_ns.saturating_mul(3), costs.bandwidth);
+        if lane.needs_registration && !lane.has(DeviceFlags::INTRA_NODE) {
+            // Such a device sends messages from its own buffers, which a get leaves out.
+            eager.ns_per_byte += 1e9 / COPY_BANDWIDTH;
+            stream.ns_per_byte += 1e9 / COPY_BANDWIDTH;
+        }
+        let get = Cost::new(
+            hop_ns
+                .saturating_mul(2)
+                .saturating_add(one_sided.latency_ns),
+            one_sided.bandwidth,
+        );
+
+        let get_from = match tuning.scheme {
+            _ if one_sided.max_get == 0 => None,
+            Scheme::Stream => None,
+            Scheme::Get => Some(0),
+            Scheme::Cheapest => get.wins_from(stream),
+        };
+        let by_cost = stream
+            .wins_from(eager)
+            .into_iter()
+            .chain(get_from.and(get.wins_from(eager)))
+            .min();
+        let automatic = by_cost
+            .unwrap_or(usize::MAX)
+            .clamp(AUTOMATIC_EAGER.0, AUTOMATIC_EAGER.1);
+        // One more, so that a threshold that lands on a round size leaves that size eager.
+        let rendezvous_from = tuning
+            .rendezvous_threshold
+            .unwrap_or(automatic + 1)
+            .min(MAX_EAGER);
+        Self {
+            rendezvous_from,
+            get_from: get_from.map(|size| size.max(1)),
+            device_put: one_sided.max_put > 0,
+        }
+    }
+}

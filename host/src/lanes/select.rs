@@ -1,0 +1,198 @@
+//! Ranking the ways from this worker to a peer.
+
+use super::{Rejection, Tuning};
+use crate::wire::{Address, AddressEntry};
+use polyrail_loader::abi::{DeviceFlags, Reach};
+use polyrail_loader::driver::Device;
+
+/// Lanes are ranked by the time of a message of this size, so that bandwidth breaks near ties.
+const RANKING_BYTES: u64 = 1024;
+/// A rail this many times slower than the first costs more in waiting than it carries.
+const SLOWEST_RAIL: u64 = 16;
+
+/// One of this worker's interfaces.
+#[derive(Clone, Debug)]
+pub(crate) struct Local {
+    /// The index of the device in the context.
+    pub resource: u16,
+    pub transport: String,
+    pub device: Device,
+    pub needs_registration: bool,
+}
+
+impl Local {
+    pub fn has(&self, flag: DeviceFlags) -> bool {
+        self.device.flags.contains(flag)
+    }
+
+    pub fn name(&self) -> String {
+        format!("{}/{}", self.transport, self.device.name)
+    }
+}
+
+/// A local and a remote interface that might reach each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Candidate {
+    /// An index into the local interfaces.
+    pub local: usize,
+    /// An index into the address's entries.
+    pub remote: usize,
+    pub latency_ns: u64,
+    pub bandwidth: u64,
+    pub direct: bool,
+    pub last_resort: bool,
+    pub intra_node: bool,
+}
+
+impl Candidate {
+    /// The time that ranks it. A router in between is a guess, so it counts double.
+    pub fn score(&self) -> u64 {
+        let time = self
+            .latency_ns
+            .saturating_add(RANKING_BYTES * 1_000_000_000 / self.bandwidth.max(1));
+        if self.direct {
+            time
+        } else {
+            time.saturating_mul(2)
+        }
+    }
+}
+
+/// The candidates, best first, and why everything else is not one.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Selection {
+    pub candidates: Vec<Candidate>,
+    pub rejections: Vec<Rejection>,
+}
+
+/// Pairs every local interface with the peer's. `reach` gives a plugin's verdict on an address.
+pub(crate) fn select(
+    locals: &[Local],
+    peer: &Address,
+    same_host: bool,
+    tuning: &Tuning,
+    mut reach: impl FnMut(usize, &[u8]) -> Result<Reach, String>,
+) -> Selection {
+    let mut selection = Selection::default();
+    for (index, local) in locals
+        .iter()
+        .enumerate()
+        .filter(|(_, local)| !local.has(DeviceFlags::MANAGER_ONLY))
+    {
+        let entries = peer.entries().iter().enumerate();
+        let mut remotes = entries
+            .filter(|(_, entry)| entry.transport == local.transport)
+            .peekable();
+        if remotes.peek().is_none() {
+            let reason = format!("the peer's address has no {} device", local.transport);
+            selection
+                .rejections
+                .push(Rejection::new(Some(local), None, reason));
+        }
+        for (remote, entry) in remotes {
+            let intra_node =
+                local.has(DeviceFlags::INTRA_NODE) || entry.has(DeviceFlags::INTRA_NODE);
+            let verdict = if intra_node && !same_host {
+                Err("the peer is on another machine".to_owned())
+            } else {
+                reach(index, &entry.address)
+            };
+            match verdict {
+                Ok(found) => selection.candidates.push(Candidate {
+                    local: index,
+                    remote,
+                    latency_ns: latency_ns(local, entry, tuning),
+                    bandwidth: local.device.costs.bandwidth.min(entry.bandwidth),
+                    direct: found == Reach::DIRECT,
+                    last_resort: local.has(DeviceFlags::LAST_RESORT)
+                        || entry.has(DeviceFlags::LAST_RESORT),
+                    intra_node,
+                }),
+                Err(reason) => {
+                    selection
+                        .rejections
+                        .push(Rejection::new(Some(local), Some(entry), reason))
+                }
+            }
+        }
+    }
+    for entry in peer.entries() {
+        if !locals
+            .iter()
+            .any(|local| local.transport == entry.transport)
+        {
+            let reason = format!(
+                "this worker has no {} device; `polyrail modules` says why",
+                entry.transport
+            );
+            selection
+                .rejections
+                .push(Rejection::new(None, Some(entry), reason));
+        }
+    }
+    // Among equals, like-named devices come first: sites cable them to the same switch.
+    selection.candidates.sort_by_key(|candidate| {
+        let unlike = locals[candidate.local].device.name != peer.entries()[candidate.remote].device;
+        (
+            candidate.last_resort,
+            candidate.score(),
+            !candidate.intra_node,
+            unlike,
+        )
+    });
+    selection
+}
+
+fn latency_ns(local: &Local, remote: &AddressEntry, tuning: &Tuning) -> u64 {
+    let costs = local.device.costs;
+    let crowding = costs.peer_latency_ps.saturating_mul(tuning.expected_peers) / 1000;
+    costs
+        .latency_ns
+        .midpoint(remote.latency_ns)
+        .saturating_add(costs.overhead_ns)
+        .saturating_add(crowding)
+}
+
+impl Selection {
+    /// Judges each candidate but `lane` as an extra rail for bulk data, best first.
+    pub fn rails(
+        &self,
+        lane: usize,
+        locals: &[Local],
+        tuning: &Tuning,
+    ) -> Vec<(usize, Result<(), &'static str>)> {
+        let first = self.candidates[lane];
+        let mut taken = vec![first];
+        let others = self
+            .candidates
+            .iter()
+            .enumerate()
+            .filter(|(index, _)| *index != lane);
+        others
+            .map(|(index, candidate)| {
+                let verdict =
+                    if locals[candidate.local].transport != locals[first.local].transport {
+                        Err("rails share one transport")
+                    } else if first.intra_node || candidate.intra_node {
+                        Err("rails do not help within one machine")
+                    } else if candidate.last_resort {
+                        Err("it seldom leads to other machines")
+                    } else if first.direct && !candidate.direct {
+                        Err("its ends are on different networks")
+                    } else if taken.iter().any(|rail| {
+                        rail.local == candidate.local || rail.remote == candidate.remote
+                    }) {
+                        Err("one of its devices already carries a lane")
+                    } else if candidate.bandwidth < first.bandwidth / SLOWEST_RAIL {
+                        Err("it is too slow to add to the first lane")
+                    } else if taken.len() >= tuning.max_rails {
+                        Err("`rails.max` is reached")
+                    } else {
+                        taken.push(*candidate);
+                        Ok(())
+                    };
+                (index, verdict)
+            })
+            .collect()
+    }
+}

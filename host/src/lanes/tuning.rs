@@ -1,0 +1,46 @@
+//! The settings that the engine reads, in the form it needs.
+
+use crate::Config;
+use std::time::Duration;
+
+/// How a payload that waited for its receiver moves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Scheme {
+    Cheapest,
+    Get,
+    Stream,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Tuning {
+    pub rendezvous_threshold: Option<usize>,
+    pub scheme: Scheme,
+    pub max_rails: usize,
+    pub max_interfaces: usize,
+    pub unexpected_budget: u64,
+    pub device_atomics: bool,
+    pub expected_peers: u64,
+    pub connect_timeout: Duration,
+    pub yield_after: Duration,
+}
+
+impl From<&Config> for Tuning {
+    fn from(config: &Config) -> Self {
+        let clamp = |number: u64| usize::try_from(number).unwrap_or(usize::MAX);
+        Self {
+            rendezvous_threshold: config.size("rendezvous.threshold").map(clamp),
+            scheme: match config.text("rendezvous.scheme") {
+                "get" => Scheme::Get,
+                "stream" => Scheme::Stream,
+                _ => Scheme::Cheapest,
+            },
+            max_rails: clamp(config.integer("rails.max")),
+            max_interfaces: clamp(config.integer("interfaces.max")),
+            unexpected_budget: config.size("unexpected.budget").unwrap_or(128 << 20),
+            device_atomics: config.text("atomics.domain") == "device",
+            expected_peers: config.integer("peers.expected"),
+            connect_timeout: config.duration("connect.timeout"),
+            yield_after: config.duration("progress.yield_after"),
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! Tagged messages, active messages, remote memory access, atomics and streams over whatever
+//! transports the machine has.
+
+mod context;
+mod engine;
+mod error;
+mod lanes;
+mod memory;
+mod protocol;
+pub mod raw;
+mod wire;
+
+pub use context::Context;
+#[doc(hidden)]
+pub use context::builtins;
+pub use engine::{ActiveOptions, Signal};
+pub use error::{Error, ErrorKind, Result};
+pub use lanes::{Lane, Lanes, Protocol, ProtocolRange, Rejection, Role};
+pub use memory::{Atomic, AtomicOp, Memory, Permissions, RemoteKey};
+pub use polyrail_config::Config;
+pub use protocol::{ConnectionRequest, Counters, MAX_ACTIVE_HEADER, StreamChunk};
+pub use wire::Address;

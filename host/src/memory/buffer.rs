@@ -1,0 +1,288 @@
+//! The memory that an operation reads or writes.
+
+use super::Memory;
+use polyrail_loader::abi::{Bytes, MAX_PARTS};
+use std::ptr::{self, NonNull};
+
+/// Where a buffer lives.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum MemoryType {
+    /// Not stated: the loaded modules are asked.
+    #[default]
+    Unknown,
+    /// Ordinary memory.
+    Host,
+}
+
+/// Contiguous bytes whose owner has promised that they stay valid.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Span {
+    pub data: *mut u8,
+    pub length: usize,
+}
+
+// SAFETY: a span is only an address; whoever made it vouches for its use on any thread.
+unsafe impl Send for Span {}
+
+impl Span {
+    pub const EMPTY: Span = Span {
+        data: NonNull::dangling().as_ptr(),
+        length: 0,
+    };
+
+    /// At most `length` bytes from `offset`.
+    #[inline]
+    fn window(self, offset: usize, length: usize) -> Span {
+        let offset = offset.min(self.length);
+        Span {
+            data: self.data.wrapping_add(offset),
+            length: length.min(self.length - offset),
+        }
+    }
+}
+
+/// The gather list of one frame.
+pub(crate) struct Parts {
+    parts: [Bytes; MAX_PARTS],
+    count: usize,
+    length: usize,
+}
+
+impl Parts {
+    #[inline(always)]
+    pub fn new() -> Self {
+        Self {
+            parts: [Bytes::of(&[]); MAX_PARTS],
+            count: 0,
+            length: 0,
+        }
+    }
+
+    /// Adds bytes that their owner keeps in place until the frame has been sent.
+    #[inline(always)]
+    pub fn push(&mut self, part: Bytes) {
+        if part.length > 0 {
+            self.parts[self.count] = part;
+            self.count += 1;
+            self.length += part.length;
+        }
+    }
+
+    #[inline(always)]
+    pub fn as_slice(&self) -> &[Bytes] {
+        &self.parts[..self.count]
+    }
+
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.length
+    }
+}
+
+/// What most buffers lack, kept apart so that they stay small.
+#[derive(Debug, Default)]
+struct Extras {
+    /// Each piece of a gather list, after its offset in the whole.
+    pieces: Vec<(usize, Span)>,
+    memory: Option<Memory>,
+}
+
+/// The memory of one operation: contiguous, or a gather list.
+#[derive(Debug)]
+pub struct Buffer {
+    /// For a gather list, only the length counts.
+    whole: Span,
+    extras: Option<Box<Extras>>,
+    memory_type: MemoryType,
+}
+
+impl Buffer {
+    /// No bytes.
+    #[inline]
+    pub fn empty() -> Self {
+        Self {
+            whole: Span::EMPTY,
+            extras: None,
+            memory_type: MemoryType::Host,
+        }
+    }
+
+    /// `length` bytes at `data`, which may be null if there are none.
+    ///
+    /// # Safety
+    /// Until the operation given this buffer ends, the bytes must stay readable and unchanged if it
+    /// reads them, or writable and otherwise untouched if it writes them.
+    #[inline]
+    pub unsafe fn new(data: *const u8, length: usize) -> Self {
+        Self {
+            whole: Span {
+                data: data.cast_mut(),
+                length,
+            },
+            extras: None,
+            memory_type: MemoryType::Unknown,
+        }
+    }
+
+    /// Several pieces, each a pointer and a length, that count as one run of bytes.
+    ///
+    /// # Safety
+    /// As for [`new`](Self::new), for each piece. The list itself is copied.
+    pub unsafe fn gather(pieces: impl IntoIterator<Item = (*const u8, usize)>) -> Self {
+        let mut whole = Span::EMPTY;
+        let pieces = Vec::from_iter(pieces.into_iter().filter(|piece| piece.1 > 0).map(
+            |(data, length)| {
+                whole.length += length;
+                (
+                    whole.length - length,
+                    Span {
+                        data: data.cast_mut(),
+                        length,
+                    },
+                )
+            },
+        ));
+        let (whole, extras) = match pieces[..] {
+            [] => (whole, None),
+            [(_, only)] => (only, None),
+            _ => (
+                whole,
+                Some(Box::new(Extras {
+                    pieces,
+                    memory: None,
+                })),
+            ),
+        };
+        Self {
+            whole,
+            extras,
+            memory_type: MemoryType::Unknown,
+        }
+    }
+
+    /// States where the bytes live, which saves asking.
+    #[inline]
+    pub fn of_type(mut self, memory_type: MemoryType) -> Self {
+        self.memory_type = memory_type;
+        self
+    }
+
+    /// States that the bytes lie in `memory`, which saves registering them.
+    pub fn within(mut self, memory: &Memory) -> Self {
+        if memory.is_registered() {
+            self.extras.get_or_insert_default().memory = Some(memory.clone());
+        }
+        self
+    }
+
+    /// The number of bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.whole.length
+    }
+
+    /// Whether there are no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    pub(crate) fn memory(&self) -> Option<&Memory> {
+        self.extras.as_ref()?.memory.as_ref()
+    }
+
+    #[inline]
+    fn pieces(&self) -> Option<&[(usize, Span)]> {
+        self.extras
+            .as_ref()
+            .map(|extras| &extras.pieces[..])
+            .filter(|pieces| !pieces.is_empty())
+    }
+
+    /// The whole buffer, if a plugin can use it as one piece.
+    #[inline]
+    pub(crate) fn contiguous(&self) -> Option<Span> {
+        self.pieces().is_none().then_some(self.whole)
+    }
+
+    /// The contiguous run at `offset`, of at most `length` bytes; empty past the end.
+    #[inline]
+    fn run(&self, offset: usize, length: usize) -> Span {
+        let Some(pieces) = self.pieces() else {
+            return self.whole.window(offset, length);
+        };
+        let (start, piece) = pieces[pieces.partition_point(|piece| piece.0 <= offset) - 1];
+        piece.window(offset - start, length)
+    }
+
+    /// The place for as much of `length` bytes at `offset` as fits, if that is one piece.
+    pub(crate) fn span(&self, offset: usize, length: usize) -> Option<Span> {
+        let run = self.run(offset, length);
+        (run.length == length.min(self.len().saturating_sub(offset))).then_some(run)
+    }
+
+    /// Adds at most `length` bytes from `offset` to a frame, as far as its gather list has room.
+    #[inline]
+    pub(crate) fn lend(&self, mut offset: usize, mut length: usize, parts: &mut Parts) {
+        while length > 0 && parts.count < MAX_PARTS {
+            let run = self.run(offset, length);
+            if run.length == 0 {
+                break;
+            }
+            parts.push(Bytes {
+                data: run.data,
+                length: run.length,
+            });
+            offset += run.length;
+            length -= run.length;
+        }
+    }
+
+    /// Copies in as much of `bytes` as fits at `offset`.
+    #[inline]
+    pub(crate) fn write(&self, offset: usize, bytes: &[u8]) {
+        self.each_run(offset, bytes.len(), |done, run| {
+            // SAFETY: the run lies in the buffer, which its maker lent for writing, and
+            // `done + run.length` is within `bytes`.
+            unsafe { ptr::copy_nonoverlapping(bytes.as_ptr().add(done), run.data, run.length) }
+        });
+    }
+
+    /// Fills the buffer from `source`.
+    ///
+    /// # Safety
+    /// `source` must be readable for the buffer's length.
+    #[inline]
+    pub(crate) unsafe fn copy_from(&self, source: *const u8) {
+        // SAFETY: the caller's promise, and that of the buffer's maker.
+        self.each_run(0, self.len(), |done, run| unsafe {
+            ptr::copy(source.add(done), run.data, run.length)
+        });
+    }
+
+    /// Copies the buffer to `target`.
+    ///
+    /// # Safety
+    /// `target` must be writable for the buffer's length.
+    #[inline]
+    pub(crate) unsafe fn copy_to(&self, target: *mut u8) {
+        // SAFETY: the caller's promise, and that of the buffer's maker.
+        self.each_run(0, self.len(), |done, run| unsafe {
+            ptr::copy(run.data, target.add(done), run.length)
+        });
+    }
+
+    #[inline(always)]
+    fn each_run(&self, offset: usize, length: usize, mut visit: impl FnMut(usize, Span)) {
+        let mut done = 0;
+        while done < length {
+            let run = self.run(offset + done, length - done);
+            if run.length == 0 {
+                break;
+            }
+            visit(done, run);
+            done += run.length;
+        }
+    }
+}

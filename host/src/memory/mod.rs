@@ -1,0 +1,19 @@
+//! Users' memory: buffers of operations, regions that peers may access, and keys to theirs.
+//!
+//! Protocols touch user data only through this module, which holds their raw pointers.
+
+mod buffer;
+mod handle;
+mod lease;
+mod pages;
+mod region;
+mod remote;
+mod word;
+
+pub use buffer::{Buffer, MemoryType};
+pub(crate) use buffer::{Parts, Span};
+pub use handle::{Memory, Permissions};
+pub(crate) use lease::Lease;
+pub(crate) use region::{Backing, Region, Regions, Use};
+pub use remote::RemoteKey;
+pub use word::{Atomic, AtomicOp};

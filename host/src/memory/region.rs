@@ -1,0 +1,174 @@
+//! The owner's side of remote access: every message from a peer is checked here.
+
+use super::pages::Pages;
+use super::{Atomic, Buffer, MemoryType, Permissions, Span};
+use crate::wire::Refusal;
+use crate::{Error, ErrorKind};
+use polyrail_loader::driver::Allocation;
+use std::sync::{Arc, PoisonError, RwLock};
+
+/// A context's regions by id.
+pub(crate) type Regions = dashmap::DashMap<u64, Arc<Region>>;
+
+/// What keeps a region's bytes in place.
+#[derive(Debug)]
+pub(crate) enum Backing {
+    Shared(Allocation),
+    Private(#[expect(dead_code, reason = "held to be unmapped")] Pages),
+    /// A buffer that the user gave away.
+    Owned(#[expect(dead_code, reason = "held to be freed")] Vec<u8>),
+    /// The user's promise, which ends at release.
+    Borrowed,
+}
+
+/// What an access does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Use {
+    Read,
+    Write,
+    Atomic,
+}
+
+/// What a region's owner has granted.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Grant {
+    pub address: u64,
+    pub length: u64,
+    pub permissions: Permissions,
+}
+
+impl Grant {
+    /// The offset of an allowed access.
+    #[inline]
+    pub fn check(&self, address: u64, length: u64, access: Use) -> Result<usize, Refusal> {
+        let offset = address.wrapping_sub(self.address);
+        if offset > self.length || length > self.length - offset {
+            return Err(Refusal::OutOfBounds);
+        }
+        let Permissions { read, write } = self.permissions;
+        match access {
+            Use::Read if read => Ok(offset as usize),
+            Use::Write if write => Ok(offset as usize),
+            Use::Atomic if address & (length - 1) != 0 => Err(Refusal::Misaligned),
+            Use::Atomic if read && write => Ok(offset as usize),
+            _ => Err(Refusal::Forbidden),
+        }
+    }
+}
+
+impl From<Refusal> for Error {
+    #[cold]
+    fn from(refusal: Refusal) -> Self {
+        let (kind, text) = match refusal {
+            Refusal::Released => (
+                ErrorKind::AccessDenied,
+                "the memory was released, or its key is another peer's",
+            ),
+            Refusal::OutOfBounds => (
+                ErrorKind::AccessDenied,
+                "the access lies outside its region",
+            ),
+            Refusal::Forbidden => (
+                ErrorKind::AccessDenied,
+                "the memory's owner did not permit this kind of access",
+            ),
+            Refusal::Misaligned => (
+                ErrorKind::AccessDenied,
+                "an atomic's address must be a multiple of its size",
+            ),
+            Refusal::Abandoned => (ErrorKind::Cancelled, "the peer gave the transfer up"),
+        };
+        Error::new(kind, text)
+    }
+}
+
+/// Memory that peers may access.
+#[derive(Debug)]
+pub(crate) struct Region {
+    pub grant: Grant,
+    /// Held for reading during each access, so that release waits for other threads' workers.
+    backing: RwLock<Option<Arc<Backing>>>,
+}
+
+impl Region {
+    /// # Safety
+    /// The granted bytes must be valid for what is permitted: while `backing` lives or, if it is
+    /// borrowed, until `release` and the end of any get then under way.
+    pub(super) unsafe fn new(grant: Grant, backing: Arc<Backing>) -> Self {
+        Self {
+            grant,
+            backing: RwLock::new(Some(backing)),
+        }
+    }
+
+    pub(super) fn release(&self) {
+        self.backing
+            .write()
+            .unwrap_or_else(PoisonError::into_inner)
+            .take();
+    }
+
+    pub fn is_released(&self) -> bool {
+        self.backing
+            .read()
+            .unwrap_or_else(PoisonError::into_inner)
+            .is_none()
+    }
+
+    fn access<R>(
+        &self,
+        address: u64,
+        length: u64,
+        kind: Use,
+        run: impl FnOnce(Span, &Arc<Backing>) -> R,
+    ) -> Result<R, Refusal> {
+        let backing = self.backing.read().unwrap_or_else(PoisonError::into_inner);
+        let backing = backing.as_ref().ok_or(Refusal::Released)?;
+        self.grant.check(address, length, kind)?;
+        Ok(run(
+            Span {
+                data: address as *mut u8,
+                length: length as usize,
+            },
+            backing,
+        ))
+    }
+
+    pub fn write(&self, address: u64, bytes: &[u8]) -> Result<(), Refusal> {
+        self.access(address, bytes.len() as u64, Use::Write, |span, _| {
+            // SAFETY: the span was checked against the grant, and release waits for this call.
+            unsafe { Buffer::new(span.data, span.length) }.write(0, bytes);
+        })
+    }
+
+    pub fn atomic(&self, address: u64, atomic: Atomic) -> Result<u64, Refusal> {
+        // SAFETY: the word was checked against the grant and for alignment, and release waits.
+        self.access(
+            address,
+            atomic.width.into(),
+            Use::Atomic,
+            |span, _| unsafe { atomic.apply(span.data) },
+        )
+    }
+
+    /// Where a plugin may write over several calls, unless a release could free it meanwhile.
+    pub fn place(&self, address: u64, length: usize) -> Option<(Span, Arc<Backing>)> {
+        let found = self.access(address, length as u64, Use::Write, |span, backing| {
+            (span, backing.clone())
+        });
+        found
+            .ok()
+            .filter(|(_, backing)| !matches!(**backing, Backing::Borrowed))
+    }
+
+    /// The bytes that a get asks for, valid while the backing is kept.
+    pub fn source(&self, address: u64, length: u64) -> Result<(Buffer, Arc<Backing>), Refusal> {
+        self.access(address, length, Use::Read, |span, backing| {
+            // SAFETY: the span was checked against the grant, and the promise made to `new`.
+            (
+                unsafe { Buffer::new(span.data, span.length) }.of_type(MemoryType::Host),
+                backing.clone(),
+            )
+        })
+    }
+}

@@ -1,0 +1,140 @@
+//! One connection of one interface.
+
+use super::{Chore, MessageId, OpId, PeerId, State, Ticket};
+use crate::wire::Frame;
+use polyrail_loader::abi::ListenerId;
+use std::{collections::VecDeque, time::Instant};
+
+/// An index into the worker's links, and also the plugin's connection id.
+pub(crate) type LinkId = usize;
+
+/// How far a link's handshake has come.
+pub(crate) enum Phase {
+    /// Accepted, and not yet proven to know this worker.
+    Stranger {
+        since: Instant,
+        listener: ListenerId,
+        address: Vec<u8>,
+    },
+    /// Accepted and proven, but its dialler may still prefer another.
+    Greeted { told_to_wait: bool },
+    /// Dialled by worker address, for one of the plan's candidates.
+    Dialed {
+        since: Instant,
+        candidate: usize,
+        rail: bool,
+        welcomed: Option<Instant>,
+        told_to_wait: bool,
+    },
+    /// A client's request, whole and waiting for the program's answer.
+    Requested {
+        client_id: u64,
+        session: u64,
+        listener: ListenerId,
+        address: Vec<u8>,
+        ticket: Option<Ticket>,
+    },
+    /// Made by socket address. It carries traffic only if the server finds nothing better.
+    Spare { since: Instant },
+    /// It may carry traffic.
+    Open { rail: bool },
+    /// It is about to be disconnected, and what it still delivers is ignored.
+    Broken,
+}
+
+/// Where the bytes after an envelope go.
+#[derive(Clone, Copy)]
+pub(crate) enum Filling {
+    Receive(OpId),
+    Arrival(MessageId),
+}
+
+/// A message that has begun to arrive.
+#[derive(Clone, Copy)]
+pub(crate) struct Assembly {
+    pub target: Filling,
+    pub filled: usize,
+    pub total: usize,
+}
+
+pub(crate) struct Link {
+    pub port: usize,
+    pub peer: Option<PeerId>,
+    pub phase: Phase,
+    /// The index of the peer's device in its context.
+    pub remote_resource: Option<u16>,
+    pub max_payload: usize,
+    /// Handshake frames, which leave before anything else.
+    pub greetings: VecDeque<(Frame, Vec<u8>)>,
+    pub assembly: Option<Assembly>,
+    /// The progress call after which the program last sent here.
+    pub last_send: u64,
+    /// The tokens that the plugin holds.
+    pub loans: usize,
+    /// Whether a frame has come since this was last cleared.
+    pub heard: bool,
+    /// The system has forbidden its get.
+    pub get_denied: bool,
+}
+
+impl State {
+    pub fn add_link(&mut self, port: usize, peer: Option<PeerId>, phase: Phase) -> LinkId {
+        let id = self.links.insert(Link {
+            port,
+            peer: None,
+            phase,
+            remote_resource: None,
+            max_payload: self.locals[port]
+                .device
+                .max_payload
+                .min(super::MAX_FRAGMENT),
+            greetings: VecDeque::new(),
+            assembly: None,
+            last_send: 0,
+            loans: 0,
+            heard: false,
+            get_denied: false,
+        });
+        match peer {
+            Some(peer) => self.attach_link(id, peer),
+            None => self.strangers += 1,
+        }
+        id
+    }
+
+    /// Gives a stranger to a peer.
+    pub fn adopt_link(&mut self, link: LinkId, peer: PeerId) {
+        self.strangers -= 1;
+        self.attach_link(link, peer);
+    }
+
+    fn attach_link(&mut self, link: LinkId, peer: PeerId) {
+        self.links[link].peer = Some(peer);
+        self.peers[peer].links.push(link);
+    }
+
+    /// Forgets a link that no plugin knows any more.
+    pub fn remove_link(&mut self, id: LinkId) -> Link {
+        let link = self.links.remove(id);
+        match link.peer {
+            Some(peer) => {
+                let peer = &mut self.peers[peer];
+                peer.links.retain(|&other| other != id);
+                peer.rails.retain(|&other| other != id);
+                peer.lane = peer.lane.filter(|&lane| lane != id);
+            }
+            None => self.strangers -= 1,
+        }
+        // The id may be used again before these come up.
+        self.chores.retain(|chore| !matches!(chore, Chore::Greet(link) | Chore::Drop(link) | Chore::Announce(link) if *link == id));
+        link
+    }
+
+    pub fn greet(&mut self, link: LinkId, frame: Frame, payload: Vec<u8>) {
+        let greetings = &mut self.links[link].greetings;
+        if greetings.is_empty() {
+            self.chores.push_back(Chore::Greet(link));
+        }
+        greetings.push_back((frame, payload));
+    }
+}

@@ -1,0 +1,235 @@
+//! Moving a payload that waited for its receiver, and counting the pieces of any large transfer.
+
+use super::inbound::Fault;
+use super::{Kind, LinkId, Motion, OpId, Outgoing, PeerId, State, wire_id};
+use crate::Error;
+use crate::memory::Lease;
+use crate::wire::{DeviceKey, Frame, Offer, Refusal};
+use polyrail_loader::abi::{Access, Status};
+use polyrail_loader::driver;
+
+impl State {
+    /// The links that may carry a peer's bulk data.
+    pub fn carriers(&self, peer: PeerId) -> impl Iterator<Item = LinkId> + '_ {
+        let peer = &self.peers[peer];
+        peer.lane.into_iter().chain(peer.rails.iter().copied())
+    }
+
+    /// Registers a send's buffer wherever the receiver might read it from.
+    pub fn make_offer(&mut self, id: OpId) -> Vec<u8> {
+        let op = &self.ops[id];
+        let peer = &self.peers[op.peer];
+        let worthwhile = peer
+            .protocols
+            .get_from
+            .is_some_and(|from| op.length >= from);
+        let Some(span) = op.buffer.contiguous().filter(|_| worthwhile) else {
+            return Vec::new();
+        };
+        let mut leases = Vec::<Lease>::new();
+        // All the links, since the receiver chooses its own and rails may still be opening.
+        for local in peer
+            .links
+            .iter()
+            .map(|&link| &self.locals[self.links[link].port])
+        {
+            if local.device.one_sided.max_get > 0
+                && leases.iter().all(|lease| lease.resource != local.resource)
+            {
+                let lease = Lease::new(
+                    &self.context,
+                    local.resource,
+                    &op.buffer,
+                    Access::REMOTE_READ,
+                );
+                leases.extend(lease.inspect_err(|error| {
+                    tracing::info!("a payload will be sent in pieces: {error}")
+                }));
+            }
+        }
+        let key = |lease: &Lease| DeviceKey {
+            resource: lease.resource,
+            key: lease.remote_key.as_bytes().to_vec(),
+        };
+        let offer = Offer {
+            address: span.data.addr() as u64,
+            devices: leases.iter().map(key).collect(),
+        };
+        self.ops[id].leases = leases;
+        offer.pack()
+    }
+
+    /// Starts to move the payload of a matched receive.
+    pub(super) fn fetch_payload(&mut self, id: OpId, offered: Option<Offer>) {
+        let op = &mut self.ops[id];
+        let Kind::Receive { sender_op, offer } = &mut op.kind else {
+            return;
+        };
+        if op.length == 0 {
+            let (peer, done) = (
+                op.peer,
+                Frame::Done {
+                    op: *sender_op,
+                    value: 0,
+                },
+            );
+            self.tell(peer, done);
+            return self.finish(id, Ok(()));
+        }
+        *offer = offered;
+        if offer.is_some() {
+            self.start_bulk(id, Motion::Device)
+        } else {
+            self.pull(id)
+        }
+    }
+
+    /// Asks for a receive's whole payload in pieces.
+    pub fn pull(&mut self, id: OpId) {
+        let op = &mut self.ops[id];
+        if let Kind::Receive { sender_op, .. } = op.kind {
+            (op.motion, op.issued, op.landed) = (Motion::Still, 0, 0);
+            let (peer, length) = (op.peer, op.length as u64);
+            self.tell(
+                peer,
+                Frame::Pull {
+                    sender_op,
+                    receiver_op: wire_id(id),
+                    length,
+                },
+            );
+        }
+    }
+
+    pub(super) fn on_pull(
+        &mut self,
+        peer: PeerId,
+        sender_op: u64,
+        receiver_op: u64,
+        length: u64,
+    ) -> Result<(), Fault> {
+        let Some(id) = self.op_named_by(peer, sender_op) else {
+            self.tell(
+                peer,
+                Frame::Refused {
+                    op: receiver_op,
+                    reason: Refusal::Abandoned,
+                },
+            );
+            return Ok(());
+        };
+        let op = &mut self.ops[id];
+        if !is_waiting_send(&op.kind)
+            || op.motion != Motion::Still
+            || length == 0
+            || length > op.length as u64
+        {
+            return Err("it asked for a payload that was not offered");
+        }
+        op.length = length as usize;
+        self.start_bulk(id, Motion::Data(receiver_op));
+        Ok(())
+    }
+
+    /// The operation that a `Data` frame belongs to, or `None` if it has ended.
+    pub(super) fn data_target(
+        &self,
+        peer: PeerId,
+        op: u64,
+        offset: u64,
+        length: usize,
+    ) -> Result<Option<OpId>, Fault> {
+        let Some(id) = self.op_named_by(peer, op) else {
+            return Ok(None);
+        };
+        let op = &self.ops[id];
+        let asked = matches!(op.kind, Kind::Receive { sender_op: 1.., .. } | Kind::Get(_))
+            && op.motion == Motion::Still;
+        if !asked || offset.saturating_add(length as u64) > op.length as u64 {
+            return Err("it sent data that was not asked for");
+        }
+        Ok(Some(id))
+    }
+
+    /// Counts bytes that have reached their place.
+    pub fn land(&mut self, id: OpId, length: usize) {
+        let op = &mut self.ops[id];
+        op.landed = op.landed.saturating_add(length);
+        if op.landed < op.length || op.finished {
+            return;
+        }
+        if let (Kind::Receive { sender_op, .. }, Motion::Device) = (&op.kind, op.motion) {
+            let (peer, done) = (
+                op.peer,
+                Frame::Done {
+                    op: *sender_op,
+                    value: 0,
+                },
+            );
+            self.tell(peer, done);
+        }
+        self.finish(id, Ok(()));
+    }
+
+    /// A device's put, get or atomic failed, which need not have broken its link.
+    pub fn device_failed(&mut self, link: LinkId, id: OpId, cause: &driver::Error, error: Error) {
+        let op = &self.ops[id];
+        let Kind::Receive { sender_op, .. } = op.kind else {
+            return self.finish(id, Err(error));
+        };
+        if op.finished {
+            return;
+        }
+        if cause.status() == Status::DENIED && op.loans == 0 {
+            tracing::info!("large messages will come in pieces: {error}");
+            self.links[link].get_denied = true;
+            return self.pull(id);
+        }
+        self.tell(
+            op.peer,
+            Frame::Refused {
+                op: sender_op,
+                reason: Refusal::Abandoned,
+            },
+        );
+        self.finish(id, Err(error));
+    }
+
+    pub(super) fn on_done(&mut self, peer: PeerId, op: u64, value: u64) -> Result<(), Fault> {
+        let Some(id) = self.op_named_by(peer, op) else {
+            return Ok(());
+        };
+        let op = &mut self.ops[id];
+        match &op.kind {
+            Kind::Put(_) if op.motion == Motion::PutFrames => {
+                self.land(id, usize::try_from(value).unwrap_or(usize::MAX))
+            }
+            Kind::Atomic { .. } if op.overtakable => {
+                op.outcome.value = value;
+                self.finish(id, Ok(()));
+            }
+            kind if is_waiting_send(kind) => self.finish(id, Ok(())),
+            _ => return Err("it answered an operation that asked nothing"),
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_refused(&mut self, peer: PeerId, op: u64, reason: Refusal) {
+        if op == 0 {
+            self.peers[peer].refusal = Some(reason.into());
+        } else if let Some(id) = self.op_named_by(peer, op) {
+            self.finish(id, Err(reason.into()));
+        }
+    }
+}
+
+fn is_waiting_send(kind: &Kind) -> bool {
+    matches!(
+        kind,
+        Kind::Send(Outgoing {
+            waits: Some(true),
+            sent: Some(_),
+            ..
+        })
+    )
+}

@@ -1,0 +1,17 @@
+//! Everything that one process writes for another to read. All numbers are little-endian.
+
+#![forbid(unsafe_code)]
+
+mod address;
+mod codec;
+mod frame;
+mod key;
+mod offer;
+mod sealed;
+
+pub use address::Address;
+pub(crate) use address::{AddressEntry, Identity};
+pub(crate) use frame::{Class, Frame, NO_REPLY, PROTOCOL_VERSION, Refusal};
+pub(crate) use key::{AtomicDomain, DeviceKey, KeyContents};
+pub(crate) use offer::Offer;
+pub(crate) use sealed::SEAL_LENGTH;

@@ -1,0 +1,25 @@
+//! Where a receiver may read a large payload from.
+
+use super::DeviceKey;
+use super::codec::{Field, record};
+
+/// Sent with an envelope. A receiver that cannot use it asks for the payload in pieces instead.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Offer {
+    pub address: u64,
+    pub devices: Vec<DeviceKey>,
+}
+
+record!(Offer { address, devices });
+
+impl Offer {
+    pub fn pack(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.write(&mut bytes);
+        bytes
+    }
+
+    pub fn unpack(mut bytes: &[u8]) -> Option<Self> {
+        Self::read(&mut bytes)
+    }
+}

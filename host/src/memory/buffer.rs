@@ -4,15 +4,28 @@ use super::Memory;
 use polyrail_loader::abi::{Bytes, MAX_PARTS};
 use std::ptr::{self, NonNull};
 
-/// Where a buffer lives.
+/// Where a buffer lives. GPU memory carries the name of its module, such as `"cuda"` or `"rocm"`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum MemoryType {
     /// Not stated: the loaded modules are asked.
     #[default]
     Unknown,
-    /// Ordinary memory.
+    /// Ordinary memory, pinned or not.
     Host,
+    /// A GPU's own memory, which the CPU may not touch.
+    Device(&'static str),
+    /// Memory that migrates between the CPU and a GPU.
+    Managed(&'static str),
+}
+
+/// What is known of a buffer's place, in an order that lets one comparison pass host memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Place {
+    Host,
+    Unknown,
+    /// A GPU's, as the extras say.
+    Gpu,
 }
 
 /// Contiguous bytes whose owner has promised that they stay valid.
@@ -86,6 +99,7 @@ struct Extras {
     /// Each piece of a gather list, after its offset in the whole.
     pieces: Vec<(usize, Span)>,
     memory: Option<Memory>,
+    stated: MemoryType,
 }
 
 /// The memory of one operation: contiguous, or a gather list.
@@ -94,7 +108,7 @@ pub struct Buffer {
     /// For a gather list, only the length counts.
     whole: Span,
     extras: Option<Box<Extras>>,
-    memory_type: MemoryType,
+    place: Place,
 }
 
 impl Buffer {
@@ -104,7 +118,7 @@ impl Buffer {
         Self {
             whole: Span::EMPTY,
             extras: None,
-            memory_type: MemoryType::Host,
+            place: Place::Host,
         }
     }
 
@@ -121,7 +135,7 @@ impl Buffer {
                 length,
             },
             extras: None,
-            memory_type: MemoryType::Unknown,
+            place: Place::Unknown,
         }
     }
 
@@ -150,21 +164,28 @@ impl Buffer {
                 whole,
                 Some(Box::new(Extras {
                     pieces,
-                    memory: None,
+                    ..Extras::default()
                 })),
             ),
         };
         Self {
             whole,
             extras,
-            memory_type: MemoryType::Unknown,
+            place: Place::Unknown,
         }
     }
 
     /// States where the bytes live, which saves asking.
     #[inline]
     pub fn of_type(mut self, memory_type: MemoryType) -> Self {
-        self.memory_type = memory_type;
+        self.place = match memory_type {
+            MemoryType::Host => Place::Host,
+            MemoryType::Unknown => Place::Unknown,
+            _ => {
+                self.extras.get_or_insert_default().stated = memory_type;
+                Place::Gpu
+            }
+        };
         self
     }
 

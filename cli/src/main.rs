@@ -5,6 +5,7 @@ mod config;
 mod manuals;
 mod modules;
 mod output;
+mod stat;
 mod topo;
 
 use std::process::ExitCode;
@@ -25,6 +26,7 @@ enum Command {
     Modules(modules::Args),
     Config(config::Args),
     Check(check::Args),
+    Stat(stat::Args),
     #[command(hide = true)]
     Manuals(manuals::Args),
 }
@@ -34,6 +36,7 @@ fn main() -> ExitCode {
         Command::Modules(args) => modules::run(args),
         Command::Check(args) => check::run(args),
         Command::Config(args) => config::run(args),
+        Command::Stat(args) => stat::run(args),
         Command::Topo(args) => topo::run(args),
         Command::Manuals(args) => manuals::run(args),
     };

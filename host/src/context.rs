@@ -2,6 +2,7 @@
 
 use crate::lanes::Tuning;
 use crate::memory::Regions;
+use crate::stat::ContextMeter;
 use crate::{Config, Error, ErrorKind, Result};
 use polyrail_loader::abi::Entry;
 use polyrail_loader::{Modules, Resource};
@@ -36,6 +37,7 @@ struct Inner {
     tuning: Tuning,
     regions: Regions,
     host: u64,
+    meter: ContextMeter,
 }
 
 impl Context {
@@ -64,6 +66,7 @@ impl Context {
         }
         let tuning = Tuning::from(&config);
         Ok(Self(Arc::new(Inner {
+            meter: ContextMeter::new(modules.reports()),
             config,
             modules,
             tuning,
@@ -93,6 +96,10 @@ impl Context {
 
     pub(crate) fn regions(&self) -> &Regions {
         &self.0.regions
+    }
+
+    pub(crate) fn meter(&self) -> &ContextMeter {
+        &self.0.meter
     }
 
     pub(crate) fn host(&self) -> u64 {

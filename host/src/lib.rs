@@ -8,6 +8,8 @@ mod lanes;
 mod memory;
 mod protocol;
 pub mod raw;
+#[doc(hidden)]
+pub mod stat;
 mod wire;
 
 pub use context::Context;

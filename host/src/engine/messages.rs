@@ -274,6 +274,7 @@ impl Engine {
         }
         let endpoint = self.state.endpoint_on(peer, channel);
         self.state.endpoints[endpoint].known = true;
+        self.state.publish_peer(peer);
         Some(endpoint)
     }
 

@@ -81,6 +81,7 @@ impl Engine {
             return ended(cookie, Ok(0));
         }
         if self.is_immediate(endpoint, key, Use::Write) {
+            self.state.meter.count_direct(buffer.len());
             return ended(cookie, key.put_direct(address, &buffer).map(|()| 0));
         }
         if let Err(refusal) = key.check(address, buffer.len(), Use::Write) {
@@ -125,6 +126,7 @@ impl Engine {
             return ended(cookie, Ok(0));
         }
         if self.is_immediate(endpoint, key, Use::Read) {
+            self.state.meter.count_direct(buffer.len());
             return ended(cookie, key.get_direct(address, &buffer).map(|()| 0));
         }
         if let Err(refusal) = key.check(address, buffer.len(), Use::Read) {
@@ -364,6 +366,7 @@ impl Engine {
 
     fn step_direct(&mut self, id: OpId) -> Step {
         let op = &mut self.state.ops[id];
+        self.state.meter.count_direct(op.length);
         let result = match &op.kind {
             Kind::Put(target) => target.key.put_direct(target.address, &op.buffer),
             Kind::Get(target) => target.key.get_direct(target.address, &op.buffer),

@@ -175,14 +175,17 @@ unsafe impl Handler for Ear<'_> {
 
     #[inline]
     fn message(&mut self, connection: ConnectionId, header: &[u8], payload: &[u8]) -> Flow {
-        self.link(connection)
-            .map_or(Flow::MORE, |link| self.state.receive(link, header, payload))
+        self.link(connection).map_or(Flow::MORE, |link| {
+            self.state.links[link].meter.count_received(payload.len());
+            self.state.receive(link, header, payload)
+        })
     }
 
     fn place(&mut self, connection: ConnectionId, header: &[u8], payload_len: usize) -> Placement {
         let Some(link) = self.link(connection) else {
             return Deaf.place(connection, header, payload_len);
         };
+        self.state.links[link].meter.count_received(payload_len);
         let (span, purpose) = self.state.locate(link, header, payload_len);
         Placement {
             data: span.data,

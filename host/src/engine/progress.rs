@@ -151,6 +151,7 @@ impl Engine {
             moved |= self.poll(port, true);
         }
         self.check_timers(now);
+        self.state.publish(false);
 
         // Cheap ports stay hot for good, and so do the others while no cheap one could suffer.
         let crowded = self

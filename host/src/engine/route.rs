@@ -46,6 +46,7 @@ impl Engine {
             }
             Route::Dialing(_) => self.search(id),
         }
+        self.state.publish_peer(id);
     }
 
     fn transport_of_link(&self, link: LinkId) -> &str {

@@ -163,6 +163,7 @@ impl Engine {
             timerfd_settime(&set.timer, TimerfdTimerFlags::empty(), &once)
                 .map_err(|error| Error::system("cannot set a timer", error))?;
         }
+        self.state.publish(true);
         Ok(true)
     }
 

@@ -40,6 +40,7 @@ impl Engine {
         match unsafe { interface.send(ConnectionId(link as u32), &message) } {
             Ok(Posted::WouldBlock) => Posted::WouldBlock,
             Ok(posted) => {
+                self.state.links[link].meter.count_sent(parts.len());
                 self.schedule.stir(&mut self.ports, port);
                 posted
             }
@@ -123,6 +124,9 @@ impl Engine {
                 interface.get(connection, &transfer)
             }
         };
+        if matches!(posted, Ok(Posted::Done | Posted::Pending)) {
+            (state.links[link].meter).count_transfer(matches!(op.kind, Kind::Put(_)), span.length);
+        }
         self.schedule.stir(&mut self.ports, port);
         posted
     }

@@ -62,6 +62,7 @@ impl Drop for Inner {
     fn drop(&mut self) {
         self.context.regions().remove(&self.key.region);
         self.region.release();
+        self.context.meter().count_region(self.key.length, false);
     }
 }
 
@@ -230,6 +231,7 @@ impl Memory {
         // SAFETY: the caller's promise.
         let region = Arc::new(unsafe { Region::new(grant, backing.clone()) });
         context.regions().insert(key.region, region.clone());
+        context.meter().count_region(key.length, true);
         Ok(Self(Arc::new(Inner {
             context: context.clone(),
             key,

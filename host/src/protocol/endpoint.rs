@@ -59,6 +59,7 @@ impl State {
         let id = self.endpoint_on(peer, channel);
         self.endpoints[id].known = true;
         self.recheck_stream(id);
+        self.publish_peer(peer);
         id
     }
 
@@ -84,6 +85,7 @@ impl State {
             && let Some(peer) = self.peers.get_mut(endpoint.peer)
         {
             peer.channels.remove(&endpoint.channel);
+            self.publish_peer(endpoint.peer);
         }
     }
 }

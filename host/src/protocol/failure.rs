@@ -121,6 +121,7 @@ impl State {
             );
         } else if matches!(error.kind(), ErrorKind::PeerFailed | ErrorKind::Unreachable) {
             self.counters.failed_peers += 1;
+            (self.meter).note_failure(peer.worker, peer.channels.len(), &error);
             tracing::info!("{error}");
         }
         match peer.session {

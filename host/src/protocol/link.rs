@@ -1,6 +1,7 @@
 //! One connection of one interface.
 
 use super::{Chore, MessageId, OpId, PeerId, State, Ticket};
+use crate::stat::LaneMeter;
 use crate::wire::Frame;
 use polyrail_loader::abi::ListenerId;
 use std::{collections::VecDeque, time::Instant};
@@ -75,6 +76,7 @@ pub(crate) struct Link {
     pub heard: bool,
     /// The system has forbidden its get.
     pub get_denied: bool,
+    pub meter: LaneMeter,
 }
 
 impl State {
@@ -94,6 +96,7 @@ impl State {
             loans: 0,
             heard: false,
             get_denied: false,
+            meter: self.meter.lane(port),
         });
         match peer {
             Some(peer) => self.attach_link(id, peer),
@@ -111,11 +114,13 @@ impl State {
     fn attach_link(&mut self, link: LinkId, peer: PeerId) {
         self.links[link].peer = Some(peer);
         self.peers[peer].links.push(link);
+        self.publish_peer(peer);
     }
 
     /// Forgets a link that no plugin knows any more.
     pub fn remove_link(&mut self, id: LinkId) -> Link {
         let link = self.links.remove(id);
+        self.meter.retire(link.port, &link.meter);
         match link.peer {
             Some(peer) => {
                 let peer = &mut self.peers[peer];

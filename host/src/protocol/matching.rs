@@ -43,6 +43,10 @@ impl<T> Posted<T> {
         self.listed.is_empty() && self.indexed.is_empty()
     }
 
+    pub fn len(&self) -> usize {
+        self.listed.len() + self.indexed.values().map(BTreeMap::len).sum::<usize>()
+    }
+
     /// Adds a receive, and gives the number that `remove` needs.
     #[inline]
     pub fn push(&mut self, tag: u64, mask: u64, value: T) -> u64 {
@@ -160,6 +164,10 @@ impl<T: Copy> Unexpected<T> {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.listed.is_empty() && self.indexed.is_empty()
+    }
+
+    pub fn len(&self) -> usize {
+        self.listed.len() + self.indexed.len()
     }
 
     #[inline]

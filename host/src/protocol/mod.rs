@@ -20,6 +20,7 @@ mod messages;
 mod op;
 mod peer;
 mod pool;
+mod publish;
 mod rendezvous;
 mod serve;
 mod stream;
@@ -44,6 +45,7 @@ pub(crate) use ticket::{Ticket, Verdict};
 
 use crate::lanes::Local;
 use crate::memory::Region;
+use crate::stat::WorkerMeter;
 use crate::wire::{Frame, Identity};
 use crate::{Context, Error};
 use matching::{Posted, Unexpected};
@@ -125,12 +127,17 @@ pub(crate) struct State {
     pub chores: VecDeque<Chore>,
 
     pub counters: Counters,
+    pub meter: WorkerMeter,
+    /// The peers whose published queues must be looked at again.
+    shown_busy: Vec<PeerId>,
     warned: FxHashSet<&'static str>,
 }
 
 impl State {
     pub fn new(context: Context, identity: Identity, locals: Vec<Local>) -> Self {
         Self {
+            meter: (context.meter()).worker(identity.worker, locals.iter().map(Local::name)),
+            shown_busy: Vec::new(),
             budget: Budget::new(context.tuning().unexpected_budget),
             context,
             identity,

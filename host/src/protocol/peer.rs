@@ -3,6 +3,7 @@
 use super::credit::Credit;
 use super::{EndpointId, LinkId, OpId, State, Ticket};
 use crate::lanes::{Protocols, Selection};
+use crate::stat::PeerMeter;
 use crate::wire::Frame;
 use crate::{Address, Error};
 use rustc_hash::FxHashMap;
@@ -94,6 +95,10 @@ pub(crate) struct Peer {
     /// The nth endpoint from here to the peer pairs with its nth endpoint back.
     pub channels: FxHashMap<u64, EndpointId>,
     pub next_channel: u64,
+
+    pub meter: PeerMeter,
+    /// Whether it is in the worker's `shown_busy`.
+    pub shown_busy: bool,
 }
 
 impl Peer {
@@ -131,6 +136,8 @@ impl State {
             refusal: None,
             channels: FxHashMap::default(),
             next_channel: 0,
+            meter: self.meter.peer(worker),
+            shown_busy: false,
         })
     }
 

@@ -46,6 +46,11 @@ fn class(length: usize) -> usize {
 }
 
 impl Pool {
+    /// The memory that pooled buffers take, in use or not.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     /// A block of `length` bytes of no particular value.
     #[inline]
     pub fn take(&mut self, length: usize) -> Block {

@@ -115,7 +115,9 @@ impl Engine {
         let Some(peer) = self.state.peers.get_mut(id) else {
             return;
         };
-        if let Some(lane) = peer.lane {
+        // A worker that only ever received has no lane, and says goodbye on the peer's.
+        let is_open = |link: &LinkId| matches!(self.state.links[*link].phase, Phase::Open { .. });
+        if let Some(lane) = peer.lane.or(peer.links.iter().copied().find(is_open)) {
             if error.kind() == ErrorKind::Closed {
                 peer.control.push_back(Frame::Goodbye {});
             }

@@ -1,6 +1,7 @@
 //! Tagged messages, active messages, remote memory access, atomics and streams over whatever
 //! transports the machine has.
 
+mod api;
 mod context;
 mod engine;
 mod error;
@@ -12,6 +13,10 @@ pub mod raw;
 pub mod stat;
 mod wire;
 
+pub use api::{
+    ActiveMessage, ClientOptions, Done, Endpoint, Failed, Holds, Listener, Local, Message, Mode,
+    Pack, Packed, Received, Request, Shared, Sink, Source, Unpack, Window, Worker,
+};
 pub use context::Context;
 #[doc(hidden)]
 pub use context::builtins;

@@ -199,6 +199,10 @@ impl Engine {
         Ok(())
     }
 
+    pub(crate) fn drop_unhandled(&mut self, message: MessageId, id: u32) {
+        self.state.drop_unhandled(message, id);
+    }
+
     /// Undoes [`accept_active`](Self::accept_active).
     pub fn ignore_active(&mut self, id: u32) {
         self.state.active_ids.remove(&id);

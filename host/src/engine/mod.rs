@@ -152,7 +152,7 @@ impl Engine {
 }
 
 #[cold]
-fn stopped() -> Error {
+pub(crate) fn stopped() -> Error {
     Error::new(ErrorKind::Closed, "the worker was closed")
 }
 

@@ -130,9 +130,19 @@ impl Engine {
     /// Prepares to sleep. After `true`, the descriptor becomes readable when there is work, until
     /// the next call on this engine. After `false`, there is work or a signal now: progress first.
     pub fn arm(&mut self) -> Result<bool> {
-        self.set()?;
+        Ok(!self.take_signal() && self.arm_interfaces()?)
+    }
+
+    pub(crate) fn take_signal(&mut self) -> bool {
+        // What follows a sleep, or a refusal to, must poll every port.
         self.schedule.hurry();
-        if self.sleep.signal.take() || self.work() || !self.state.events.is_empty() {
+        self.sleep.signal.take()
+    }
+
+    /// The part of [`arm`](Self::arm) that follows [`take_signal`](Self::take_signal).
+    pub(crate) fn arm_interfaces(&mut self) -> Result<bool> {
+        self.set()?;
+        if self.work() || !self.state.events.is_empty() {
             return Ok(false);
         }
         let mut period = self.has_timers().then_some(TIMER_PERIOD);
@@ -170,8 +180,15 @@ impl Engine {
     /// Sleeps until there may be work, a [`Signal`] is raised or the time passes.
     pub fn wait(&mut self, timeout: Option<Duration>) -> Result<()> {
         if self.arm()? {
-            wait_readable(self.descriptor()?, timeout);
+            self.sleep(timeout);
         }
         Ok(())
+    }
+
+    /// Sleeps on an engine that is armed.
+    pub(crate) fn sleep(&self, timeout: Option<Duration>) {
+        if let Some(set) = &self.sleep.set {
+            wait_readable(&set.epoll, timeout);
+        }
     }
 }

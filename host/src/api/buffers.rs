@@ -1,0 +1,170 @@
+//! What an operation can own while it runs. Moving any of these leaves its bytes in place.
+
+use crate::memory::{Buffer, MemoryType, Use};
+use crate::{Memory, Result};
+use std::sync::Arc;
+
+/// Bytes to send: `Vec<u8>`, `String`, `Arc<[u8]>`, `&'static [u8]`, `&'static str`, a gather list
+/// `Vec<Vec<u8>>`, a [`Window`] or a [`Packed`].
+pub trait Source: Readable + Send + 'static {}
+impl<T: Readable + Send + 'static> Source for T {}
+
+/// Room to receive into: `Vec<u8>` up to its length, a scatter list `Vec<Vec<u8>>`, a [`Window`]
+/// or a [`Packed`].
+pub trait Sink: Writable + Send + 'static {}
+impl<T: Writable + Send + 'static> Sink for T {}
+
+pub trait Readable {
+    /// # Safety
+    /// `self` must live, and not be used, until the buffer's operation ends.
+    unsafe fn lend(&mut self) -> Buffer;
+}
+
+pub trait Writable {
+    /// # Safety
+    /// As for [`Readable::lend`].
+    unsafe fn lend_mut(&mut self) -> Buffer;
+
+    fn filled(&mut self, _length: usize) {}
+}
+
+/// # Safety
+/// As for [`Buffer::new`].
+#[inline]
+pub(super) unsafe fn host(data: *const u8, length: usize) -> Buffer {
+    // SAFETY: the caller's promise.
+    unsafe { Buffer::new(data, length) }.of_type(MemoryType::Host)
+}
+
+macro_rules! readable {
+    ($($owner:ty),*) => {$(
+        impl Readable for $owner {
+            #[inline]
+            unsafe fn lend(&mut self) -> Buffer {
+                // SAFETY: the caller keeps the owner, which keeps the bytes unchanged.
+                unsafe { host(self.as_ptr(), self.len()) }
+            }
+        }
+    )*};
+}
+
+readable!(Vec<u8>, String, Arc<[u8]>, &'static [u8], &'static str);
+
+impl Writable for Vec<u8> {
+    #[inline]
+    unsafe fn lend_mut(&mut self) -> Buffer {
+        // SAFETY: the caller keeps the vector, the bytes' only owner.
+        unsafe { host(self.as_mut_ptr(), self.len()) }
+    }
+}
+
+impl Readable for Vec<Vec<u8>> {
+    unsafe fn lend(&mut self) -> Buffer {
+        // SAFETY: the caller's promise.
+        unsafe { self.lend_mut() }
+    }
+}
+
+impl Writable for Vec<Vec<u8>> {
+    unsafe fn lend_mut(&mut self) -> Buffer {
+        let pieces = self
+            .iter_mut()
+            .map(|piece| (piece.as_mut_ptr().cast_const(), piece.len()));
+        // SAFETY: the caller keeps the list, the pieces' only owner.
+        unsafe { Buffer::gather(pieces) }.of_type(MemoryType::Host)
+    }
+}
+
+/// A part of a [`Memory`] as the buffer of an operation, which then needs no registration.
+#[derive(Clone, Debug)]
+pub struct Window {
+    memory: Memory,
+    offset: usize,
+    length: usize,
+}
+
+impl Memory {
+    /// `length` bytes from `offset`, to send from or receive into.
+    pub fn window(&self, offset: usize, length: usize) -> Result<Window> {
+        self.locate(offset, length, Use::Read)?;
+        Ok(Window {
+            memory: self.clone(),
+            offset,
+            length,
+        })
+    }
+}
+
+impl Readable for Window {
+    unsafe fn lend(&mut self) -> Buffer {
+        // SAFETY: the range was checked, and the memory lives. Others may write it meanwhile, but
+        // it is only ever copied, never seen as a slice.
+        unsafe { Buffer::new(self.memory.as_ptr().wrapping_add(self.offset), self.length) }
+            .within(&self.memory)
+    }
+}
+
+impl Writable for Window {
+    unsafe fn lend_mut(&mut self) -> Buffer {
+        // SAFETY: the caller's promise.
+        unsafe { self.lend() }
+    }
+}
+
+/// A value that can be sent in a [`Packed`].
+pub trait Pack {
+    /// Appends the value's bytes.
+    fn pack(&self, bytes: &mut Vec<u8>);
+}
+
+/// A value that can be received into in a [`Packed`].
+pub trait Unpack {
+    /// The most bytes that it takes.
+    fn capacity(&self) -> usize;
+    /// Takes the bytes of a receive that succeeded.
+    fn unpack(&mut self, bytes: &[u8]);
+}
+
+/// A value with its own wire form. It is packed whole when its operation starts, or unpacked when
+/// the result is taken.
+#[derive(Debug)]
+pub struct Packed<T> {
+    value: T,
+    bytes: Vec<u8>,
+}
+
+impl<T> Packed<T> {
+    /// Wraps a value.
+    pub fn new(value: T) -> Self {
+        Self {
+            value,
+            bytes: Vec::new(),
+        }
+    }
+
+    /// Gives the value back.
+    pub fn into_inner(self) -> T {
+        self.value
+    }
+}
+
+impl<T: Pack> Readable for Packed<T> {
+    unsafe fn lend(&mut self) -> Buffer {
+        self.bytes.clear();
+        self.value.pack(&mut self.bytes);
+        // SAFETY: the caller's promise.
+        unsafe { self.bytes.lend() }
+    }
+}
+
+impl<T: Unpack> Writable for Packed<T> {
+    unsafe fn lend_mut(&mut self) -> Buffer {
+        self.bytes.resize(self.value.capacity(), 0);
+        // SAFETY: the caller's promise.
+        unsafe { self.bytes.lend_mut() }
+    }
+
+    fn filled(&mut self, length: usize) {
+        self.value.unpack(&self.bytes[..length]);
+    }
+}

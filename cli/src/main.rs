@@ -2,9 +2,11 @@
 
 mod check;
 mod config;
+mod info;
 mod manuals;
 mod modules;
 mod output;
+mod perf;
 mod stat;
 mod topo;
 
@@ -24,6 +26,8 @@ struct Cli {
 enum Command {
     Topo(topo::Args),
     Modules(modules::Args),
+    Info(info::Args),
+    Perf(Box<perf::Args>),
     Config(config::Args),
     Check(check::Args),
     Stat(stat::Args),
@@ -34,6 +38,8 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Modules(args) => modules::run(args),
+        Command::Info(args) => info::run(args),
+        Command::Perf(args) => perf::run(&args),
         Command::Check(args) => check::run(args),
         Command::Config(args) => config::run(args),
         Command::Stat(args) => stat::run(args),

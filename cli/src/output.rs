@@ -1,5 +1,4 @@
 //! What every subcommand prints with. `println!` panics on a closed pipe; these do not.
-#![allow(dead_code)]
 
 use std::fmt::{self, Display};
 use std::io::{self, Write};
@@ -35,6 +34,11 @@ pub fn json(value: &impl Serialize) -> Result<()> {
 /// Prints `text` to standard error, where a failure to write has nobody to be told to.
 pub fn note(text: impl Display) {
     let _ = writeln!(io::stderr().lock(), "{text}");
+}
+
+/// A number of bytes in the largest unit that divides it.
+pub fn size(bytes: usize) -> impl Display {
+    polyrail_config::Value::Size(Some(bytes as u64))
 }
 
 /// Left-aligned columns under a heading. Print it with [`line`].

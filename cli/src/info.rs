@@ -57,7 +57,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let accelerators = accelerators(&modules);
     if args.json {
         let version = env!("CARGO_PKG_VERSION");
-        output::json(&json!({"version": version, "devices": devices, "accelerators": accelerators}))?;
+        output::json(
+            &json!({"version": version, "devices": devices, "accelerators": accelerators}),
+        )?;
     } else {
         print(&devices, &accelerators)?;
     }
@@ -67,7 +69,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 fn present<const N: usize>(names: [(&'static str, bool); N]) -> Vec<&'static str> {
     let names = names.into_iter();
-    names.filter_map(|(name, has)| has.then_some(name)).collect()
+    names
+        .filter_map(|(name, has)| has.then_some(name))
+        .collect()
 }
 
 fn describe(resource: &Resource) -> Device<'_> {
@@ -97,7 +101,10 @@ fn describe(resource: &Resource) -> Device<'_> {
             ("atomics", (atomics.ops32 | atomics.ops64).0 != 0),
             ("coherent-atomics", atomics.coherent != 0),
             ("mapping", transport.has_sharing()),
-            ("gpu-memory", reaches(OneSidedFlags::DEVICE_MEMORY) || reaches(OneSidedFlags::DMABUF)),
+            (
+                "gpu-memory",
+                reaches(OneSidedFlags::DEVICE_MEMORY) || reaches(OneSidedFlags::DMABUF),
+            ),
             ("wakeup", transport.has_wakeup()),
             ("listen", transport.has_manager()),
             ("local-only", is(DeviceFlags::INTRA_NODE)),
@@ -159,7 +166,12 @@ fn print(devices: &[Device], accelerators: &[Accelerator]) -> Result<()> {
 
     let mut table = Table::new(["MODULE", "INDEX", "PCI", "ACCELERATOR"]);
     for gpu in accelerators {
-        table.row([gpu.module, &gpu.index.to_string(), &gpu.pci_bus_id, &gpu.name]);
+        table.row([
+            gpu.module,
+            &gpu.index.to_string(),
+            &gpu.pci_bus_id,
+            &gpu.name,
+        ]);
     }
     if !accelerators.is_empty() {
         output::line(format_args!("\n{table}"))?;

@@ -54,7 +54,13 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let context = Context::new()?;
     let peer = args.meeting.meet(&context, args.format.quiet)?;
     let (control, channels) = control::open(peer.reader.try_clone()?, peer.writer.try_clone()?)?;
-    let mut session = Session { context, role, channels, cpus: peer.cpus.clone(), show_lanes: args.format.lanes };
+    let mut session = Session {
+        context,
+        role,
+        channels,
+        cpus: peer.cpus.clone(),
+        show_lanes: args.format.lanes,
+    };
     let outcome = match role {
         Role::Server => serve(&mut session, &control),
         _ => lead(&mut session, &control, &cases, &args.format),
@@ -67,7 +73,12 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     }
 }
 
-fn lead(session: &mut Session, control: &control::Channel, cases: &[Case], format: &report::Format) -> Result<()> {
+fn lead(
+    session: &mut Session,
+    control: &control::Channel,
+    cases: &[Case],
+    format: &report::Format,
+) -> Result<()> {
     let mut report = Report::new(format, cases);
     for case in cases {
         control.send(&Message::Case(Box::new(case.clone())))?;

@@ -32,6 +32,7 @@ pub use config::{Config, Entry};
 pub use declared::KNOWN_MODULES;
 pub use error::ConfigError;
 pub use policy::Policy;
+pub use quantity::{parse_duration, parse_size};
 pub use setting::{Kind, Setting};
 pub use sources::Sources;
 pub use suggest::nearest;

@@ -22,6 +22,16 @@ pub(crate) const NANOSECONDS: Units = &[
     (1, &["ns", "nsec"]),
 ];
 
+/// Reads a number of bytes as a setting would: `64k`, `1.5 MiB`.
+pub fn parse_size(text: &str) -> Option<u64> {
+    parse(text.trim(), BYTES)
+}
+
+/// Reads a time as a setting would: `10 min`, `250ms`, or plain seconds.
+pub fn parse_duration(text: &str) -> Option<std::time::Duration> {
+    parse(text.trim(), NANOSECONDS).map(std::time::Duration::from_nanos)
+}
+
 /// Reads `1.5 KiB` as 1536. `None` if it is no such quantity, overflows, or splits the
 /// smallest unit.
 pub(crate) fn parse(text: &str, units: Units) -> Option<u64> {

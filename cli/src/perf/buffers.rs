@@ -26,7 +26,12 @@ pub struct Buffers {
 }
 
 impl Buffers {
-    pub fn new(context: &Context, case: &Case, layout: Layout, placement: Placement) -> Result<Self> {
+    pub fn new(
+        context: &Context,
+        case: &Case,
+        layout: Layout,
+        placement: Placement,
+    ) -> Result<Self> {
         let (mut extent, size) = (0, case.size());
         let place = |&length: &usize| {
             let offset = extent;
@@ -95,7 +100,11 @@ impl Buffers {
         let pieces = pieces.map(|&(offset, length)| (start.wrapping_add(offset), length));
         // SAFETY: as above.
         let buffer = unsafe { Buffer::gather(pieces) }.of_type(self.memory_type);
-        if self.registered { buffer.within(&self.memory) } else { buffer }
+        if self.registered {
+            buffer.within(&self.memory)
+        } else {
+            buffer
+        }
     }
 
     /// The first byte of the word for signals.

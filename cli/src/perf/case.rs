@@ -60,7 +60,10 @@ impl Test {
     }
 
     pub fn is_atomic(self) -> bool {
-        matches!(self, Self::UcpAdd | Self::UcpFadd | Self::UcpSwap | Self::UcpCswap)
+        matches!(
+            self,
+            Self::UcpAdd | Self::UcpFadd | Self::UcpSwap | Self::UcpCswap
+        )
     }
 
     pub fn is_stream(self) -> bool {
@@ -174,7 +177,10 @@ impl Case {
     pub fn check(&self) -> Result<()> {
         let (style, name) = (&self.style, self.test.name());
         let within = |what, value, most| {
-            ensure!((1..=most).contains(&value), "{what} must be from 1 to {most}, not {value}");
+            ensure!(
+                (1..=most).contains(&value),
+                "{what} must be from 1 to {most}, not {value}"
+            );
             Ok(())
         };
         within("the number of pieces (-s)", self.pieces.len(), MAX_PIECES)?;
@@ -182,12 +188,21 @@ impl Case {
         within("the number of threads (-T)", style.threads, MAX_THREADS)?;
         ensure!(self.iterations != Some(0), "-n must be at least 1");
         let most = polyrail::MAX_ACTIVE_HEADER;
-        ensure!(style.header <= most, "a header (-H) has at most {most} bytes");
+        ensure!(
+            style.header <= most,
+            "a header (-H) has at most {most} bytes"
+        );
 
         let longest = self.pieces.iter().copied().max().unwrap_or(0);
         let stride = style.stride.unwrap_or(longest);
-        ensure!(stride >= longest, "the stride (-i) is shorter than a piece of {longest} bytes");
-        let pieces = self.pieces.iter().map(|&piece| style.stride.unwrap_or(piece) as u128);
+        ensure!(
+            stride >= longest,
+            "the stride (-i) is shorter than a piece of {longest} bytes"
+        );
+        let pieces = self
+            .pieces
+            .iter()
+            .map(|&piece| style.stride.unwrap_or(piece) as u128);
         let buffers = (2 * self.slots() * style.threads) as u128;
         let needed = (pieces.sum::<u128>() + style.header as u128) * buffers;
         let system = rustix::system::sysinfo();
@@ -202,13 +217,19 @@ impl Case {
         let size = self.size();
         if self.test.is_atomic() {
             let shown = output::size(size);
-            ensure!(matches!(size, 4 | 8), "{name} needs -s 4 or -s 8, not {shown}");
+            ensure!(
+                matches!(size, 4 | 8),
+                "{name} needs -s 4 or -s 8, not {shown}"
+            );
         }
         if self.test.is_one_sided() || self.test.is_stream() {
             ensure!(size > 0, "{name} needs a size of at least 1");
         }
         if self.test.is_one_sided() {
-            ensure!(self.layouts == [Layout::Contig; 2], "{name} takes only -D contig");
+            ensure!(
+                self.layouts == [Layout::Contig; 2],
+                "{name} takes only -D contig"
+            );
         }
         Ok(())
     }

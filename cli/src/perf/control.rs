@@ -49,10 +49,20 @@ pub struct Channel {
 /// The channel of the main thread, and one for each measuring thread.
 pub fn open(reader: OwnedFd, writer: OwnedFd) -> Result<(Channel, Vec<Channel>)> {
     let reader = File::from(reader);
-    let shared = Arc::new(Shared { socket: Mutex::new(writer.into()), ended: OnceLock::new() });
+    let shared = Arc::new(Shared {
+        socket: Mutex::new(writer.into()),
+        ended: OnceLock::new(),
+    });
     let channel = |index| {
         let (sender, inbox) = mpsc::channel();
-        (sender, Channel { index, inbox, shared: shared.clone() })
+        (
+            sender,
+            Channel {
+                index,
+                inbox,
+                shared: shared.clone(),
+            },
+        )
     };
     let (senders, mut channels): (Vec<_>, Vec<_>) = (0..=MAX_THREADS).map(channel).unzip();
     std::thread::Builder::new().spawn(move || {
@@ -76,7 +86,9 @@ fn sort(socket: File, senders: &[Sender<Message>]) -> Result<std::convert::Infal
         let mut line = Vec::new();
         (&mut socket).take(MAX_LINE).read_until(b'\n', &mut line)?;
         match serde_json::from_slice::<(usize, Message)>(&line).context(FOREIGN)? {
-            (_, Message::Failed(cause)) => bail!("the peer failed: {}", cause.replace(char::is_control, " ")),
+            (_, Message::Failed(cause)) => {
+                bail!("the peer failed: {}", cause.replace(char::is_control, " "))
+            }
             (index, message) => senders.get(index).context(FOREIGN)?.send(message)?,
         }
     }
@@ -104,7 +116,10 @@ impl Channel {
 
     /// Fails once either side has given up.
     pub fn check(&self) -> Result<()> {
-        self.shared.ended.get().map_or(Ok(()), |_| Err(self.ending()))
+        self.shared
+            .ended
+            .get()
+            .map_or(Ok(()), |_| Err(self.ending()))
     }
 
     /// Stops every thread on both sides.

@@ -56,15 +56,25 @@ pub struct Link<'a> {
 }
 
 impl<'a> Link<'a> {
-    pub fn open(context: &Context, case: &'a Case, role: Role, channel: &'a Channel) -> Result<Self> {
-        let buffers = |way: usize| Buffers::new(context, case, case.layouts[way], case.placements[way]);
+    pub fn open(
+        context: &Context,
+        case: &'a Case,
+        role: Role,
+        channel: &'a Channel,
+    ) -> Result<Self> {
+        let buffers =
+            |way: usize| Buffers::new(context, case, case.layouts[way], case.placements[way]);
         let (outgoing, incoming) = (buffers(0)?, buffers(1)?);
         let mut engine = Engine::new(context)?;
         engine.accept_active(ACTIVE_ID, 1)?;
         let source = case.test == super::case::Test::UcpGet;
         channel.send(&Message::Hello {
             address: engine.address().as_bytes().to_vec(),
-            key: if source { outgoing.key() } else { incoming.key() },
+            key: if source {
+                outgoing.key()
+            } else {
+                incoming.key()
+            },
         })?;
         let Message::Hello { address, key } = channel.receive()? else {
             bail!(out_of_turn());
@@ -121,7 +131,11 @@ impl<'a> Link<'a> {
 
     /// Starts an operation with a cookie that is not in use.
     #[inline(always)]
-    pub fn start(&mut self, cookie: usize, call: impl FnOnce(&mut Self, u64) -> Started) -> Result<()> {
+    pub fn start(
+        &mut self,
+        cookie: usize,
+        call: impl FnOnce(&mut Self, u64) -> Started,
+    ) -> Result<()> {
         match call(self, cookie as u64) {
             Started::Ended(completion) => self.complete(completion),
             Started::Pending(_) => {
@@ -155,7 +169,10 @@ impl<'a> Link<'a> {
         if let Some(error) = completion.error {
             return Err(self.explain(error));
         }
-        self.operations[completion.cookie as usize] = Operation { pending: false, outcome: completion.outcome };
+        self.operations[completion.cookie as usize] = Operation {
+            pending: false,
+            outcome: completion.outcome,
+        };
         Ok(())
     }
 
@@ -166,7 +183,10 @@ impl<'a> Link<'a> {
         }
         while let Some(event) = self.engine.next_event() {
             match event {
-                Event::Completed(completion) => self.complete(completion)?,
+                Event::Completed(completion) => {
+                    self.idle_since = None;
+                    self.complete(completion)?;
+                }
                 Event::Message(message) => self.arrived.push_back(message),
                 // It matters only if something is still awaited from the peer.
                 Event::EndpointFailed(_, error) => self.failure = Some(error),
@@ -180,7 +200,6 @@ impl<'a> Link<'a> {
     #[inline(always)]
     pub fn advance(&mut self) -> Result<()> {
         if self.poll()? {
-            self.idle_polls = 0;
             return Ok(());
         }
         self.idle_polls = self.idle_polls.wrapping_add(1);
@@ -196,12 +215,12 @@ impl<'a> Link<'a> {
         if let Some(error) = self.failure.take() {
             return Err(self.explain(error));
         }
-        if self.case.style.idle_target && self.case.test.is_one_sided() && !self.case.test.is_ping_pong() {
-            if self.idle_polls == if self.sleeps { 1 } else { PATIENCE } {
-                self.idle_since = Some(Instant::now());
-            }
+        if self.case.style.idle_target
+            && self.case.test.is_one_sided()
+            && !self.case.test.is_ping_pong()
+        {
             ensure!(
-                self.idle_since.is_none_or(|since| since.elapsed() < IDLE_TARGET_LIMIT),
+                self.idle_since.get_or_insert_with(Instant::now).elapsed() < IDLE_TARGET_LIMIT,
                 "this lane needs the target to make progress; leave out -o"
             );
         }
@@ -233,7 +252,10 @@ impl<'a> Link<'a> {
     /// Waits until the peer is here too.
     pub fn barrier(&mut self) -> Result<()> {
         self.channel.send(&Message::Arrived)?;
-        ensure!(matches!(self.next_message()?, Message::Arrived), out_of_turn());
+        ensure!(
+            matches!(self.next_message()?, Message::Arrived),
+            out_of_turn()
+        );
         Ok(())
     }
 
@@ -264,7 +286,9 @@ impl<'a> Link<'a> {
     /// One line on the lanes in use.
     pub fn lanes(&self) -> String {
         let lanes = self.engine.lanes(self.endpoint).unwrap_or_default().lanes;
-        let names = lanes.iter().map(|lane| format!("{}/{}", lane.transport, lane.device));
+        let names = lanes
+            .iter()
+            .map(|lane| format!("{}/{}", lane.transport, lane.device));
         format!("Lanes: {}", Vec::from_iter(names).join(", "))
     }
 }

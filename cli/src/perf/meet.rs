@@ -42,7 +42,10 @@ pub struct Meeting {
 }
 
 fn cpu(text: &str) -> Result<usize> {
-    let cpu = text.trim().parse().context("expected CPU numbers, such as 0,1")?;
+    let cpu = text
+        .trim()
+        .parse()
+        .context("expected CPU numbers, such as 0,1")?;
     ensure!(cpu < CpuSet::MAX_CPU, "there is no CPU {cpu}");
     Ok(cpu)
 }
@@ -69,7 +72,11 @@ impl Meeting {
     pub fn role(&self) -> Role {
         match self {
             Self { loopback: true, .. } => Role::Both,
-            Self { host: None, local: false, .. } => Role::Server,
+            Self {
+                host: None,
+                local: false,
+                ..
+            } => Role::Server,
             _ => Role::Client,
         }
     }
@@ -82,11 +89,18 @@ impl Meeting {
         let (mut cpus, mut server) = (self.cpus.clone(), None);
         let writer: OwnedFd = if self.loopback {
             let (reader, writer) = UnixStream::pair()?;
-            return Ok(Peer { reader: reader.into(), writer: writer.into(), cpus, server });
+            return Ok(Peer {
+                reader: reader.into(),
+                writer: writer.into(),
+                cpus,
+                server,
+            });
         } else if self.local {
             let (ours, theirs) = UnixStream::pair()?;
             let mut command = copy_of_self(context)?;
-            command.args(["perf", "--spawned"]).stdin(OwnedFd::from(theirs));
+            command
+                .args(["perf", "--spawned"])
+                .stdin(OwnedFd::from(theirs));
             let half = cpus.len() / 2;
             if !cpus.is_empty() {
                 let theirs = Vec::from_iter(cpus[half..].iter().map(usize::to_string));
@@ -105,13 +119,19 @@ impl Meeting {
             socket.set_nodelay(true)?;
             socket.into()
         };
-        Ok(Peer { reader: writer.try_clone()?, writer, cpus, server })
+        Ok(Peer {
+            reader: writer.try_clone()?,
+            writer,
+            cpus,
+            server,
+        })
     }
 
     fn connect(&self, host: &str) -> Result<TcpStream> {
         let (host, port) = (host.trim().trim_matches(['[', ']']), self.port);
         let found = (host, port).to_socket_addrs();
-        let found = found.with_context(|| format!("cannot find the host {host:?} (a port goes in -p)"))?;
+        let found =
+            found.with_context(|| format!("cannot find the host {host:?} (a port goes in -p)"))?;
         let addresses = Vec::from_iter(found.filter(|address| address.is_ipv6() || !self.ipv6));
         ensure!(!addresses.is_empty(), "{host} has no IPv6 address");
         TcpStream::connect(&addresses[..])

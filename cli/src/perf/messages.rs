@@ -29,18 +29,31 @@ pub fn round(link: &mut Link, numbers: Range<u64>) -> Result<Timing> {
     let (mask, probes) = (if style.wildcard { 0 } else { u64::MAX }, style.unexpected);
     match link.case.test {
         Test::TagLat | Test::TagBw => measure(link, Tagged::<false> { mask, probes }, numbers),
-        Test::TagSyncLat | Test::TagSyncBw => measure(link, Tagged::<true> { mask, probes }, numbers),
+        Test::TagSyncLat | Test::TagSyncBw => {
+            measure(link, Tagged::<true> { mask, probes }, numbers)
+        }
         Test::StreamLat | Test::StreamBw => {
             let in_place = style.stream_receive == StreamReceive::RecvData;
             measure(link, Stream { in_place }, numbers)
         }
-        _ => measure(link, Active { header: vec![0; style.header], copies: style.copy }, numbers),
+        _ => measure(
+            link,
+            Active {
+                header: vec![0; style.header],
+                copies: style.copy,
+            },
+            numbers,
+        ),
     }
 }
 
 fn measure(link: &mut Link, carrier: impl Carrier, numbers: Range<u64>) -> Result<Timing> {
     let iterations = numbers.end - numbers.start;
-    let mut flow = Flow { unchecked: vec![None; link.window], link, carrier };
+    let mut flow = Flow {
+        unchecked: vec![None; link.window],
+        link,
+        carrier,
+    };
     flow.link.barrier()?;
     let mut meter = Meter::start(iterations);
     match flow.link.case.test.is_ping_pong() {
@@ -96,8 +109,14 @@ impl<C: Carrier> Flow<'_, '_, C> {
         (0..self.link.window).try_for_each(|slot| self.settle(slot))?;
         // The time runs until the last message has been received, not only sent.
         match role {
-            Role::Client => self.link.call(|link, cookie| link.engine.receive(RECEIPT_TAG, u64::MAX, Buffer::empty(), cookie)),
-            Role::Server => self.link.call(|link, cookie| link.engine.send(link.endpoint, RECEIPT_TAG, Buffer::empty(), cookie)),
+            Role::Client => self.link.call(|link, cookie| {
+                link.engine
+                    .receive(RECEIPT_TAG, u64::MAX, Buffer::empty(), cookie)
+            }),
+            Role::Server => self.link.call(|link, cookie| {
+                link.engine
+                    .send(link.endpoint, RECEIPT_TAG, Buffer::empty(), cookie)
+            }),
             Role::Both => Ok(()),
         }
     }
@@ -109,7 +128,9 @@ impl<C: Carrier> Flow<'_, '_, C> {
             self.link.fill(slot, number)?;
         }
         let buffer = self.link.source(slot);
-        self.link.start(slot, |link, cookie| self.carrier.send(link, buffer, number, cookie))
+        self.link.start(slot, |link, cookie| {
+            self.carrier.send(link, buffer, number, cookie)
+        })
     }
 
     #[inline(always)]
@@ -131,7 +152,10 @@ impl<C: Carrier> Flow<'_, '_, C> {
             && let Some(number) = self.unchecked[slot].take()
         {
             let size = self.link.size;
-            ensure!(length == size, "wrong data: message {number} has {length} bytes, not {size}");
+            ensure!(
+                length == size,
+                "wrong data: message {number} has {length} bytes, not {size}"
+            );
             self.link.check(slot, number)?;
         }
         Ok(())
@@ -158,7 +182,9 @@ impl<const SYNC: bool> Carrier for Tagged<SYNC> {
             link.advance()?;
         }
         let buffer = link.destination(slot);
-        link.start(link.window + slot, |link, cookie| link.engine.receive(TAG, self.mask, buffer, cookie))?;
+        link.start(link.window + slot, |link, cookie| {
+            link.engine.receive(TAG, self.mask, buffer, cookie)
+        })?;
         Ok(true)
     }
 }
@@ -175,7 +201,14 @@ impl Carrier for Active {
             pattern::fill(!number, &mut self.header);
         }
         let options = ActiveOptions::default();
-        (link.engine).send_active(link.endpoint, ACTIVE_ID, &self.header, buffer, options, cookie)
+        (link.engine).send_active(
+            link.endpoint,
+            ACTIVE_ID,
+            &self.header,
+            buffer,
+            options,
+            cookie,
+        )
     }
 
     #[inline(always)]
@@ -186,14 +219,19 @@ impl Carrier for Active {
                 None => link.advance()?,
             }
         };
-        let held = link.engine.held(message).context("an active message was lost")?;
+        let held = link
+            .engine
+            .held(message)
+            .context("an active message was lost")?;
         if link.verify {
             pattern::fill(!number, &mut self.header);
             pattern::compare(number, held.header, &self.header).context("in a header")?;
         }
         if held.waits || self.copies {
             let buffer = link.destination(slot);
-            link.start(link.window + slot, |link, cookie| link.engine.fetch(message, buffer, cookie))?;
+            link.start(link.window + slot, |link, cookie| {
+                link.engine.fetch(message, buffer, cookie)
+            })?;
             return Ok(true);
         }
         if link.verify {
@@ -220,15 +258,22 @@ impl Carrier for Stream {
         if !self.in_place {
             let buffer = link.destination(slot);
             link.start(link.window + slot, |link, cookie| {
-                link.engine.receive_stream(link.endpoint, buffer, true, 1, cookie)
+                link.engine
+                    .receive_stream(link.endpoint, buffer, true, 1, cookie)
             })?;
             return Ok(true);
         }
         let mut done = 0;
         while done < link.size {
-            let Some((chunk, used)) = link.chunk.as_mut().filter(|(chunk, used)| *used < chunk.len()) else {
+            let Some((chunk, used)) = link
+                .chunk
+                .as_mut()
+                .filter(|(chunk, used)| *used < chunk.len())
+            else {
                 let taken = link.engine.take_stream_chunk(link.endpoint);
-                link.chunk = taken.map_err(|error| link.explain(error))?.map(|chunk| (chunk, 0));
+                link.chunk = taken
+                    .map_err(|error| link.explain(error))?
+                    .map(|chunk| (chunk, 0));
                 if link.chunk.is_none() {
                     link.advance()?;
                 }

@@ -46,7 +46,14 @@ impl Meter {
         samples.clear();
         let start = Instant::now();
         let first = ticks(&start);
-        Self { start, first, previous: first, samples, left: stride, stride }
+        Self {
+            start,
+            first,
+            previous: first,
+            samples,
+            left: stride,
+            stride,
+        }
     }
 
     /// Ends an iteration.
@@ -68,7 +75,11 @@ impl Meter {
         let seconds = self.start.elapsed().as_secs_f64();
         let tick = seconds / elapsed as f64;
         let samples = self.samples.iter().map(|&ticks| ticks as f64 * tick);
-        Timing { iterations, seconds, samples: samples.collect() }
+        Timing {
+            iterations,
+            seconds,
+            samples: samples.collect(),
+        }
     }
 }
 
@@ -82,7 +93,10 @@ mod tests {
             let mut meter = Meter::start(iterations);
             (0..iterations).for_each(|_| meter.lap());
             let kept = meter.finish(iterations).samples.len() as u64;
-            assert!((iterations.min(SAMPLES / 3)..=SAMPLES).contains(&kept), "{iterations}: {kept}");
+            assert!(
+                (iterations.min(SAMPLES / 3)..=SAMPLES).contains(&kept),
+                "{iterations}: {kept}"
+            );
         }
     }
 }

@@ -51,18 +51,25 @@ fn flush(link: &mut Link) -> Result<()> {
 
 /// The barrier at which the target waits for the initiator's operations.
 fn meet(link: &mut Link) -> Result<()> {
-    if !(link.case.style.idle_target && link.role == Role::Server) || link.case.test.is_ping_pong() {
+    if !(link.case.style.idle_target && link.role == Role::Server) || link.case.test.is_ping_pong()
+    {
         return link.barrier();
     }
     link.channel.send(&Message::Arrived)?;
-    ensure!(matches!(link.channel.receive()?, Message::Arrived), out_of_turn());
+    ensure!(
+        matches!(link.channel.receive()?, Message::Arrived),
+        out_of_turn()
+    );
     Ok(())
 }
 
 #[inline(always)]
 fn put(link: &mut Link, slot: usize) -> Result<()> {
     let (buffer, address) = (link.source(slot), remote(link, link.outgoing.offset(slot)));
-    link.start(slot, |link, cookie| link.engine.put(link.endpoint, buffer, address, &link.key, cookie))
+    link.start(slot, |link, cookie| {
+        link.engine
+            .put(link.endpoint, buffer, address, &link.key, cookie)
+    })
 }
 
 /// The address of an offset in the peer's buffers, which are laid out as ours are.
@@ -74,7 +81,11 @@ fn remote(link: &Link, offset: usize) -> u64 {
 /// Like `ucx_perftest`, it watches the message's last byte. The others may land after that one,
 /// so a checked message is followed by a fence and a signal.
 fn put_ping_pong(link: &mut Link, numbers: Range<u64>, meter: &mut Meter) -> Result<()> {
-    let watched = if link.verify { link.outgoing.signal() } else { link.size - 1 };
+    let watched = if link.verify {
+        link.outgoing.signal()
+    } else {
+        link.size - 1
+    };
     let mark = |number: u64| [number as u8 | 0x80];
     let send = |link: &mut Link, number: u64| {
         link.finish(0)?;
@@ -86,15 +97,26 @@ fn put_ping_pong(link: &mut Link, numbers: Range<u64>, meter: &mut Meter) -> Res
         put(link, 0)?;
         link.engine.fence();
         let (signal, address) = (link.signal(), remote(link, watched));
-        link.call(|link, cookie| link.engine.put(link.endpoint, signal, address, &link.key, cookie))
+        link.call(|link, cookie| {
+            link.engine
+                .put(link.endpoint, signal, address, &link.key, cookie)
+        })
     };
     let receive = |link: &mut Link, number: u64| {
         let mut byte = [0];
-        while link.incoming.read(watched, &mut byte).map(|()| byte != mark(number))? {
+        while link
+            .incoming
+            .read(watched, &mut byte)
+            .map(|()| byte != mark(number))?
+        {
             link.advance()?;
         }
         std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
-        if link.verify { link.check(0, number) } else { Ok(()) }
+        if link.verify {
+            link.check(0, number)
+        } else {
+            Ok(())
+        }
     };
     // A peer that writes this memory directly wakes nobody.
     link.sleeps = false;
@@ -162,7 +184,11 @@ fn fetches(
     let (mut started, mut slot) = (vec![None; link.window], 0);
     let mut settle = |link: &mut Link, slot: usize, next: Option<u64>| {
         let value = link.finish(slot)?.value;
-        match link.verify.then(|| std::mem::replace(&mut started[slot], next)).flatten() {
+        match link
+            .verify
+            .then(|| std::mem::replace(&mut started[slot], next))
+            .flatten()
+        {
             Some(number) => check(link, slot, number, value),
             None => Ok(()),
         }
@@ -184,10 +210,18 @@ fn gets(link: &mut Link, numbers: Range<u64>, meter: &mut Meter) -> Result<()> {
         if link.verify {
             link.spoil(slot, end + slot as u64)?;
         }
-        let (buffer, address) = (link.destination(slot), remote(link, link.incoming.offset(slot)));
-        link.start(slot, |link, cookie| link.engine.get(link.endpoint, buffer, address, &link.key, cookie))
+        let (buffer, address) = (
+            link.destination(slot),
+            remote(link, link.incoming.offset(slot)),
+        );
+        link.start(slot, |link, cookie| {
+            link.engine
+                .get(link.endpoint, buffer, address, &link.key, cookie)
+        })
     };
-    fetches(link, numbers, meter, get, |link, slot, _, _| link.check(slot, end + slot as u64))
+    fetches(link, numbers, meter, get, |link, slot, _, _| {
+        link.check(slot, end + slot as u64)
+    })
 }
 
 /// Each operation takes the word from its own number to the next.
@@ -200,19 +234,39 @@ fn atomics(link: &mut Link, numbers: Range<u64>, meter: &mut Meter) -> Result<()
             Test::UcpCswap => (AtomicOp::CompareSwap(narrow(link, number)), number + 1),
             _ => (AtomicOp::Add, 1),
         };
-        let atomic = if link.size == 4 { Atomic::u32(op, operand as u32) } else { Atomic::u64(op, operand) };
-        link.start(slot, |link, cookie| link.engine.atomic(link.endpoint, atomic, fetch, address, &link.key, cookie))
+        let atomic = if link.size == 4 {
+            Atomic::u32(op, operand as u32)
+        } else {
+            Atomic::u64(op, operand)
+        };
+        link.start(slot, |link, cookie| {
+            link.engine
+                .atomic(link.endpoint, atomic, fetch, address, &link.key, cookie)
+        })
     };
-    let check = |link: &mut Link, _, number, value| if fetch { check_word(link, value, number) } else { Ok(()) };
+    let check = |link: &mut Link, _, number, value| {
+        if fetch {
+            check_word(link, value, number)
+        } else {
+            Ok(())
+        }
+    };
     fetches(link, numbers, meter, start, check)
 }
 
 #[inline(always)]
 fn narrow(link: &Link, number: u64) -> u64 {
-    if link.size == 4 { u64::from(number as u32) } else { number }
+    if link.size == 4 {
+        u64::from(number as u32)
+    } else {
+        number
+    }
 }
 
 fn check_word(link: &Link, found: u64, operations: u64) -> Result<()> {
-    ensure!(found == narrow(link, operations), "wrong data: the word is {found} after {operations} atomics");
+    ensure!(
+        found == narrow(link, operations),
+        "wrong data: the word is {found} after {operations} atomics"
+    );
     Ok(())
 }

@@ -56,7 +56,9 @@ impl Options {
             Sizes::Pieces(pieces) => vec![pieces.clone()],
             Sizes::Sweep(first, last) => {
                 let next = |&size: &usize| {
-                    let next = size.saturating_mul(self.step.into()).clamp(1, (*last).max(1));
+                    let next = size
+                        .saturating_mul(self.step.into())
+                        .clamp(1, (*last).max(1));
                     (size < *last).then_some(next)
                 };
                 let sizes = std::iter::successors(Some(*first), next);
@@ -70,7 +72,10 @@ impl Options {
                 pieces,
                 iterations: self.iterations,
                 warmup: self.warmup,
-                window: (self.window.filter(|&window| window > 0 && !test.is_ping_pong())).unwrap_or(test.default_window()),
+                window: (self
+                    .window
+                    .filter(|&window| window > 0 && !test.is_ping_pong()))
+                .unwrap_or(test.default_window()),
                 layouts: self.layout,
                 placements: self.memory,
                 style: self.style.clone(),
@@ -91,14 +96,23 @@ impl Sizes {
     fn parse(text: &str) -> Result<Self> {
         if let Some((first, last)) = text.split_once("..") {
             let (first, last) = (size(first)?, size(last)?);
-            ensure!(first <= last, "a sweep goes from the smaller size to the larger");
+            ensure!(
+                first <= last,
+                "a sweep goes from the smaller size to the larger"
+            );
             return Ok(Self::Sweep(first, last));
         }
         let mut pieces = Vec::new();
         for item in text.split(',') {
             let (length, count) = item.split_once(':').unwrap_or((item, "1"));
-            let count: usize = count.trim().parse().context("expected a count after the colon")?;
-            ensure!(count <= MAX_PIECES - pieces.len(), "a message has at most {MAX_PIECES} pieces");
+            let count: usize = count
+                .trim()
+                .parse()
+                .context("expected a count after the colon")?;
+            ensure!(
+                count <= MAX_PIECES - pieces.len(),
+                "a message has at most {MAX_PIECES} pieces"
+            );
             pieces.extend(std::iter::repeat_n(size(length)?, count));
         }
         Ok(Self::Pieces(pieces))

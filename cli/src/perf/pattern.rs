@@ -25,11 +25,18 @@ pub fn compare(message: u64, found: &[u8], expected: &[u8]) -> Result<()> {
     if found == expected {
         return Ok(());
     }
-    match (found.iter().zip(expected).enumerate()).find(|(_, (found, expected))| found != expected) {
+    match (found.iter().zip(expected).enumerate()).find(|(_, (found, expected))| found != expected)
+    {
         Some((offset, (found, expected))) => {
-            bail!("wrong data: byte {offset} of message {message} is {found:#04x}, not {expected:#04x}")
+            bail!(
+                "wrong data: byte {offset} of message {message} is {found:#04x}, not {expected:#04x}"
+            )
         }
-        None => bail!("wrong data: message {message} has {} bytes, not {}", found.len(), expected.len()),
+        None => bail!(
+            "wrong data: message {message} has {} bytes, not {}",
+            found.len(),
+            expected.len()
+        ),
     }
 }
 
@@ -50,7 +57,10 @@ mod tests {
             let mut found = expected.clone();
             found[offset] ^= 1;
             let error = compare(7, &found, &expected).unwrap_err().to_string();
-            assert!(error.contains(&format!("byte {offset} of message 7")), "{error}");
+            assert!(
+                error.contains(&format!("byte {offset} of message 7")),
+                "{error}"
+            );
         }
         assert!(compare(7, &expected[..20], &expected).is_err());
     }

@@ -34,7 +34,10 @@ pub struct Format {
 }
 
 fn percentile(text: &str) -> Result<f64, &'static str> {
-    let rank = text.parse().ok().filter(|rank| (0.0..=100.0).contains(rank));
+    let rank = text
+        .parse()
+        .ok()
+        .filter(|rank| (0.0..=100.0).contains(rank));
     rank.ok_or("expected a number from 0 to 100")
 }
 
@@ -97,7 +100,12 @@ impl<'a> Report<'a> {
         ranks.sort_by(f64::total_cmp);
         ranks.dedup();
         let name_width = cases.iter().map(|case| label(case).chars().count()).max();
-        Self { format, ranks, name_width: name_width.unwrap_or(0).max(4), results: Vec::new() }
+        Self {
+            format,
+            ranks,
+            name_width: name_width.unwrap_or(0).max(4),
+            results: Vec::new(),
+        }
     }
 
     pub fn add(&mut self, case: &Case, threads: &[Timing]) -> Result<()> {
@@ -146,17 +154,30 @@ impl<'a> Report<'a> {
             cells.extend(["MEAN µs", "MiB/s", "MESSAGES/s"].map(str::to_owned));
             print("TEST", cells, "")?;
         }
-        let mut cells = vec![output::size(case.size()).to_string(), self.whole(figures.iterations)];
+        let mut cells = vec![
+            output::size(case.size()).to_string(),
+            self.whole(figures.iterations),
+        ];
         let latencies = self.ranks.iter().map(|&rank| figures.percentile_us(rank));
-        cells.extend(latencies.chain([figures.mean_us]).map(|us| format!("{us:.3}")));
+        cells.extend(
+            latencies
+                .chain([figures.mean_us])
+                .map(|us| format!("{us:.3}")),
+        );
         cells.push(format!("{:.2}", figures.bytes_per_second / MIB));
         cells.push(self.whole(figures.messages_per_second.round() as u64));
-        print(&label(case), cells, if case.style.verify { "  verified" } else { "" })
+        print(
+            &label(case),
+            cells,
+            if case.style.verify { "  verified" } else { "" },
+        )
     }
 
     fn whole(&self, number: u64) -> String {
         match number {
-            1000.. if self.format.grouped => format!("{},{:03}", self.whole(number / 1000), number % 1000),
+            1000.. if self.format.grouped => {
+                format!("{},{:03}", self.whole(number / 1000), number % 1000)
+            }
             _ => number.to_string(),
         }
     }
@@ -174,7 +195,12 @@ impl<'a> Report<'a> {
             true => format!("\"{}\",", name.replace('"', "\"\"")),
             false => format!("{name},"),
         };
-        let Figures { iterations, mean_us, messages_per_second: rate, .. } = figures;
+        let Figures {
+            iterations,
+            mean_us,
+            messages_per_second: rate,
+            ..
+        } = figures;
         let (percentile, mib) = (figures.percentile_us(rank), figures.bytes_per_second / MIB);
         output::line(format_args!(
             "{}{iterations},{percentile:.3},{mean_us:.3},{mean_us:.3},{mib:.2},{mib:.2},{rate:.0},{rate:.0}",

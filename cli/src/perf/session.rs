@@ -48,7 +48,13 @@ pub struct Session {
 impl Session {
     /// Gives each thread's measured round.
     pub fn run(&mut self, case: &Case) -> Result<Vec<Timing>> {
-        let Self { context, role, cpus, show_lanes, .. } = self;
+        let Self {
+            context,
+            role,
+            cpus,
+            show_lanes,
+            ..
+        } = self;
         let (context, role, show_lanes) = (&*context, *role, *show_lanes);
         let warming = &AtomicUsize::new(case.style.threads);
         let channels = self.channels.iter_mut().take(case.style.threads);
@@ -60,7 +66,8 @@ impl Session {
                     let link = pin(cpu).and_then(|()| Link::open(context, case, role, channel));
                     let mut link = link.inspect_err(|error| channel.give_up(error))?;
                     // The peer hears the cause before it sees the worker close.
-                    let timing = rounds(&mut link, warming).inspect_err(|error| channel.give_up(error))?;
+                    let timing =
+                        rounds(&mut link, warming).inspect_err(|error| channel.give_up(error))?;
                     if show_lanes && index == 0 {
                         output::note(link.lanes());
                     }
@@ -68,7 +75,9 @@ impl Session {
                     Ok(timing)
                 })
             }));
-            let join = |thread: thread::ScopedJoinHandle<_>| thread.join().map_err(|_| anyhow!("a thread panicked"))?;
+            let join = |thread: thread::ScopedJoinHandle<_>| {
+                thread.join().map_err(|_| anyhow!("a thread panicked"))?
+            };
             threads.into_iter().map(join).collect()
         })
     }
@@ -78,7 +87,8 @@ fn pin(cpu: Option<usize>) -> Result<()> {
     let Some(cpu) = cpu else { return Ok(()) };
     let mut only = CpuSet::new();
     only.set(cpu);
-    sched_setaffinity(None, &only).with_context(|| format!("CPU {cpu} (-c) is absent or not allowed"))
+    sched_setaffinity(None, &only)
+        .with_context(|| format!("CPU {cpu} (-c) is absent or not allowed"))
 }
 
 /// `warming` counts the client's threads that have yet to reach their measured round.
@@ -99,7 +109,11 @@ fn rounds(link: &mut Link, warming: &AtomicUsize) -> Result<Timing> {
         if link.role.serves() {
             next = link.next_message()?;
         }
-        let Message::Round { iterations: iterations @ 1.., last } = next else {
+        let Message::Round {
+            iterations: iterations @ 1..,
+            last,
+        } = next
+        else {
             bail!(out_of_turn());
         };
         let numbers = warmup.done..warmup.done.saturating_add(iterations);
@@ -124,7 +138,11 @@ struct Warmup {
 
 impl Warmup {
     fn next_round(&self, case: &Case) -> Message {
-        let wanted = if case.iterations.is_some() { case.warmup } else { case.warmup.max(3) };
+        let wanted = if case.iterations.is_some() {
+            case.warmup
+        } else {
+            case.warmup.max(3)
+        };
         let last = self.done >= wanted || self.seconds >= WARMUP_SECONDS;
         let by_time = self.per_second.clamp(10.0, MOST_ITERATIONS_BY_DEFAULT) as u64;
         let iterations = match last {

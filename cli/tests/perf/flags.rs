@@ -1,6 +1,8 @@
 //! Options, batch files and the forms of output.
 
-use crate::{ATOMIC_TESTS, MEMORY_TESTS, MESSAGE_TESTS, batch, polyrail, refusal, results, succeed, verify};
+use crate::{
+    ATOMIC_TESTS, MEMORY_TESTS, MESSAGE_TESTS, batch, polyrail, refusal, results, succeed, verify,
+};
 
 #[test]
 fn each_way_of_sending_and_receiving_keeps_the_data() {
@@ -30,39 +32,82 @@ fn unchecked_runs_give_figures_that_agree() {
     let content = String::from_iter(tests.iter().map(|test| format!("{test} -t {test}\n")));
     let (mut command, _file) = batch("perf --local -n 70 -w 0 -R 99.9", &content);
     let results = results(&mut command);
-    assert_eq!(Vec::from_iter(results.iter().map(|result| &result["test"])), tests);
+    assert_eq!(
+        Vec::from_iter(results.iter().map(|result| &result["test"])),
+        tests
+    );
     for result in results {
         let number = |value: &serde_json::Value| value.as_f64().unwrap();
-        let (latency, rate) = (&result["latency_us"], number(&result["messages_per_second"]));
-        assert_eq!((&result["iterations"], &result["verified"]), (&70.into(), &false.into()));
-        assert!(number(&latency["p50"]) <= number(&latency["p99.9"]), "{result}");
-        assert!((number(&latency["mean"]) * rate / 1e6 - 1.0).abs() < 1e-6, "{result}");
-        assert!((number(&result["bytes_per_second"]) / rate - 8.0).abs() < 1e-6, "{result}");
+        let (latency, rate) = (
+            &result["latency_us"],
+            number(&result["messages_per_second"]),
+        );
+        assert_eq!(
+            (&result["iterations"], &result["verified"]),
+            (&70.into(), &false.into())
+        );
+        assert!(
+            number(&latency["p50"]) <= number(&latency["p99.9"]),
+            "{result}"
+        );
+        assert!(
+            (number(&latency["mean"]) * rate / 1e6 - 1.0).abs() < 1e-6,
+            "{result}"
+        );
+        assert!(
+            (number(&result["bytes_per_second"]) / rate - 8.0).abs() < 1e-6,
+            "{result}"
+        );
     }
 }
 
 #[test]
 fn a_sweep_ends_at_its_last_size() {
-    let results = results(&mut polyrail("perf -l -t tag_bw -s 0..100 --step 8 -n 3 -w 0"));
-    assert_eq!(Vec::from_iter(results.iter().map(|result| &result["size"])), [0, 1, 8, 64, 100]);
+    let results = results(&mut polyrail(
+        "perf -l -t tag_bw -s 0..100 --step 8 -n 3 -w 0",
+    ));
+    assert_eq!(
+        Vec::from_iter(results.iter().map(|result| &result["size"])),
+        [0, 1, 8, 64, 100]
+    );
 }
 
 #[test]
 fn batch_files_multiply_however_they_were_saved() {
-    let (mut command, _tests) = batch("perf -l -n 3 -w 0 -v", "\u{feff}# tests\r\nlat  -t tag_lat\r\n\r\n\tb,w -t tag_bw -n 5 # more\r\n");
+    let (mut command, _tests) = batch(
+        "perf -l -n 3 -w 0 -v",
+        "\u{feff}# tests\r\nlat  -t tag_lat\r\n\r\n\tb,w -t tag_bw -n 5 # more\r\n",
+    );
     let (_, sizes) = batch("", "small -s 1\nlarge -s 1k");
     let csv = succeed(command.arg("-b").arg(sizes.path())).out;
-    let starts = ["batch_1,batch_2,iterations,50.0_percentile_lat,", "lat,small,3,", "lat,large,3,", "\"b,w\",small,5,", "\"b,w\",large,5,"];
+    let starts = [
+        "batch_1,batch_2,iterations,50.0_percentile_lat,",
+        "lat,small,3,",
+        "lat,large,3,",
+        "\"b,w\",small,5,",
+        "\"b,w\",large,5,",
+    ];
     assert_eq!(csv.lines().count(), starts.len(), "{csv}");
-    assert!(csv.lines().zip(starts).all(|(line, start)| line.starts_with(start)), "{csv}");
+    assert!(
+        csv.lines()
+            .zip(starts)
+            .all(|(line, start)| line.starts_with(start)),
+        "{csv}"
+    );
 }
 
 #[test]
 fn a_bad_batch_line_is_named_before_anything_runs() {
     for (content, cause) in [
-        ("ok -t tag_lat\nbad -t tag_latt", ":2: invalid value 'tag_latt'"),
+        (
+            "ok -t tag_lat\nbad -t tag_latt",
+            ":2: invalid value 'tag_latt'",
+        ),
         ("-t tag_lat", ":1: a line starts with a name"),
-        ("\n\nwide -t ucp_fadd -s 16", ":3: ucp_fadd needs -s 4 or -s 8"),
+        (
+            "\n\nwide -t ucp_fadd -s 16",
+            ":3: ucp_fadd needs -s 4 or -s 8",
+        ),
         ("# nothing", "has no test"),
     ] {
         let (mut command, _file) = batch("perf --local", content);
@@ -92,7 +137,11 @@ fn impossible_options_are_refused_with_the_cause() {
 
 #[test]
 fn an_idle_target_serves_only_where_the_lane_needs_no_help() {
-    verify("--local", "shm", &["-t ucp_put_bw -o", "-t ucp_fadd -o"].map(str::to_owned));
+    verify(
+        "--local",
+        "shm",
+        &["-t ucp_put_bw -o", "-t ucp_fadd -o"].map(str::to_owned),
+    );
     let said = refusal(polyrail("perf --local -t ucp_get -o").env("POLYRAIL_TRANSPORTS", "tcp"));
     assert!(said.contains("leave out -o"), "{said}");
 }

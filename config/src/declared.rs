@@ -105,6 +105,30 @@ pub(crate) const HOST_SETTINGS: &[Setting] = &[
         "How long a worker spins idle before it lets other threads use its core between polls.",
     ),
     Setting::new(
+        "gpu.piece",
+        Kind::Size,
+        "512 KiB",
+        "Bytes of each copy when GPU memory is sent or received through host memory.",
+    ),
+    Setting::new(
+        "gpu.pinned",
+        Kind::Size,
+        "64 MiB",
+        "Most host memory pinned for those copies, for each GPU module. Beyond it they are slower.",
+    ),
+    Setting::new(
+        "gpu.direct_within",
+        Kind::choice("pix|pxb|phb|node|sys|any"),
+        "pxb",
+        "Farthest that a NIC may be from a GPU to read and write its memory directly.",
+    ),
+    Setting::new(
+        "gpu.direct_limit",
+        Kind::Size,
+        "auto",
+        "Longest GPU buffer that a NIC moves directly; `auto` is no limit, and 0 turns that off.",
+    ),
+    Setting::new(
         "topology.file",
         Kind::Text,
         "",

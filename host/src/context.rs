@@ -1,5 +1,6 @@
 //! The settings, modules and memory that a process's workers share.
 
+use crate::device::Vendor;
 use crate::lanes::Tuning;
 use crate::memory::Regions;
 use crate::stat::ContextMeter;
@@ -36,6 +37,7 @@ struct Inner {
     modules: Modules,
     tuning: Tuning,
     regions: Regions,
+    vendors: Vec<Arc<Vendor>>,
     host: u64,
     meter: ContextMeter,
 }
@@ -67,6 +69,7 @@ impl Context {
         let tuning = Tuning::from(&config);
         Ok(Self(Arc::new(Inner {
             meter: ContextMeter::new(modules.reports()),
+            vendors: Vendor::all(&modules, &config),
             config,
             modules,
             tuning,
@@ -96,6 +99,10 @@ impl Context {
 
     pub(crate) fn regions(&self) -> &Regions {
         &self.0.regions
+    }
+
+    pub(crate) fn vendors(&self) -> &[Arc<Vendor>] {
+        &self.0.vendors
     }
 
     pub(crate) fn meter(&self) -> &ContextMeter {

@@ -3,6 +3,7 @@
 
 mod api;
 mod context;
+mod device;
 mod engine;
 mod error;
 mod lanes;
@@ -23,7 +24,7 @@ pub use context::builtins;
 pub use engine::{ActiveOptions, Signal};
 pub use error::{Error, ErrorKind, Result};
 pub use lanes::{Lane, Lanes, Protocol, ProtocolRange, Rejection, Role};
-pub use memory::{Atomic, AtomicOp, Memory, Permissions, RemoteKey};
+pub use memory::{Atomic, AtomicOp, Memory, MemoryType, Permissions, RemoteKey};
 pub use polyrail_config::Config;
 pub use protocol::{ConnectionRequest, Counters, MAX_ACTIVE_HEADER, StreamChunk};
 pub use wire::Address;

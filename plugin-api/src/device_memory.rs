@@ -5,7 +5,9 @@
 use crate::{Result, Settings, abi};
 use std::{ops::Range, os::fd::OwnedFd};
 
-pub use abi::{DeviceCopy, Direction, Extent, MAX_HANDLE, MemoryKind, PeerLink, Token};
+pub use abi::{
+    CURRENT_ACCELERATOR, DeviceCopy, Direction, Extent, MAX_HANDLE, MemoryKind, PeerLink, Token,
+};
 
 /// One accelerator.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,7 +56,8 @@ pub trait DeviceMemory: Send + Sync + Sized + 'static {
     /// [`Extent::HOST`], unless `expected` says otherwise or it is known to have been freed.
     fn classify(&self, address: usize, expected: MemoryKind) -> Result<Extent>;
 
-    /// Allocates `length` bytes, never 0, of device or managed memory.
+    /// Allocates `length` bytes, never 0, of device or managed memory. `device` may be
+    /// [`CURRENT_ACCELERATOR`].
     fn allocate(&self, kind: MemoryKind, device: u32, length: usize) -> Result<Box<dyn Lease>>;
 
     /// Pins whole pages of host memory for copies with the accelerator of `beside`.

@@ -60,7 +60,10 @@ impl Engine {
             (Motion::Device, _) => return self.step_device(link, id, limit),
             _ => return Step::Left,
         };
-        let mut parts = Parts::new();
+        if let Some(step) = self.stage_next(id) {
+            return step;
+        }
+        let (op, mut parts) = (&self.state.ops[id], Parts::new());
         op.buffer.lend(
             op.issued,
             limit.min(self.state.links[link].max_payload),

@@ -85,7 +85,16 @@ fn tagged(tag: u64, waits: Option<bool>) -> Kind {
 impl Engine {
     /// Sends a tagged message. It ends when the buffer may be used again.
     #[inline]
-    pub fn send(&mut self, endpoint: EndpointId, tag: u64, buffer: Buffer, cookie: u64) -> Started {
+    pub fn send(
+        &mut self,
+        endpoint: EndpointId,
+        tag: u64,
+        mut buffer: Buffer,
+        cookie: u64,
+    ) -> Started {
+        if let Some(failed) = self.state.admit(&mut buffer, cookie) {
+            return failed;
+        }
         if let Ok(peer) = self.state.peer_of(endpoint)
             && buffer.len() < self.state.peers[peer].protocols.rendezvous_from
             && let Some(started) = self.send_quickly(
@@ -106,15 +115,21 @@ impl Engine {
         &mut self,
         endpoint: EndpointId,
         tag: u64,
-        buffer: Buffer,
+        mut buffer: Buffer,
         cookie: u64,
     ) -> Started {
+        if let Some(failed) = self.state.admit(&mut buffer, cookie) {
+            return failed;
+        }
         self.submit(endpoint, tagged(tag, Some(true)), buffer, cookie)
     }
 
     /// Receives the oldest message, from any peer, whose tag equals `tag` in the bits of `mask`.
     #[inline]
-    pub fn receive(&mut self, tag: u64, mask: u64, buffer: Buffer, cookie: u64) -> Started {
+    pub fn receive(&mut self, tag: u64, mask: u64, mut buffer: Buffer, cookie: u64) -> Started {
+        if let Some(failed) = self.state.admit(&mut buffer, cookie) {
+            return failed;
+        }
         if !self.state.unexpected.is_empty()
             && let Some(message) = self.state.unexpected.take(tag, mask)
         {
@@ -149,7 +164,7 @@ impl Engine {
     }
 
     /// Receives the payload of an active message, or of a tagged one that a probe removed.
-    pub fn fetch(&mut self, message: MessageId, buffer: Buffer, cookie: u64) -> Started {
+    pub fn fetch(&mut self, message: MessageId, mut buffer: Buffer, cookie: u64) -> Started {
         if !self
             .state
             .arrivals
@@ -158,6 +173,10 @@ impl Engine {
         {
             return Started::failed(Error::invalid("the message is not held for the program"))
                 .with_cookie(cookie);
+        }
+        if let Some(failed) = self.state.admit(&mut buffer, cookie) {
+            self.release(message);
+            return failed;
         }
         self.take_payload(message, buffer, cookie)
     }
@@ -214,10 +233,13 @@ impl Engine {
         endpoint: EndpointId,
         id: u32,
         header: &[u8],
-        buffer: Buffer,
+        mut buffer: Buffer,
         options: ActiveOptions,
         cookie: u64,
     ) -> Started {
+        if let Some(failed) = self.state.admit(&mut buffer, cookie) {
+            return failed;
+        }
         if header.len() > MAX_ACTIVE_HEADER {
             let error = Error::invalid(format!(
                 "the header has {} bytes; the most is {MAX_ACTIVE_HEADER}",
@@ -283,7 +305,15 @@ impl Engine {
     }
 
     /// Appends to the endpoint's stream. Streams pair the nth endpoint that each side made to the other.
-    pub fn send_stream(&mut self, endpoint: EndpointId, buffer: Buffer, cookie: u64) -> Started {
+    pub fn send_stream(
+        &mut self,
+        endpoint: EndpointId,
+        mut buffer: Buffer,
+        cookie: u64,
+    ) -> Started {
+        if let Some(failed) = self.state.admit(&mut buffer, cookie) {
+            return failed;
+        }
         let channel = self
             .state
             .endpoints
@@ -297,11 +327,14 @@ impl Engine {
     pub fn receive_stream(
         &mut self,
         endpoint: EndpointId,
-        buffer: Buffer,
+        mut buffer: Buffer,
         wait_all: bool,
         unit: usize,
         cookie: u64,
     ) -> Started {
+        if let Some(failed) = self.state.admit(&mut buffer, cookie) {
+            return failed;
+        }
         match self
             .state
             .add_stream_receive(endpoint, buffer, wait_all, unit, cookie)

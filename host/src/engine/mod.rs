@@ -12,6 +12,7 @@ mod progress;
 mod pump;
 mod route;
 mod sleep;
+mod staging;
 mod transmit;
 
 pub use listen::ListenerId;
@@ -148,6 +149,7 @@ impl Engine {
         for port in 0..self.ports.len() {
             self.close_port(port, &closed.to_string());
         }
+        self.state.drain_copies();
     }
 }
 

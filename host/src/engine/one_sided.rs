@@ -72,15 +72,18 @@ impl Engine {
     pub fn put(
         &mut self,
         endpoint: EndpointId,
-        buffer: Buffer,
+        mut buffer: Buffer,
         address: u64,
         key: &RemoteKey,
         cookie: u64,
     ) -> Started {
+        if let Some(failed) = self.state.admit(&mut buffer, cookie) {
+            return failed;
+        }
         if buffer.is_empty() {
             return ended(cookie, Ok(0));
         }
-        if self.is_immediate(endpoint, key, Use::Write) {
+        if self.is_immediate(endpoint, key, Use::Write) && buffer.staged().is_none() {
             self.state.meter.count_direct(buffer.len());
             return ended(cookie, key.put_direct(address, &buffer).map(|()| 0));
         }
@@ -117,15 +120,18 @@ impl Engine {
     pub fn get(
         &mut self,
         endpoint: EndpointId,
-        buffer: Buffer,
+        mut buffer: Buffer,
         address: u64,
         key: &RemoteKey,
         cookie: u64,
     ) -> Started {
+        if let Some(failed) = self.state.admit(&mut buffer, cookie) {
+            return failed;
+        }
         if buffer.is_empty() {
             return ended(cookie, Ok(0));
         }
-        if self.is_immediate(endpoint, key, Use::Read) {
+        if self.is_immediate(endpoint, key, Use::Read) && buffer.staged().is_none() {
             self.state.meter.count_direct(buffer.len());
             return ended(cookie, key.get_direct(address, &buffer).map(|()| 0));
         }
@@ -286,6 +292,7 @@ impl Engine {
             }
         };
         let (region, address, unstarted) = (target.key.region_id(), target.address, op.issued == 0);
+        let registered = !target.key.contents().devices.is_empty();
         let striped = !peer.rails.is_empty() && op.length > STRIPE;
         if target.key.is_direct(access) {
             return self.past_fence(id, Self::step_direct);
@@ -293,10 +300,11 @@ impl Engine {
         if let Kind::Atomic { atomic, fetch, .. } = op.kind {
             return self.step_atomic(lane, id, atomic, fetch, may_batch);
         }
-        if unstarted
-            && (!op.leases.is_empty()
-                || (!target.key.contents().devices.is_empty() && self.lease_for_devices(id)))
-        {
+        if let Some(step) = self.step_gpu_copy(lane, id) {
+            return step;
+        }
+        let op = &self.state.ops[id];
+        if unstarted && (!op.leases.is_empty() || (registered && self.lease_for_devices(id))) {
             return self.past_fence(id, |engine, id| engine.hand_to_rails(id, Motion::Device));
         }
         let op = &self.state.ops[id];
@@ -312,6 +320,10 @@ impl Engine {
         if unstarted && striped {
             return self.past_fence(id, |engine, id| engine.hand_to_rails(id, Motion::PutFrames));
         }
+        if let Some(step) = self.stage_next(id) {
+            return step;
+        }
+        let op = &self.state.ops[id];
         let (peer, mut parts) = (op.peer, Parts::new());
         op.buffer
             .lend(op.issued, self.state.links[lane].max_payload, &mut parts);
@@ -343,7 +355,7 @@ impl Engine {
         Step::Blocked
     }
 
-    fn mark_overtakable(&mut self, id: OpId) {
+    pub(super) fn mark_overtakable(&mut self, id: OpId) {
         let op = &mut self.state.ops[id];
         op.overtakable = true;
         self.state.peers[op.peer].overtakable += 1;

@@ -90,7 +90,10 @@ impl Engine {
                 place += 1;
             }
         }
-        if !self.state.busy.is_empty() || !self.state.chores.is_empty() {
+        if !self.state.busy.is_empty()
+            || !self.state.chores.is_empty()
+            || self.state.gpus.is_copying()
+        {
             moved |= self.work();
         }
         moved || !self.state.events.is_empty()

@@ -27,7 +27,8 @@ impl Engine {
     /// Does the chores and sends what is queued; says whether anything moved.
     #[inline(never)]
     pub(super) fn work(&mut self) -> bool {
-        let mut moved = self.do_chores();
+        let mut moved = self.state.gpus.is_copying() && self.state.poll_copies();
+        moved |= self.do_chores();
         let mut place = 0;
         while let Some(&id) = self.state.busy.get(place) {
             moved |= self.pump(id, false);
@@ -236,7 +237,7 @@ impl Engine {
         let (peer, length, inline) = (op.peer, op.length, outgoing.header_length + op.length);
         let waits = match outgoing.waits {
             Some(true) => true,
-            None if length >= self.state.peers[peer].protocols.rendezvous_from => true,
+            None if length >= self.state.rendezvous_from(id) => true,
             _ => !self.state.has_credit(peer, cost(inline))?,
         };
         let offer = if waits && self.state.ops[id].leases.is_empty() {
@@ -263,8 +264,13 @@ impl Engine {
     fn step_message(&mut self, lane: LinkId, id: OpId, may_batch: bool) -> Step {
         let unsent =
             matches!(&self.state.ops[id].kind, Kind::Send(outgoing) if outgoing.sent.is_none());
-        if unsent && self.decide(id).is_none() {
-            return Step::Blocked;
+        if unsent {
+            let Some(waits) = self.decide(id) else {
+                return Step::Blocked;
+            };
+            if !waits && let Some(step) = self.stage_whole(id) {
+                return step;
+            }
         }
         let op = &self.state.ops[id];
         let Kind::Send(outgoing) = &op.kind else {
@@ -325,6 +331,9 @@ impl Engine {
     }
 
     fn step_stream(&mut self, lane: LinkId, id: OpId, channel: u64, may_batch: bool) -> Step {
+        if let Some(step) = self.stage_next(id) {
+            return step;
+        }
         let op = &self.state.ops[id];
         let (peer, mut parts) = (op.peer, Parts::new());
         op.buffer.lend(

@@ -142,7 +142,7 @@ impl Engine {
     /// The part of [`arm`](Self::arm) that follows [`take_signal`](Self::take_signal).
     pub(crate) fn arm_interfaces(&mut self) -> Result<bool> {
         self.set()?;
-        if self.work() || !self.state.events.is_empty() {
+        if self.work() || !self.state.events.is_empty() || self.state.gpus.is_copying() {
             return Ok(false);
         }
         let mut period = self.has_timers().then_some(TIMER_PERIOD);

@@ -103,7 +103,7 @@ impl Engine {
             &mut self.ports[port].interface,
             lease,
             remote,
-            op.buffer.span(op.issued, length),
+            op.buffer.own_span(op.issued, length),
         ) else {
             return Ok(Posted::WouldBlock);
         };

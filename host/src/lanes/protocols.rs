@@ -14,6 +14,9 @@ const COPY_BANDWIDTH: f64 = 10e9;
 /// The share of messages assumed to arrive before their receive, and so to be copied once more.
 const UNEXPECTED_SHARE: f64 = 0.1;
 
+/// A copy between a GPU and the host: its start and end in nanoseconds, and its bytes each second.
+const GPU_COPY: (u64, u64) = (6_000, 25_000_000_000);
+
 /// The protocols of one lane.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Protocols {
@@ -23,6 +26,8 @@ pub(crate) struct Protocols {
     pub get_from: Option<usize>,
     /// Whether the device can write a peer's memory itself.
     pub device_put: bool,
+    /// `rendezvous_from` for GPU memory that a peer on this machine can copy from.
+    pub gpu_copy_from: usize,
 }
 
 /// A time that grows in a line with size.
@@ -88,8 +93,19 @@ impl Protocols {
             .rendezvous_threshold
             .unwrap_or(automatic + 1)
             .min(MAX_EAGER);
+        let mut staged = Cost::new(hop_ns.saturating_add(2 * GPU_COPY.0), GPU_COPY.1 / 2);
+        staged.ns_per_byte += eager.ns_per_byte;
+        let gpu_copy = Cost::new(
+            hop_ns.saturating_mul(2).saturating_add(GPU_COPY.0),
+            GPU_COPY.1,
+        );
+        let gpu_copy_from = match (tuning.rendezvous_threshold, gpu_copy.wins_from(staged)) {
+            (None, Some(size)) => rendezvous_from.min(size.max(AUTOMATIC_EAGER.0) + 1),
+            _ => rendezvous_from,
+        };
         Self {
             rendezvous_from,
+            gpu_copy_from,
             get_from: get_from.map(|size| size.max(1)),
             device_put: one_sided.max_put > 0,
         }

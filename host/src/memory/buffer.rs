@@ -1,6 +1,7 @@
 //! The memory that an operation reads or writes.
 
 use super::Memory;
+use crate::device::Staged;
 use polyrail_loader::abi::{Bytes, MAX_PARTS};
 use std::ptr::{self, NonNull};
 
@@ -43,6 +44,10 @@ impl Span {
         data: NonNull::dangling().as_ptr(),
         length: 0,
     };
+
+    pub fn new(data: *mut u8, length: usize) -> Self {
+        Self { data, length }
+    }
 
     /// At most `length` bytes from `offset`.
     #[inline]
@@ -98,6 +103,8 @@ impl Parts {
 struct Extras {
     /// Each piece of a gather list, after its offset in the whole.
     pieces: Vec<(usize, Span)>,
+    /// Stands in for GPU memory, which the CPU may not touch. Its copies end before `memory` does.
+    staged: Option<Box<Staged>>,
     memory: Option<Memory>,
     stated: MemoryType,
 }
@@ -194,7 +201,7 @@ impl Buffer {
         if memory.is_registered() {
             self.extras.get_or_insert_default().memory = Some(memory.clone());
         }
-        self
+        self.of_type(memory.memory_type())
     }
 
     /// The number of bytes.
@@ -213,6 +220,39 @@ impl Buffer {
         self.extras.as_ref()?.memory.as_ref()
     }
 
+    #[inline(always)]
+    pub(crate) fn place(&self) -> Place {
+        self.place
+    }
+
+    pub(crate) fn stated(&self) -> MemoryType {
+        match (self.place, &self.extras) {
+            (Place::Host, _) => MemoryType::Host,
+            (Place::Gpu, Some(extras)) => extras.stated,
+            _ => MemoryType::Unknown,
+        }
+    }
+
+    /// Records where the bytes were found to be: on a GPU, or with `None` in host memory.
+    pub(crate) fn settle(&mut self, staged: Option<Staged>) {
+        self.place = staged.as_ref().map_or(Place::Host, |_| Place::Gpu);
+        if let Some(staged) = staged {
+            self.extras.get_or_insert_default().staged = Some(Box::new(staged));
+        }
+    }
+
+    /// What moves the bytes, if they are a GPU's.
+    #[inline(always)]
+    pub(crate) fn staged(&self) -> Option<&Staged> {
+        self.extras.as_ref()?.staged.as_deref()
+    }
+
+    /// Each piece that has bytes, after its offset in the whole.
+    pub(crate) fn spans(&self) -> impl Iterator<Item = (usize, Span)> {
+        let only = (self.pieces().is_none() && !self.is_empty()).then_some((0, self.whole));
+        self.pieces().into_iter().flatten().copied().chain(only)
+    }
+
     #[inline]
     fn pieces(&self) -> Option<&[(usize, Span)]> {
         self.extras
@@ -224,7 +264,7 @@ impl Buffer {
     /// The whole buffer, if a plugin can use it as one piece.
     #[inline]
     pub(crate) fn contiguous(&self) -> Option<Span> {
-        self.pieces().is_none().then_some(self.whole)
+        (self.pieces().is_none() && self.staged().is_none()).then_some(self.whole)
     }
 
     /// The contiguous run at `offset`, of at most `length` bytes; empty past the end.
@@ -239,6 +279,14 @@ impl Buffer {
 
     /// The place for as much of `length` bytes at `offset` as fits, if that is one piece.
     pub(crate) fn span(&self, offset: usize, length: usize) -> Option<Span> {
+        match self.staged() {
+            Some(staged) => Some(staged.place(offset, length)),
+            None => self.own_span(offset, length),
+        }
+    }
+
+    /// The same in the buffer itself, even on a GPU, for a device that holds a lease on it.
+    pub(crate) fn own_span(&self, offset: usize, length: usize) -> Option<Span> {
         let run = self.run(offset, length);
         (run.length == length.min(self.len().saturating_sub(offset))).then_some(run)
     }
@@ -246,6 +294,9 @@ impl Buffer {
     /// Adds at most `length` bytes from `offset` to a frame, as far as its gather list has room.
     #[inline]
     pub(crate) fn lend(&self, mut offset: usize, mut length: usize, parts: &mut Parts) {
+        if let Some(staged) = self.staged() {
+            return staged.lend_loaded(offset, length, parts);
+        }
         while length > 0 && parts.count < MAX_PARTS {
             let run = self.run(offset, length);
             if run.length == 0 {
@@ -263,6 +314,9 @@ impl Buffer {
     /// Copies in as much of `bytes` as fits at `offset`.
     #[inline]
     pub(crate) fn write(&self, offset: usize, bytes: &[u8]) {
+        if let Some(staged) = self.staged() {
+            return staged.write(offset, bytes);
+        }
         self.each_run(offset, bytes.len(), |done, run| {
             // SAFETY: the run lies in the buffer, which its maker lent for writing, and
             // `done + run.length` is within `bytes`.
@@ -276,6 +330,10 @@ impl Buffer {
     /// `source` must be readable for the buffer's length.
     #[inline]
     pub(crate) unsafe fn copy_from(&self, source: *const u8) {
+        if let Some(staged) = self.staged() {
+            // SAFETY: the caller's promise.
+            return unsafe { staged.copy_from(source) };
+        }
         // SAFETY: the caller's promise, and that of the buffer's maker.
         self.each_run(0, self.len(), |done, run| unsafe {
             ptr::copy(source.add(done), run.data, run.length)
@@ -288,6 +346,10 @@ impl Buffer {
     /// `target` must be writable for the buffer's length.
     #[inline]
     pub(crate) unsafe fn copy_to(&self, target: *mut u8) {
+        if let Some(staged) = self.staged() {
+            // SAFETY: the caller's promise.
+            return unsafe { staged.copy_to(target) };
+        }
         // SAFETY: the caller's promise, and that of the buffer's maker.
         self.each_run(0, self.len(), |done, run| unsafe {
             ptr::copy(run.data, target.add(done), run.length)

@@ -2,8 +2,9 @@
 
 use super::pages::Pages;
 use super::region::Grant;
-use super::{Atomic, Backing, Buffer, Region, Use};
+use super::{Atomic, Backing, Buffer, MemoryType, Region, Use};
 use crate::context::random_id;
+use crate::device::Resident;
 use crate::wire::{AtomicDomain, DeviceKey, KeyContents};
 use crate::{Context, Error, Result};
 use polyrail_loader::abi::{self, Access, MemoryKind};
@@ -114,7 +115,7 @@ impl Context {
         }
     }
 
-    /// Opens memory that the caller keeps to peers.
+    /// Opens memory that the caller keeps, on the host or a GPU, to peers.
     ///
     /// # Safety
     /// The bytes must stay readable, and writable if peers or local calls write them, until the
@@ -191,7 +192,7 @@ impl Context {
 impl Memory {
     /// # Safety
     /// As for [`Region::new`].
-    unsafe fn new(
+    pub(crate) unsafe fn new(
         context: &Context,
         address: usize,
         length: usize,
@@ -199,9 +200,22 @@ impl Memory {
         backing: Backing,
         sharing_transport: &str,
     ) -> Result<Self> {
+        let resident = match backing {
+            Backing::Borrowed if length > 0 => Resident::find(context, address)?,
+            Backing::Gpu(_) => Resident::find(context, address)?,
+            _ => None,
+        };
         // SAFETY: the caller's promise; `Inner` drops the registrations first.
-        let (registrations, atomics) =
-            unsafe { register_everywhere(context, address, length, permissions) };
+        let (registrations, atomics) = unsafe {
+            match &resident {
+                Some(resident) => (
+                    resident.register(context, (address, length), device_access(permissions)),
+                    AtomicDomain::Cpu,
+                ),
+                None => register_everywhere(context, address, length, permissions),
+            }
+        };
+        let share = |resident: &Resident| resident.share(context.host(), address, permissions.read);
         let remote_key = |(resource, registration): &(u16, Registration)| DeviceKey {
             resource: *resource,
             key: registration.remote_key.as_bytes().to_vec(),
@@ -221,6 +235,7 @@ impl Memory {
                 Vec::new()
             },
             devices: registrations.iter().map(remote_key).collect(),
+            gpu: resident.as_ref().map(share),
         };
         let backing = Arc::new(backing);
         let grant = Grant {
@@ -229,7 +244,7 @@ impl Memory {
             permissions,
         };
         // SAFETY: the caller's promise.
-        let region = Arc::new(unsafe { Region::new(grant, backing.clone()) });
+        let region = Arc::new(unsafe { Region::new(grant, backing.clone(), resident) });
         context.regions().insert(key.region, region.clone());
         context.meter().count_region(key.length, true);
         Ok(Self(Arc::new(Inner {
@@ -244,6 +259,12 @@ impl Memory {
     /// The bytes to give to a peer, for its `Endpoint::remote_key`.
     pub fn packed_key(&self) -> Vec<u8> {
         self.0.key.pack()
+    }
+
+    /// Where it lives.
+    #[inline]
+    pub fn memory_type(&self) -> MemoryType {
+        self.0.region.memory_type()
     }
 
     /// The first byte.
@@ -264,6 +285,10 @@ impl Memory {
     /// Copies out the bytes at `offset`.
     pub fn read(&self, offset: usize, target: &mut [u8]) -> Result<()> {
         let source = self.locate(offset, target.len(), Use::Read)?;
+        if let Some(resident) = &self.0.region.resident {
+            // SAFETY: `locate` checked the range.
+            return unsafe { resident.read(source, target) };
+        }
         fence(Ordering::Acquire);
         // SAFETY: `locate` checked the range, and `target` is borrowed for the copy.
         unsafe { Buffer::new(target.as_mut_ptr(), target.len()).copy_from(source) };
@@ -273,6 +298,10 @@ impl Memory {
     /// Copies `bytes` in at `offset`.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         let target = self.locate(offset, bytes.len(), Use::Write)?;
+        if let Some(resident) = &self.0.region.resident {
+            // SAFETY: `locate` checked the range.
+            return unsafe { resident.write(target, bytes) };
+        }
         // SAFETY: `locate` checked the range, and `bytes` is borrowed for the copy.
         unsafe { Buffer::new(bytes.as_ptr(), bytes.len()).copy_to(target) };
         fence(Ordering::Release);
@@ -282,6 +311,9 @@ impl Memory {
     /// Reads the aligned 64-bit word at `offset` in one piece.
     pub fn load(&self, offset: usize) -> Result<u64> {
         let word = self.locate(offset, 8, Use::Atomic)?;
+        if self.0.region.resident.is_some() {
+            return self.atomic(offset, Atomic::u64(super::AtomicOp::Or, 0));
+        }
         // SAFETY: `locate` checked the range and its alignment.
         Ok(unsafe { AtomicU64::from_ptr(word.cast()) }.load(Ordering::Acquire))
     }
@@ -290,7 +322,12 @@ impl Memory {
     pub fn atomic(&self, offset: usize, atomic: Atomic) -> Result<u64> {
         let word = self.locate(offset, atomic.width.into(), Use::Atomic)?;
         // SAFETY: `locate` checked the range and its alignment.
-        Ok(unsafe { atomic.apply(word) })
+        unsafe {
+            match &self.0.region.resident {
+                Some(resident) => resident.atomic(word, atomic),
+                None => Ok(atomic.apply(word)),
+            }
+        }
     }
 
     /// The owner may do anything within bounds.

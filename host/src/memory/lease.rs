@@ -1,6 +1,7 @@
 //! A buffer's registration with one device, for the length of one transfer.
 
 use super::{Buffer, Memory, Use};
+use crate::device::Staged;
 use crate::{Context, Error, ErrorKind, Result};
 use polyrail_loader::abi::{self, Access, Key, MemoryKind};
 use polyrail_loader::driver::Registration;
@@ -21,11 +22,25 @@ enum Holder {
     Nothing,
     Memory(Memory),
     Fresh(Box<Registration>),
+    Gpu(std::sync::Arc<Registration>),
 }
 
 impl Lease {
+    fn on_gpu(context: &Context, resource: u16, staged: &Staged, access: Access) -> Result<Self> {
+        let registration = staged.registration(context, resource, access)?;
+        Ok(Self {
+            resource,
+            local_key: registration.local_key,
+            remote_key: registration.remote_key,
+            _holder: Holder::Gpu(registration),
+        })
+    }
+
     /// Makes a contiguous buffer usable by a device. Drop the lease before the buffer's operation ends.
     pub fn new(context: &Context, resource: u16, buffer: &Buffer, access: Access) -> Result<Self> {
+        if let Some(staged) = buffer.staged() {
+            return Self::on_gpu(context, resource, staged, access);
+        }
         let span = buffer
             .contiguous()
             .ok_or_else(|| Error::new(ErrorKind::Unsupported, "the buffer is in pieces"))?;

@@ -11,9 +11,10 @@ mod remote;
 mod word;
 
 pub use buffer::{Buffer, MemoryType};
-pub(crate) use buffer::{Parts, Span};
+pub(crate) use buffer::{Parts, Place, Span};
 pub use handle::{Memory, Permissions};
 pub(crate) use lease::Lease;
-pub(crate) use region::{Backing, Region, Regions, Use};
+pub(crate) use pages::Pages;
+pub(crate) use region::{Backing, Region, Regions, Use, gpu_failed};
 pub use remote::RemoteKey;
 pub use word::{Atomic, AtomicOp};

@@ -2,9 +2,10 @@
 
 use super::pages::Pages;
 use super::{Atomic, Buffer, MemoryType, Permissions, Span};
-use crate::wire::Refusal;
+use crate::device::Resident;
+use crate::wire::{Refusal, Share};
 use crate::{Error, ErrorKind};
-use polyrail_loader::driver::Allocation;
+use polyrail_loader::driver::{Allocation, DeviceLease};
 use std::sync::{Arc, PoisonError, RwLock};
 
 /// A context's regions by id.
@@ -17,6 +18,7 @@ pub(crate) enum Backing {
     Private(#[expect(dead_code, reason = "held to be unmapped")] Pages),
     /// A buffer that the user gave away.
     Owned(#[expect(dead_code, reason = "held to be freed")] Vec<u8>),
+    Gpu(#[expect(dead_code, reason = "held to be freed")] DeviceLease),
     /// The user's promise, which ends at release.
     Borrowed,
 }
@@ -77,15 +79,27 @@ impl From<Refusal> for Error {
                 "an atomic's address must be a multiple of its size",
             ),
             Refusal::Abandoned => (ErrorKind::Cancelled, "the peer gave the transfer up"),
+            Refusal::GpuFailed => (
+                ErrorKind::System,
+                "a copy failed on the peer's GPU, whose driver told the peer why",
+            ),
         };
         Error::new(kind, text)
     }
+}
+
+/// No request of the owner's can carry the driver's message, so the log does.
+pub(crate) fn gpu_failed(error: Error) -> Refusal {
+    tracing::warn!("a peer's access to GPU memory failed: {error}");
+    Refusal::GpuFailed
 }
 
 /// Memory that peers may access.
 #[derive(Debug)]
 pub(crate) struct Region {
     pub grant: Grant,
+    /// Its allocation, if that is a GPU's.
+    pub resident: Option<Resident>,
     /// Held for reading during each access, so that release waits for other threads' workers.
     backing: RwLock<Option<Arc<Backing>>>,
 }
@@ -94,9 +108,14 @@ impl Region {
     /// # Safety
     /// The granted bytes must be valid for what is permitted: while `backing` lives or, if it is
     /// borrowed, until `release` and the end of any get then under way.
-    pub(super) unsafe fn new(grant: Grant, backing: Arc<Backing>) -> Self {
+    pub(super) unsafe fn new(
+        grant: Grant,
+        backing: Arc<Backing>,
+        resident: Option<Resident>,
+    ) -> Self {
         Self {
             grant,
+            resident,
             backing: RwLock::new(Some(backing)),
         }
     }
@@ -137,18 +156,59 @@ impl Region {
     pub fn write(&self, address: u64, bytes: &[u8]) -> Result<(), Refusal> {
         self.access(address, bytes.len() as u64, Use::Write, |span, _| {
             // SAFETY: the span was checked against the grant, and release waits for this call.
-            unsafe { Buffer::new(span.data, span.length) }.write(0, bytes);
-        })
+            unsafe {
+                match &self.resident {
+                    Some(resident) => resident.write(span.data, bytes).map_err(gpu_failed),
+                    None => {
+                        Buffer::new(span.data, span.length).write(0, bytes);
+                        Ok(())
+                    }
+                }
+            }
+        })?
+    }
+
+    /// Whether a peer may read these bytes now.
+    pub fn allows_reading(&self, address: u64, length: u64) -> Result<(), Refusal> {
+        self.access(address, length, Use::Read, |_, _| ())
+    }
+
+    /// Fills bytes on a GPU from a local peer's GPU memory; `false` if that cannot be done.
+    pub fn fill(
+        &self,
+        address: u64,
+        length: u64,
+        host: u64,
+        source: &Share,
+    ) -> Result<bool, Refusal> {
+        self.access(address, length, Use::Write, |span, _| {
+            match &self.resident {
+                Some(resident) if length > 0 => {
+                    // SAFETY: the span was checked against the grant, and release waits for this call.
+                    unsafe { resident.fill(span, host, source) }.map_err(gpu_failed)
+                }
+                _ => Ok(false),
+            }
+        })?
+    }
+
+    pub fn memory_type(&self) -> MemoryType {
+        (self.resident.as_ref()).map_or(MemoryType::Host, Resident::memory_type)
     }
 
     pub fn atomic(&self, address: u64, atomic: Atomic) -> Result<u64, Refusal> {
-        // SAFETY: the word was checked against the grant and for alignment, and release waits.
         self.access(
             address,
             atomic.width.into(),
             Use::Atomic,
-            |span, _| unsafe { atomic.apply(span.data) },
-        )
+            // SAFETY: the word was checked against the grant and for alignment, and release waits.
+            |span, _| unsafe {
+                match &self.resident {
+                    Some(resident) => resident.atomic(span.data, atomic).map_err(gpu_failed),
+                    None => Ok(atomic.apply(span.data)),
+                }
+            },
+        )?
     }
 
     /// Where a plugin may write over several calls, unless a release could free it meanwhile.
@@ -156,9 +216,9 @@ impl Region {
         let found = self.access(address, length as u64, Use::Write, |span, backing| {
             (span, backing.clone())
         });
-        found
-            .ok()
-            .filter(|(_, backing)| !matches!(**backing, Backing::Borrowed))
+        found.ok().filter(|(_, backing)| {
+            !matches!(**backing, Backing::Borrowed) && self.resident.is_none()
+        })
     }
 
     /// The bytes that a get asks for, valid while the backing is kept.
@@ -166,7 +226,7 @@ impl Region {
         self.access(address, length, Use::Read, |span, backing| {
             // SAFETY: the span was checked against the grant, and the promise made to `new`.
             (
-                unsafe { Buffer::new(span.data, span.length) }.of_type(MemoryType::Host),
+                unsafe { Buffer::new(span.data, span.length) }.of_type(self.memory_type()),
                 backing.clone(),
             )
         })

@@ -107,6 +107,12 @@ impl State {
                     .ok_or("it asked for an unknown atomic")?;
                 self.on_atomic(peer, region, address, op, atomic);
             }
+            Frame::GpuCopy {
+                region,
+                address,
+                length,
+                op,
+            } => self.on_gpu_copy(peer, (region, address, length), op, payload)?,
             Frame::Sync { count } => self.tell(peer, Frame::Synced { count }),
             Frame::Synced { count } => self.on_synced(peer, count),
             Frame::Goodbye {} => self.peers[peer].said_goodbye = true,

@@ -66,6 +66,9 @@ impl State {
         self.links[link].loans += 1;
         if let Some(op) = purpose.op() {
             self.ops[op].loans += 1;
+            if let Some(staged) = self.ops[op].buffer.staged() {
+                staged.lend(self.next_token());
+            }
         }
         Token(self.loans.insert(Loan {
             link: Some(link),
@@ -86,6 +89,9 @@ impl State {
         let op = purpose.op();
         if let Some(op) = op {
             self.ops[op].loans -= 1;
+            if let Some(staged) = self.ops[op].buffer.staged() {
+                staged.take_back(token, result.is_ok());
+            }
         }
         match result {
             Ok(value) => self.loan_succeeded(link, purpose, value),

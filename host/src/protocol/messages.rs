@@ -48,8 +48,12 @@ impl State {
             self.keep_tag(peer, tag, payload);
             return Ok(Flow::MORE);
         };
-        self.events
-            .push_back(Event::Completed(receive.complete(tag, payload)));
+        if receive.buffer.staged().is_some() {
+            self.stage_tag(peer, tag, payload, receive);
+        } else {
+            self.events
+                .push_back(Event::Completed(receive.complete(tag, payload)));
+        }
         self.replenish(peer);
         Ok(if self.posted.is_empty() {
             Flow::ENOUGH
@@ -121,7 +125,12 @@ impl State {
         Ok(())
     }
 
-    fn add_receive(&mut self, peer: PeerId, envelope: &Envelope, receive: Receive) -> OpId {
+    pub(super) fn add_receive(
+        &mut self,
+        peer: PeerId,
+        envelope: &Envelope,
+        receive: Receive,
+    ) -> OpId {
         let room = receive.buffer.len();
         let kind = Kind::Receive {
             sender_op: envelope.sender_op,
@@ -218,7 +227,11 @@ impl State {
     pub fn claim(&mut self, id: MessageId, receive: Receive) -> Result<Completion, OpId> {
         let arrival = &self.arrivals[id];
         let (peer, envelope, whole) = (arrival.peer, arrival.envelope, arrival.whole);
-        if whole && envelope.is_eager() && arrival.error.is_none() {
+        if whole
+            && envelope.is_eager()
+            && arrival.error.is_none()
+            && receive.buffer.staged().is_none()
+        {
             let completion = receive.complete(envelope.key, &arrival.bytes[arrival.payload()]);
             self.remove_arrival(id);
             return Ok(completion);

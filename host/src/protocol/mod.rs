@@ -11,6 +11,7 @@ mod endpoint;
 mod event;
 mod failure;
 mod flush;
+mod gpu;
 mod handshake;
 mod inbound;
 mod link;
@@ -119,6 +120,8 @@ pub(crate) struct State {
     /// The regions that peers have used lately, to keep the shared registry off the message path.
     pub regions: FxHashMap<u64, Arc<Region>>,
 
+    pub gpus: gpu::Gpus,
+
     pub events: VecDeque<Event>,
     /// Peers with something to send.
     pub busy: Vec<PeerId>,
@@ -139,6 +142,7 @@ impl State {
             meter: (context.meter()).worker(identity.worker, locals.iter().map(Local::name)),
             shown_busy: Vec::new(),
             budget: Budget::new(context.tuning().unexpected_budget),
+            gpus: gpu::Gpus::new(&context),
             context,
             identity,
             locals,

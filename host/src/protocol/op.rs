@@ -177,7 +177,10 @@ impl State {
 
     /// Removes an operation that has ended, and gives what to tell the program.
     pub fn retire(&mut self, id: OpId) -> Option<Completion> {
-        self.ops.get(id).filter(|op| op.finished && op.loans == 0)?;
+        let op = self.ops.get(id).filter(|op| op.finished && op.loans == 0)?;
+        if op.buffer.staged().is_some() && !self.copies_have_ended(id) {
+            return None;
+        }
         let mut op = self.ops.remove(id)?;
         if op.overtakable
             && let Some(peer) = self.peers.get_mut(op.peer)

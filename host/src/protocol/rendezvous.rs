@@ -23,7 +23,9 @@ impl State {
             .protocols
             .get_from
             .is_some_and(|from| op.length >= from);
-        let Some(span) = op.buffer.contiguous().filter(|_| worthwhile) else {
+        let gpu = self.share(id);
+        let whole = op.buffer.own_span(0, op.length);
+        let Some(span) = whole.filter(|_| worthwhile || gpu.is_some()) else {
             return Vec::new();
         };
         let mut leases = Vec::<Lease>::new();
@@ -33,7 +35,8 @@ impl State {
             .iter()
             .map(|&link| &self.locals[self.links[link].port])
         {
-            if local.device.one_sided.max_get > 0
+            if worthwhile
+                && local.device.one_sided.max_get > 0
                 && leases.iter().all(|lease| lease.resource != local.resource)
             {
                 let lease = Lease::new(
@@ -54,6 +57,7 @@ impl State {
         let offer = Offer {
             address: span.data.addr() as u64,
             devices: leases.iter().map(key).collect(),
+            gpu,
         };
         self.ops[id].leases = leases;
         offer.pack()
@@ -77,7 +81,14 @@ impl State {
             return self.finish(id, Ok(()));
         }
         *offer = offered;
-        if offer.is_some() {
+        let share = offer.as_mut().and_then(|offer| offer.gpu.take());
+        let readable = offer
+            .as_ref()
+            .is_some_and(|offer| !offer.devices.is_empty());
+        if share.is_some_and(|share| self.copy_payload(id, &share, 0)) {
+            return;
+        }
+        if readable {
             self.start_bulk(id, Motion::Device)
         } else {
             self.pull(id)
@@ -203,6 +214,11 @@ impl State {
         match &op.kind {
             Kind::Put(_) if op.motion == Motion::PutFrames => {
                 self.land(id, usize::try_from(value).unwrap_or(usize::MAX))
+            }
+            Kind::Put(_) | Kind::Get(_)
+                if op.overtakable && op.motion == Motion::Still && op.buffer.staged().is_some() =>
+            {
+                self.on_gpu_copy_done(id, value != 0)
             }
             Kind::Atomic { .. } if op.overtakable => {
                 op.outcome.value = value;

@@ -63,7 +63,9 @@ impl State {
         match self
             .region(region)
             .and_then(|region| region.source(address, length))
-        {
+            .and_then(|(mut buffer, backing)| {
+                self.admit_source(&mut buffer).map(|()| (buffer, backing))
+            }) {
             Ok((buffer, backing)) => {
                 let id = self
                     .ops

@@ -64,6 +64,20 @@ impl<T: Field> Field for Vec<T> {
     }
 }
 
+impl<T: Field> Field for Option<T> {
+    fn write(&self, output: &mut impl Sink) {
+        self.is_some().write(output);
+        self.iter().for_each(|value| value.write(output));
+    }
+
+    fn read(input: &mut &[u8]) -> Option<Self> {
+        match bool::read(input)? {
+            true => T::read(input).map(Some),
+            false => Some(None),
+        }
+    }
+}
+
 impl Field for String {
     fn write(&self, output: &mut impl Sink) {
         self.clone().into_bytes().write(output);

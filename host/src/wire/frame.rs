@@ -71,6 +71,7 @@ byte_enum! {
         2 => Forbidden,
         3 => Misaligned,
         4 => Abandoned,
+        5 => GpuFailed,
     }
 }
 
@@ -151,6 +152,9 @@ frames! {
     20 => Sync { count: u64 },
     /// Answers `Sync`.
     21 => Synced { count: u64 },
+    /// Asks to have the GPU memory that the payload shares copied to a region or, with no payload,
+    /// for leave to copy from the region. `Done` answers 1 if so, and 0 to ask for frames instead.
+    32 => GpuCopy { region: u64, address: u64, length: u64, op: u64 },
 }
 
 impl Frame {

@@ -1,5 +1,6 @@
 //! The packed form of a remote key.
 
+use super::Share;
 use super::codec::{Field, Sink, record};
 use super::sealed::Seal;
 use crate::Result;
@@ -72,6 +73,8 @@ pub(crate) struct KeyContents {
     pub sharing_transport: String,
     pub sharing_key: Vec<u8>,
     pub devices: Vec<DeviceKey>,
+    /// Set if the memory is a GPU's.
+    pub gpu: Option<Share>,
 }
 
 record!(KeyContents {
@@ -84,7 +87,8 @@ record!(KeyContents {
     atomics,
     sharing_transport,
     sharing_key,
-    devices
+    devices,
+    gpu
 });
 
 impl KeyContents {

@@ -8,6 +8,7 @@ mod frame;
 mod key;
 mod offer;
 mod sealed;
+mod share;
 
 pub use address::Address;
 pub(crate) use address::{AddressEntry, Identity};
@@ -15,3 +16,4 @@ pub(crate) use frame::{Class, Frame, NO_REPLY, PROTOCOL_VERSION, Refusal};
 pub(crate) use key::{AtomicDomain, DeviceKey, KeyContents};
 pub(crate) use offer::Offer;
 pub(crate) use sealed::SEAL_LENGTH;
+pub(crate) use share::Share;

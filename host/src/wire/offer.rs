@@ -1,16 +1,21 @@
 //! Where a receiver may read a large payload from.
 
-use super::DeviceKey;
 use super::codec::{Field, record};
+use super::{DeviceKey, Share};
 
 /// Sent with an envelope. A receiver that cannot use it asks for the payload in pieces instead.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Offer {
     pub address: u64,
     pub devices: Vec<DeviceKey>,
+    pub gpu: Option<Share>,
 }
 
-record!(Offer { address, devices });
+record!(Offer {
+    address,
+    devices,
+    gpu
+});
 
 impl Offer {
     pub fn pack(&self) -> Vec<u8> {

@@ -25,6 +25,9 @@
 /** The longest handle of exported memory. */
 #define POLYRAIL_MAX_HANDLE 160
 
+/** To `allocate`: the calling thread's current accelerator, or else the first. */
+#define POLYRAIL_CURRENT_ACCELERATOR 4294967295
+
 /** The longest key. */
 #define POLYRAIL_MAX_KEY 64
 

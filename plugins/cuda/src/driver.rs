@@ -22,6 +22,13 @@ pub(crate) struct Cuda {
     primaries: Primaries,
 }
 
+fn device_count() -> Result<u32> {
+    let mut count = 0;
+    // SAFETY: the pointer outlives the call.
+    unsafe { call!(cuDeviceGetCount(&raw mut count)) }?;
+    Ok(count as u32)
+}
+
 impl Driver for Cuda {
     type Stream = usize;
     type Event = usize;
@@ -52,9 +59,6 @@ impl Driver for Cuda {
     }
 
     fn devices(&self) -> Result<Vec<Accelerator>> {
-        let mut count = 0;
-        // SAFETY: the pointer outlives the call.
-        unsafe { call!(cuDeviceGetCount(&raw mut count)) }?;
         let describe = |device| {
             let device = handle(device)?;
             // SAFETY: each buffer has the length that comes with it.
@@ -65,7 +69,7 @@ impl Driver for Cuda {
                 ))
             }
         };
-        (0..count as u32).map(describe).collect()
+        (0..device_count()?).map(describe).collect()
     }
 
     fn link(&self, device: u32, peer: u32) -> Result<PeerLink> {
@@ -176,6 +180,15 @@ impl Driver for Cuda {
             0 => self.owner_on(extent.device),
             context => context::owner(extent.device, context as usize),
         }
+    }
+
+    fn current_device(&self) -> Result<u32> {
+        for device in 0..device_count()? {
+            if context::current_on(device)?.is_some() {
+                return Ok(device);
+            }
+        }
+        Ok(0)
     }
 
     fn owner_on(&self, device: u32) -> Result<Owner> {

@@ -46,6 +46,9 @@ pub trait Driver: Send + Sync + Sized + 'static {
     /// Where to work on an allocation.
     fn owner_of(&self, extent: &Extent) -> Result<Owner>;
 
+    /// The calling thread's GPU, or else the first. It makes no context.
+    fn current_device(&self) -> Result<u32>;
+
     /// Where the calling thread would allocate on a GPU.
     fn owner_on(&self, device: u32) -> Result<Owner>;
 

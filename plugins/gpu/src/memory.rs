@@ -5,7 +5,7 @@ use crate::ipc::Ipc;
 use crate::queue::Queue;
 use crate::{Driver, Owner};
 use polyrail_plugin_api::device_memory::{
-    Accelerator, DeviceMemory, Extent, Lease, MemoryKind, PeerLink,
+    Accelerator, CURRENT_ACCELERATOR, DeviceMemory, Extent, Lease, MemoryKind, PeerLink,
 };
 use polyrail_plugin_api::{Error, LogLevel, Result, Settings, log};
 use std::{ops::Range, os::fd::OwnedFd, sync::Arc};
@@ -117,6 +117,10 @@ impl<D: Driver> DeviceMemory for Memory<D> {
     }
 
     fn allocate(&self, kind: MemoryKind, device: u32, length: usize) -> Result<Box<dyn Lease>> {
+        let device = match device {
+            CURRENT_ACCELERATOR => self.driver.current_device()?,
+            _ => device,
+        };
         let count = self.devices.len();
         if device as usize >= count {
             return Err(Error::invalid(format!(

@@ -87,6 +87,13 @@ impl Driver for Hip {
         self.owner_on(extent.device)
     }
 
+    fn current_device(&self) -> Result<u32> {
+        let mut current = 0;
+        // SAFETY: the pointer outlives the call.
+        unsafe { call!(hipGetDevice(&raw mut current)) }?;
+        Ok(current as u32)
+    }
+
     fn owner_on(&self, device: u32) -> Result<Owner> {
         Ok(Owner {
             device,
@@ -104,15 +111,13 @@ impl Driver for Hip {
             }
         }
 
-        let mut current = 0;
-        // SAFETY: the pointer outlives the call.
-        unsafe { call!(hipGetDevice(&raw mut current)) }?;
-        if current == owner.device as i32 {
+        let current = self.current_device()?;
+        if current == owner.device {
             return work();
         }
         // SAFETY: it only chooses the thread's device.
         unsafe { call!(hipSetDevice(owner.device as i32)) }?;
-        let _restore = Restore(current);
+        let _restore = Restore(current as i32);
         work()
     }
 

@@ -17,7 +17,7 @@ Source0:        polyrail-%{version}.tar.gz
 Source1:        polyrail-%{version}-vendor.tar.gz
 BuildRequires:  cargo gcc
 %if %{with ib}
-BuildRequires:  clang clang-devel cmake libnl3-devel pkgconfig rdma-core-devel
+BuildRequires:  clang clang-devel rdma-core-devel
 %endif
 %if %{with rocm}
 BuildRequires:  rocm-hip-devel

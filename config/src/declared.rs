@@ -81,6 +81,18 @@ pub(crate) const HOST_SETTINGS: &[Setting] = &[
         "Memory a worker may hold for messages that arrive before their receive.",
     ),
     Setting::new(
+        "registration.cache_bytes",
+        Kind::Size,
+        "16 GiB",
+        "Most bytes that stay registered with network devices between transfers.",
+    ),
+    Setting::new(
+        "registration.cache_regions",
+        Kind::Integer,
+        "4096",
+        "Most buffers that stay registered between transfers; 0 turns the cache off.",
+    ),
+    Setting::new(
         "atomics.domain",
         Kind::choice("cpu|device"),
         "cpu",

@@ -18,6 +18,12 @@ const COUNTERPARTS: &[(&str, &str, Translation)] = &[
     ("MAX_RNDV_RAILS", "rails.max", unless_auto),
     ("MAX_RNDV_LANES", "rails.max", unless_auto),
     ("NUM_EPS", "peers.expected", unless_auto),
+    ("IB_GID_INDEX", "ib.gid_index", unchanged),
+    ("IB_PKEY", "ib.pkey", unchanged),
+    ("IB_SL", "ib.service_level", unless_auto),
+    ("IB_TRAFFIC_CLASS", "ib.traffic_class", unless_auto),
+    ("RCACHE_ENABLE", "registration.cache_regions", none_if_off),
+    ("RCACHE_MAX_SIZE", "registration.cache_bytes", unchanged),
     ("LOG_LEVEL", "log", log_level),
 ];
 
@@ -139,6 +145,10 @@ fn unchanged(value: &str) -> Option<String> {
 
 fn unless_auto(value: &str) -> Option<String> {
     (value != "auto").then(|| value.to_owned())
+}
+
+fn none_if_off(value: &str) -> Option<String> {
+    matches!(value, "n" | "no" | "off" | "0").then(|| "0".to_owned())
 }
 
 /// Of `intra:8k,inter:64k` Polyrail, with one threshold, takes the one between hosts.

@@ -6,7 +6,9 @@ use crate::memory::Regions;
 use crate::stat::ContextMeter;
 use crate::{Config, Error, ErrorKind, Result};
 use polyrail_loader::abi::Entry;
+use polyrail_loader::driver::Registration;
 use polyrail_loader::{Modules, Resource};
+use polyrail_regcache::{Cache, Limits};
 use std::hash::Hasher;
 use std::{fmt, sync::Arc};
 
@@ -38,6 +40,7 @@ struct Inner {
     tuning: Tuning,
     regions: Regions,
     vendors: Vec<Arc<Vendor>>,
+    registrations: Cache<Registration>,
     host: u64,
     meter: ContextMeter,
 }
@@ -70,6 +73,7 @@ impl Context {
         Ok(Self(Arc::new(Inner {
             meter: ContextMeter::new(modules.reports()),
             vendors: Vendor::all(&modules, &config),
+            registrations: Cache::new(tuning.registration_cache),
             config,
             modules,
             tuning,
@@ -87,6 +91,21 @@ impl Context {
     #[doc(hidden)]
     pub fn modules(&self) -> &Modules {
         &self.0.modules
+    }
+
+    /// Whether buffers stay registered between transfers; if not, the cause and its fix. For
+    /// Polyrail's own tools; it may change.
+    #[doc(hidden)]
+    pub fn registration_cache(&self) -> Result<(), String> {
+        match self.0.tuning.registration_cache {
+            Limits { regions: 0, .. } => Err("`registration.cache_regions` is 0".to_owned()),
+            Limits { bytes: 0, .. } => Err("`registration.cache_bytes` is 0".to_owned()),
+            _ => self.0.registrations.availability(),
+        }
+    }
+
+    pub(crate) fn registrations(&self) -> &Cache<Registration> {
+        &self.0.registrations
     }
 
     pub(crate) fn resources(&self) -> &[Resource] {

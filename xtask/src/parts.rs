@@ -64,12 +64,9 @@ pub const PARTS: &[Part] = &[
 
 #[rustfmt::skip]
 const VERBS: &[Need] = &[
-    Program("cmake", "cmake"),
-    Program("pkg-config", "pkg-config"),
     Program("clang", "clang"),
     Header(&["/usr/include/infiniband/verbs.h"], "libibverbs-dev"),
-    Header(&["/usr/include/libnl3/netlink/netlink.h"], "libnl-3-dev"),
-    Header(&["/usr/include/libnl3/netlink/route/link.h"], "libnl-route-3-dev"),
+    Header(&["/usr/include/rdma/rdma_cma.h"], "librdmacm-dev"),
 ];
 
 #[rustfmt::skip]

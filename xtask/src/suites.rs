@@ -84,7 +84,10 @@ pub const SUITES: &[Suite] = &[
     Suite::new("plugin-files", &[Step::Ignored("cli", "manual::"), Step::Ignored("cli", "exports::")]).builds(&["plugins", "compat"]),
     Suite::new("topologies", &[Step::Ignored("host/topology", "real_machines::")]).needs(&[Need::Shared("topologies"), Need::Program("bzip2", "bzip2")]),
     Suite::new("topology-vm", &[Step::Ignored("host/topology", "vm::")])
-        .needs(&[Need::Shared("tools/rdma-vm"), Need::Program("lstopo-no-graphics", "hwloc-nox"), Need::Debian("qemu-system-x86"), Need::Debian("busybox-static"), Need::Debian("cpio"), Need::Debian("kmod"), Need::Debian("xz-utils"), Need::Debian("iproute2"), Need::Debian("ibverbs-providers")]).long(),
+        .needs(&[Need::Program("lstopo-no-graphics", "hwloc-nox"), Need::Debian("qemu-system-x86"), Need::Debian("busybox-static"), Need::Debian("cpio"), Need::Debian("kmod"), Need::Debian("xz-utils"), Need::Debian("iproute2"), Need::Debian("ibverbs-providers")]).long(),
+    Suite::new("ib", &[Tests("plugins/ib")]),
+    Suite::new("rdma", &[Step::Ignored("plugins/ib", "vm::")])
+        .needs(&[Need::Debian("qemu-system-x86"), Need::Debian("busybox-static"), Need::Debian("cpio"), Need::Debian("kmod"), Need::Debian("xz-utils"), Need::Debian("iproute2"), Need::Debian("ibverbs-providers")]).long(),
     Suite::new("tcp-links", &[Step::Ignored("plugins/tcp", "namespaces::")]).needs(&[Need::Root, Need::Debian("iproute2")]),
     Suite::new("cuda", &[Tests("tests/gpu")]),
     Suite::new("rocm", &[Step::Ignored("tests/gpu", "rocm::")]).builds(&["plugins/rocm"]),

@@ -83,7 +83,7 @@ fn config_gives_values_origins_and_what_has_no_effect() {
     let variables = [
         ("POLYRAIL_CONFIG", file.to_str().unwrap()),
         ("UCX_RNDV_THRESH", "64k"),
-        ("UCX_IB_SL", "1"),
+        ("UCX_DC_MLX5_NUM_DCI", "1"),
     ];
     let config = json("config", &variables);
     let shown = |key| {
@@ -96,13 +96,16 @@ fn config_gives_values_origins_and_what_has_no_effect() {
     assert_eq!(shown("rails.max"), ["3", &format!("{}:2", file.display())]);
     assert_eq!(shown("rendezvous.threshold"), ["64 KiB", "UCX_RNDV_THRESH"]);
     assert_eq!(shown("log"), ["warn", "default"]);
-    assert_eq!(find(&config["no_effect"], "key", "UCX_IB_SL")["value"], "1");
+    assert_eq!(
+        find(&config["no_effect"], "key", "UCX_DC_MLX5_NUM_DCI")["value"],
+        "1"
+    );
 
     let table = polyrail(&["config"], &variables).stdout;
     assert!(
         text(&table)
             .lines()
-            .any(|row| row.starts_with("UCX_IB_SL") && row.contains("no effect"))
+            .any(|row| row.starts_with("UCX_DC_MLX5_NUM_DCI") && row.contains("no effect"))
     );
 }
 

@@ -3,10 +3,10 @@
 
 use super::Engine;
 use super::pump::Step;
+use crate::Error;
 use crate::memory::{Lease, Parts};
 use crate::protocol::{Kind, LinkId, Motion, OpId, PeerId, Purpose, wire_id};
 use crate::wire::Frame;
-use crate::{Error, Result};
 use polyrail_loader::abi::Access;
 use polyrail_loader::driver::Posted;
 
@@ -119,13 +119,8 @@ impl Engine {
             .map(|link| self.state.locals[self.state.links[link].port].resource);
         let leases =
             resources.map(|resource| Lease::new(&self.state.context, resource, &op.buffer, access));
-        let report = |lease: Result<Lease>| {
-            lease
-                .inspect_err(|error| tracing::info!("a transfer will use messages: {error}"))
-                .ok()
-        };
-        let leases = Vec::from_iter(leases.filter_map(report));
-        self.state.ops[id].leases = leases;
+        let leases = Vec::from_iter(leases);
+        self.state.keep_leases(id, leases);
         !self.state.ops[id].leases.is_empty()
     }
 

@@ -97,7 +97,8 @@ pub(super) fn open_all(context: &Context) -> Result<Vec<(Port, Local)>> {
             tracing::debug!("{transport}/{device} is not opened: `interfaces.max` is reached");
             continue;
         }
-        match open(index, &resource.transport, &resource.device) {
+        let pin_buffers = || open(index, &resource.transport, &resource.device);
+        match context.registrations().with_room(pin_buffers) {
             Ok(port) => opened.push(port),
             Err(error) => tracing::warn!("{transport}/{device} is skipped: {error}"),
         }

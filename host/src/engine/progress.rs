@@ -155,6 +155,7 @@ impl Engine {
         }
         self.check_timers(now);
         self.state.publish(false);
+        self.state.context.registrations().tidy();
 
         // Cheap ports stay hot for good, and so do the others while no cheap one could suffer.
         let crowded = self

@@ -1,6 +1,7 @@
 //! The settings that the engine reads, in the form it needs.
 
 use crate::Config;
+use polyrail_regcache::Limits;
 use std::time::Duration;
 
 /// How a payload that waited for its receiver moves.
@@ -18,6 +19,7 @@ pub(crate) struct Tuning {
     pub max_rails: usize,
     pub max_interfaces: usize,
     pub unexpected_budget: u64,
+    pub registration_cache: Limits,
     pub device_atomics: bool,
     pub expected_peers: u64,
     pub connect_timeout: Duration,
@@ -37,6 +39,10 @@ impl From<&Config> for Tuning {
             max_rails: clamp(config.integer("rails.max")),
             max_interfaces: clamp(config.integer("interfaces.max")),
             unexpected_budget: config.size("unexpected.budget").unwrap_or(128 << 20),
+            registration_cache: Limits {
+                bytes: clamp(config.size("registration.cache_bytes").unwrap_or(16 << 30)),
+                regions: clamp(config.integer("registration.cache_regions")),
+            },
             device_atomics: config.text("atomics.domain") == "device",
             expected_peers: config.integer("peers.expected"),
             connect_timeout: config.duration("connect.timeout"),

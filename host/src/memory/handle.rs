@@ -428,7 +428,8 @@ unsafe fn register_everywhere(
             dmabuf_offset: 0,
         };
         // SAFETY: the caller's promise.
-        match unsafe { Registration::new(&resource.transport, &resource.device, &region) } {
+        let pin = || unsafe { Registration::new(&resource.transport, &resource.device, &region) };
+        match context.registrations().with_room(pin) {
             Ok(registration) => {
                 registrations.push((index, registration));
                 atomics = domain;

@@ -3,8 +3,10 @@
 use super::{Buffer, Memory, Use};
 use crate::device::Staged;
 use crate::{Context, Error, ErrorKind, Result};
-use polyrail_loader::abi::{self, Access, Key, MemoryKind};
+use polyrail_loader::abi::{self, Access, DeviceFlags, Key, MemoryKind};
 use polyrail_loader::driver::Registration;
+use polyrail_regcache::Wanted;
+use std::sync::Arc;
 
 /// Keeps a buffer usable by one device.
 #[derive(Debug)]
@@ -21,8 +23,7 @@ enum Holder {
     /// The device needs no registration.
     Nothing,
     Memory(Memory),
-    Fresh(Box<Registration>),
-    Gpu(std::sync::Arc<Registration>),
+    Registration(Arc<Registration>),
 }
 
 impl Lease {
@@ -32,11 +33,12 @@ impl Lease {
             resource,
             local_key: registration.local_key,
             remote_key: registration.remote_key,
-            _holder: Holder::Gpu(registration),
+            _holder: Holder::Registration(registration),
         })
     }
 
-    /// Makes a contiguous buffer usable by a device. Drop the lease before the buffer's operation ends.
+    /// Lets a device read a contiguous buffer, and write it or serve a peer's get as `access` says.
+    /// Drop the lease before the buffer's operation ends.
     pub fn new(context: &Context, resource: u16, buffer: &Buffer, access: Access) -> Result<Self> {
         if let Some(staged) = buffer.staged() {
             return Self::on_gpu(context, resource, staged, access);
@@ -69,26 +71,35 @@ impl Lease {
                 Holder::Memory(memory.clone()),
             ));
         }
-        let (address, length) = (span.data as usize, span.length);
-        let region = abi::Region {
-            address,
-            length,
-            access,
-            kind: MemoryKind::HOST,
-            dmabuf: -1,
-            dmabuf_offset: 0,
+        let bytes = span.data.addr()..span.data.addr() + span.length;
+        let register = |wanted| {
+            let (range, access) = match wanted {
+                // So that one registration serves both sending and receiving.
+                Wanted::Lasting(pages) => (pages, Access::LOCAL_WRITE | Access::REMOTE_READ),
+                Wanted::Once => (bytes.clone(), access),
+            };
+            let region = abi::Region {
+                address: range.start,
+                length: range.len(),
+                access,
+                kind: MemoryKind::HOST,
+                dmabuf: -1,
+                dmabuf_offset: 0,
+            };
+            // SAFETY: no peer may write, and this side's device writes only for an operation, whose
+            // buffer is valid until the lease is dropped.
+            unsafe { Registration::new(&target.transport, &target.device, &region) }
         };
-        // SAFETY: the buffer is valid until its operation ends, and the lease is dropped before that.
-        let fresh = unsafe { Registration::new(&target.transport, &target.device, &region) }
-            .map_err(|error| {
-                Error::from_plugin(
-                    format!("cannot register {length} bytes with {}", target.device.name),
-                    &error,
-                )
-            })?;
+        let found = if target.device.flags.contains(DeviceFlags::INTRA_NODE) {
+            // It pins nothing, so the cache and its thread would cost more than they save.
+            register(Wanted::Once).map(Arc::new)
+        } else {
+            (context.registrations()).get(resource.into(), bytes.clone(), register)
+        };
+        let found = found.map_err(|error| Error::from_plugin(&target.device.name, &error))?;
         Ok(lease(
-            (fresh.local_key, fresh.remote_key),
-            Holder::Fresh(Box::new(fresh)),
+            (found.local_key, found.remote_key),
+            Holder::Registration(found),
         ))
     }
 }

@@ -2,9 +2,9 @@
 
 use super::inbound::Fault;
 use super::{Kind, LinkId, Motion, OpId, Outgoing, PeerId, State, wire_id};
-use crate::Error;
 use crate::memory::Lease;
 use crate::wire::{DeviceKey, Frame, Offer, Refusal};
+use crate::{Error, ErrorKind};
 use polyrail_loader::abi::{Access, Status};
 use polyrail_loader::driver;
 
@@ -28,39 +28,39 @@ impl State {
         let Some(span) = whole.filter(|_| worthwhile || gpu.is_some()) else {
             return Vec::new();
         };
-        let mut leases = Vec::<Lease>::new();
         // All the links, since the receiver chooses its own and rails may still be opening.
-        for local in peer
-            .links
-            .iter()
-            .map(|&link| &self.locals[self.links[link].port])
-        {
-            if worthwhile
-                && local.device.one_sided.max_get > 0
-                && leases.iter().all(|lease| lease.resource != local.resource)
-            {
-                let lease = Lease::new(
-                    &self.context,
-                    local.resource,
-                    &op.buffer,
-                    Access::REMOTE_READ,
-                );
-                leases.extend(lease.inspect_err(|error| {
-                    tracing::info!("a payload will be sent in pieces: {error}")
-                }));
-            }
-        }
+        let locals = (peer.links.iter()).map(|&link| &self.locals[self.links[link].port]);
+        let readable = locals.filter(|local| worthwhile && local.device.one_sided.max_get > 0);
+        let mut resources = Vec::from_iter(readable.map(|local| local.resource));
+        resources.sort_unstable();
+        resources.dedup();
+        let lease = |resource| Lease::new(&self.context, resource, &op.buffer, Access::REMOTE_READ);
+        let leases = Vec::from_iter(resources.into_iter().map(lease));
+        self.keep_leases(id, leases);
         let key = |lease: &Lease| DeviceKey {
             resource: lease.resource,
             key: lease.remote_key.as_bytes().to_vec(),
         };
         let offer = Offer {
             address: span.data.addr() as u64,
-            devices: leases.iter().map(key).collect(),
+            devices: self.ops[id].leases.iter().map(key).collect(),
             gpu,
         };
-        self.ops[id].leases = leases;
         offer.pack()
+    }
+
+    /// Gives an operation the leases that were granted.
+    pub fn keep_leases(&mut self, id: OpId, leases: Vec<Result<Lease, Error>>) {
+        for lease in leases {
+            match lease {
+                Ok(lease) => self.ops[id].leases.push(lease),
+                Err(error) if error.kind() == ErrorKind::Unsupported => {}
+                Err(error) => self.warn_once(
+                    "registration",
+                    format_args!("transfers that cannot be registered go in pieces: {error}"),
+                ),
+            }
+        }
     }
 
     /// Starts to move the payload of a matched receive.

@@ -40,7 +40,7 @@ const PACKAGES: &[Package] = &[
         description: "header for writing Polyrail transports in C\n \
             This package has the plugin ABI's header, with pkg-config and CMake files." },
     Package { name: "polyrail-ib", parts: &["ib"], core: Some(">="),
-        fields: "Section: libs\nRecommends: ibverbs-providers, librdmacm1\n",
+        fields: "Section: libs\nRecommends: ibverbs-providers\n",
         description: "InfiniBand and RoCE transport for Polyrail\n \
             This package has the plugin for RDMA devices, which uses libibverbs." },
     Package { name: "polyrail-cuda", parts: &["cuda"], core: Some(">="),

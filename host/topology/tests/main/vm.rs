@@ -7,18 +7,18 @@ use std::process::Command;
 
 use polyrail_topology::{PathClass, Topology};
 
-use crate::real_machines::{check, sample, walk_hwloc};
+use crate::real_machines::{check, walk_hwloc};
 
 const IN_GUEST: &str = "TOPOLOGY_TEST_IN_GUEST";
 const CHECKED: &str = "the guest agrees with lstopo";
 
 #[test]
-#[ignore = "needs QEMU, lstopo and ../shared/tools/rdma-vm"]
+#[ignore = "needs QEMU and lstopo"]
 fn classes_agree_with_lstopo() {
     if env::var_os(IN_GUEST).is_some() {
         return in_guest();
     }
-    let output = Command::new(sample("../tools/rdma-vm"))
+    let output = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/rdma-vm"))
         .arg(env::current_exe().unwrap())
         .args([
             "--ignored",

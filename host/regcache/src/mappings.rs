@@ -1,0 +1,70 @@
+//! Which memory can be cached, by the kernel's list of mappings.
+#![forbid(unsafe_code)]
+
+use crate::Span;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+
+/// The whole mappings that hold `pages`, if all are writable, private and anonymous.
+///
+/// A file's pages can be replaced from outside the process, with no report. And watching only a
+/// part of a mapping would split it, after which the program could no longer `mremap` it.
+pub fn around(pages: &Span) -> Option<Span> {
+    find(BufReader::new(File::open("/proc/self/maps").ok()?), pages)
+}
+
+fn find(list: impl BufRead, pages: &Span) -> Option<Span> {
+    let mut found: Option<Span> = None;
+    // Not by lines of text, as a file's name need not be UTF-8.
+    for line in list.split(b'\n') {
+        let line = line.ok()?;
+        let line = String::from_utf8_lossy(&line);
+        let mut fields = line.split_ascii_whitespace();
+        let (start, end) = fields.next()?.split_once('-')?;
+        let [start, end] = [start, end].map(|text| usize::from_str_radix(text, 16).ok());
+        let (start, end) = (start?, end?);
+        if end <= pages.start {
+            continue;
+        }
+        let private = matches!(fields.next()?, "rw-p" | "rwxp");
+        let anonymous = fields.nth(2)? == "0" || fields.next() == Some("/anon_hugepage");
+        let so_far = found.get_or_insert(start..pages.start);
+        if !private || !anonymous || start > so_far.end {
+            return None;
+        }
+        so_far.end = end;
+        if end >= pages.end {
+            return found;
+        }
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_unbroken_private_anonymous_memory_is_found() {
+        let list = b"1000-2000 rw-p 00003000 fe:00 71   /bin/caf\xe9\n\
+            2000-5000 rw-p 00000000 00:00 0 \n\
+            5000-7000 rw-p 00000000 00:00 0    [heap]\n\
+            8000-9000 rw-p 00000000 00:00 0 \n\
+            9000-a000 r--p 00000000 00:00 0 \n\
+            a000-b000 rw-s 00000000 00:01 9    /dev/zero (deleted)\n\
+            200000-400000 rw-p 00000000 00:10 5  /anon_hugepage (deleted)\n";
+        for (pages, whole) in [
+            (0x3000..0x4000, Some(0x2000..0x5000)),
+            (0x4000..0x6000, Some(0x2000..0x7000)),
+            (0x201000..0x202000, Some(0x200000..0x400000)),
+            (0x1000..0x3000, None),
+            (0x6000..0x9000, None),
+            (0x7000..0x9000, None),
+            (0x8000..0xa000, None),
+            (0xa000..0xb000, None),
+            (0x3ff000..0x401000, None),
+        ] {
+            assert_eq!(find(&list[..], &pages), whole, "{pages:x?}");
+        }
+    }
+}

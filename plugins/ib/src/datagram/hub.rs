@@ -1,0 +1,291 @@
+//! The protocol on a device, shared between the application's calls and the helper thread.
+
+use super::helper::{Helper, Helpers};
+use super::nic::Nic;
+use super::protocol::{Event, Name, Protocol};
+use crate::port::{Address, Port};
+use crate::verbs::{Channel, Fault, Inbox, Scope};
+use crate::wake::Bell;
+use ibverbs_sys::{ibv_wc, ibv_wc_flags};
+use polyrail_plugin_api::{Error, Flow, Result, Sent};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+/// The protocol's fast timer.
+const TICK: Duration = Duration::from_millis(4);
+/// A device leaves this much before each datagram, for its global routing header.
+const ROUTING_HEADER: usize = 40;
+/// The most events of one progress call.
+const BURST: usize = 64;
+
+#[derive(Clone, Copy)]
+pub struct Sizes {
+    /// The longest packet.
+    pub packet: usize,
+    pub receives: usize,
+    pub sends: usize,
+}
+
+impl Sizes {
+    pub fn pinned_bytes(self) -> usize {
+        self.receives * (self.packet + ROUTING_HEADER) + self.sends * self.packet
+    }
+}
+
+pub struct Hub {
+    shared: Arc<Shared>,
+    helper: Arc<Helper>,
+    pub address: Address,
+}
+
+pub(super) struct Shared {
+    pub(super) port: Arc<Port>,
+    /// Only the helper listens to this; it rings `bell` for an application that sleeps.
+    pub(super) channel: Arc<Channel>,
+    bell: Bell,
+    state: Mutex<State>,
+}
+
+struct State {
+    protocol: Protocol<Nic>,
+    inbox: Inbox,
+    next_tick: Instant,
+    next_sweep: Instant,
+    faults: Vec<Fault>,
+    /// The application has handled traffic since the helper's last visit.
+    attended: bool,
+    /// The helper will not come back for the next tick unless it is called.
+    parked: bool,
+    sleeping: bool,
+}
+
+impl Hub {
+    pub fn new(port: &Arc<Port>, sizes: Sizes, helpers: &Helpers) -> Result<Self> {
+        let channel = Channel::new(&port.domain)?;
+        let mut inbox = Inbox::new(&channel, sizes.receives, sizes.packet + ROUTING_HEADER)?;
+        let nic = Nic::new(port, &channel, &inbox, sizes)?;
+        inbox.refill(&nic.pair)?;
+        let (address, options) = (nic.address, port.options);
+        let patience = options.timeout.div_duration_f64(options.keepalive).ceil() as u32;
+        let shared = Arc::new(Shared {
+            port: port.clone(),
+            channel,
+            bell: Bell::new()?,
+            state: Mutex::new(State {
+                protocol: Protocol::new(nic, address.nonce, patience),
+                inbox,
+                next_tick: Instant::now(),
+                next_sweep: Instant::now(),
+                faults: Vec::new(),
+                attended: false,
+                parked: false,
+                sleeping: false,
+            }),
+        });
+        let helper = helpers.get()?;
+        helper.adopt(&shared)?;
+        Ok(Self {
+            shared,
+            helper,
+            address,
+        })
+    }
+
+    #[inline]
+    fn lock(&self) -> MutexGuard<'_, State> {
+        (self.shared.state.lock()).expect("the helper thread panicked")
+    }
+
+    /// Runs `call`, which may start a timer, and makes sure that the helper will see it out.
+    #[inline]
+    fn attend<R>(&self, call: impl FnOnce(&mut Protocol<Nic>) -> R) -> R {
+        let mut state = self.lock();
+        let result = call(&mut state.protocol);
+        self.leave(state);
+        result
+    }
+
+    #[inline]
+    fn leave(&self, mut state: MutexGuard<'_, State>) {
+        state.attended = true;
+        if std::mem::take(&mut state.parked) {
+            drop(state);
+            self.helper.call();
+        }
+    }
+
+    pub fn open(&self, address: &[u8]) -> Result<Name> {
+        self.attend(|protocol| protocol.open(address))
+    }
+
+    pub fn close(&self, name: Name) {
+        self.attend(|protocol| protocol.close(name));
+    }
+
+    /// Sends `header`, then `length` bytes that `payload` writes.
+    #[inline]
+    pub fn send(
+        &self,
+        name: Name,
+        header: &[u8],
+        length: usize,
+        payload: impl FnOnce(&mut [u8]),
+    ) -> Result<Sent> {
+        self.attend(|protocol| protocol.send(name, header, length, payload))
+    }
+
+    /// Hands events to `deliver`, which must not call the hub. Says whether anything moved.
+    #[inline]
+    pub fn progress(&self, mut deliver: impl FnMut(Name, Event<'_>) -> Flow) -> Result<bool> {
+        let mut state = self.lock();
+        let State {
+            protocol, inbox, ..
+        } = &mut *state;
+        let mut moved = false;
+        for _ in 0..BURST {
+            let flow = if let Some(flow) = protocol.deliver(&mut deliver) {
+                flow
+            } else if let Some((completion, bytes)) = inbox.take() {
+                let packet = packet(&self.shared.port, &completion, bytes);
+                match packet.and_then(|packet| protocol.receive(packet, true)) {
+                    Some((name, header, payload)) => deliver(name, Event::Message(header, payload)),
+                    None => Flow::MORE,
+                }
+            } else {
+                break;
+            };
+            moved = true;
+            if flow == Flow::ENOUGH {
+                break;
+            }
+        }
+        moved |= protocol.take_unblocked();
+        if moved {
+            inbox.refill(&protocol.wire.pair)?;
+            state.sleeping = false;
+            self.leave(state);
+            return Ok(true);
+        }
+        protocol.wire.broken.clone().map_or(Ok(false), Err)
+    }
+
+    /// What the device has reported of this port since the last call.
+    pub fn faults(&self) -> Vec<Fault> {
+        std::mem::take(&mut self.lock().faults)
+    }
+
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.shared.bell.0.as_fd()
+    }
+
+    /// Prepares to sleep, unless there is work now.
+    pub fn arm(&self) -> Result<bool> {
+        let mut state = self.lock();
+        self.shared.bell.silence();
+        state.inbox.completions.notify()?;
+        state.sleeping = !state.has_news() && state.inbox.completions.is_empty();
+        Ok(state.sleeping)
+    }
+
+    /// Closes every link, and waits until the peers have what was sent or `deadline` passes.
+    pub fn finish(self, deadline: Instant) {
+        self.attend(Protocol::close_all);
+        while Instant::now() < deadline && self.lock().protocol.has_live_links() {
+            match self.progress(|_, _| Flow::MORE) {
+                Ok(true) => {}
+                Ok(false) => std::thread::sleep(TICK / 8),
+                Err(_) => break,
+            }
+        }
+    }
+}
+
+impl Drop for Hub {
+    fn drop(&mut self) {
+        self.helper.release(&self.shared);
+    }
+}
+
+impl State {
+    fn has_news(&self) -> bool {
+        self.protocol.has_news() || !self.faults.is_empty() || self.protocol.wire.broken.is_some()
+    }
+
+    /// Takes in packets on the application's behalf. Says whether it took them all.
+    fn absorb(&mut self, port: &Port) -> Result<bool> {
+        if !self.attended {
+            self.inbox.completions.notify()?;
+        }
+        for _ in 0..self.inbox.depth() {
+            let Some((completion, bytes)) = self.inbox.take() else {
+                return Ok(true);
+            };
+            if let Some(packet) = packet(port, &completion, bytes) {
+                self.protocol.receive(packet, false);
+            }
+            self.inbox.refill(&self.protocol.wire.pair)?;
+        }
+        Ok(false)
+    }
+}
+
+impl Shared {
+    /// The helper's turn. Gives the time of the next, unless only a packet calls for one.
+    pub(super) fn visit(&self) -> Option<Instant> {
+        self.channel.drain();
+        let mut state = self.state.lock().ok()?;
+        let state = &mut *state;
+        // Interrupts are not worth their cost while the application is polling.
+        state.attended &= !state.sleeping;
+        let now = Instant::now();
+        let emptied = state.protocol.wire.broken.is_some()
+            || state.absorb(&self.port).unwrap_or_else(|error| {
+                state.protocol.wire.broken = Some(error);
+                true
+            });
+        if now >= state.next_tick {
+            state.next_tick = now + TICK;
+            state.protocol.tick();
+            state.protocol.wire.collect();
+        }
+        if now >= state.next_sweep {
+            state.next_sweep = now + self.port.options.keepalive;
+            state.protocol.sweep();
+        }
+        if state.has_news() && std::mem::take(&mut state.sleeping) {
+            self.bell.ring();
+        }
+        state.parked = !std::mem::take(&mut state.attended) && !state.protocol.needs_ticks();
+        match (emptied, state.parked) {
+            (false, _) => Some(now),
+            (true, false) => Some(state.next_tick),
+            (true, true) => state.protocol.needs_sweeps().then_some(state.next_sweep),
+        }
+    }
+
+    /// Takes note of a fault on this hub's device.
+    pub(super) fn suffer(&self, fault: &Fault) {
+        let Ok(mut state) = self.state.lock() else {
+            return;
+        };
+        let own_pair = Scope::QueuePair(state.protocol.wire.pair.number);
+        if fault.scope == Scope::Device || fault.scope == own_pair {
+            state.protocol.wire.broken = Some(Error::failed(&fault.reason));
+        } else if matches!(fault.scope, Scope::Port(port) if port != self.port.number) {
+            return;
+        }
+        if fault.scope == own_pair || !matches!(fault.scope, Scope::QueuePair(_)) {
+            state.protocol.fail_all(&fault.reason);
+        }
+        state.faults.push(fault.clone());
+    }
+}
+
+/// The packet in a receive buffer, unless it is damaged or was meant for another GID.
+#[inline]
+fn packet<'a>(port: &Port, completion: &ibv_wc, bytes: &'a [u8]) -> Option<&'a [u8]> {
+    let (routing, packet) = bytes.split_first_chunk::<ROUTING_HEADER>()?;
+    let routed = (completion.wc_flags & ibv_wc_flags::IBV_WC_GRH).0 != 0;
+    (completion.is_valid() && (!routed || port.place.is_destination(routing))).then_some(packet)
+}

@@ -1,0 +1,321 @@
+//! All the links of one interface: opening, delivery, liveness and closing.
+#![forbid(unsafe_code)]
+
+use super::link::{Link, Phase, Stored};
+use super::packet::{Header, Kind};
+use polyrail_plugin_api::{Error, Flow, Result, Sent};
+use rustc_hash::FxHashMap;
+use std::collections::VecDeque;
+
+/// Names a link. Its two ends differ in the lowest bit, so an interface can connect to itself.
+pub type Name = u64;
+
+pub fn opened_by_peer(name: Name) -> bool {
+    name & 1 == 1
+}
+
+/// After these, the peer is left to find out by its own timeout.
+const CLOSE_TRIES: u32 = 5;
+
+/// Carries datagrams, and may lose, repeat or reorder them.
+pub trait Wire {
+    type Route;
+    type Packet;
+
+    /// This interface's address.
+    fn address(&self) -> Vec<u8>;
+    /// The way to an address, and the nonce in it.
+    fn route(&mut self, address: &[u8]) -> Result<(Self::Route, u64)>;
+    /// A packet that `write` fills, if there is a buffer. Some are kept back for `urgent` ones.
+    fn compose(
+        &mut self,
+        urgent: bool,
+        length: usize,
+        write: impl FnOnce(&mut [u8]),
+    ) -> Option<Self::Packet>;
+    fn transmit(&mut self, route: &Self::Route, packet: &mut Self::Packet);
+    fn recycle(&mut self, packet: Self::Packet);
+}
+
+/// Something that happened on a link.
+pub enum Event<'a> {
+    /// A peer opened it.
+    Opened,
+    /// A message's header and payload.
+    Message(&'a [u8], &'a [u8]),
+    Lost(&'a str),
+}
+
+enum Notice {
+    Opened,
+    Message(Stored),
+    Lost(String),
+}
+
+pub struct Protocol<W: Wire> {
+    pub wire: W,
+    nonce: u64,
+    last_name: Name,
+    /// How many sweeps a peer may stay silent.
+    patience: u32,
+    links: FxHashMap<Name, Link<W>>,
+    ticking: Vec<Name>,
+    notices: VecDeque<(Name, Notice)>,
+    /// A send was refused; and since then, there may be room for it.
+    blocked: bool,
+    unblocked: bool,
+    /// A send was refused for want of a buffer, which no packet will announce.
+    congested: bool,
+}
+
+impl<W: Wire> Protocol<W> {
+    pub fn new(wire: W, nonce: u64, patience: u32) -> Self {
+        Self {
+            wire,
+            nonce,
+            last_name: nonce & !1,
+            patience,
+            links: FxHashMap::default(),
+            ticking: Vec::new(),
+            notices: VecDeque::new(),
+            blocked: false,
+            unblocked: false,
+            congested: false,
+        }
+    }
+
+    pub fn open(&mut self, address: &[u8]) -> Result<Name> {
+        let (route, nonce) = self.wire.route(address)?;
+        self.last_name = self.last_name.wrapping_add(2);
+        let name = self.last_name;
+        let mut link = Link::new(name, route, Phase::Opening(nonce));
+        link.retry(&mut self.wire);
+        enlist(&mut self.ticking, name, &mut link);
+        self.links.insert(name, link);
+        Ok(name)
+    }
+
+    /// Delivers what was sent, and then tells the peer. Events already queued still come.
+    pub fn close(&mut self, name: Name) {
+        let Some(link) = self.links.get_mut(&name) else {
+            return;
+        };
+        if matches!(link.phase, Phase::Opening(_) | Phase::Open) {
+            link.phase = Phase::Closing(CLOSE_TRIES);
+            link.restart_timer();
+            if link.is_flushed() {
+                link.retry(&mut self.wire);
+            }
+            enlist(&mut self.ticking, name, link);
+        }
+    }
+
+    pub fn close_all(&mut self) {
+        for name in Vec::from_iter(self.links.keys().copied()) {
+            self.close(name);
+        }
+    }
+
+    /// Ends every link at once.
+    pub fn fail_all(&mut self, reason: &str) {
+        for name in Vec::from_iter(self.links.keys().copied()) {
+            self.end(name, reason);
+        }
+    }
+
+    fn end(&mut self, name: Name, reason: &str) {
+        let Some(link) = self.links.get_mut(&name) else {
+            return;
+        };
+        if matches!(link.phase, Phase::Opening(_) | Phase::Open) {
+            self.notices.push_back((name, Notice::Lost(reason.into())));
+        }
+        link.end(&mut self.wire);
+    }
+
+    /// Sends `header`, then `length` bytes that `payload` writes.
+    #[inline]
+    pub fn send(
+        &mut self,
+        name: Name,
+        header: &[u8],
+        length: usize,
+        payload: impl FnOnce(&mut [u8]),
+    ) -> Result<Sent> {
+        let link = self.links.get_mut(&name);
+        let Some(link) = link.filter(|link| link.phase != Phase::Ended) else {
+            return Err(Error::unreachable("the connection has ended"));
+        };
+        let fill = |body: &mut [u8]| {
+            let (start, rest) = body.split_at_mut(header.len());
+            start.copy_from_slice(header);
+            payload(rest);
+        };
+        if link.has_room() {
+            if link.send(&mut self.wire, (header.len(), header.len() + length), fill) {
+                enlist(&mut self.ticking, name, link);
+                return Ok(Sent::Taken);
+            }
+            self.congested = true;
+        }
+        self.blocked = true;
+        Ok(Sent::WouldBlock)
+    }
+
+    /// Takes in a packet. If `direct`, a message that waits behind nothing is given back as its
+    /// link, header and payload; any other is copied and queued.
+    #[inline]
+    pub fn receive<'a>(
+        &mut self,
+        packet: &'a [u8],
+        direct: bool,
+    ) -> Option<(Name, &'a [u8], &'a [u8])> {
+        let (header, body) = Header::parse(packet)?;
+        let name = header.name;
+        if header.kind == Kind::Open && !self.links.contains_key(&name) {
+            self.admit(&header, body)?;
+        }
+        let (link, wire) = (self.links.get_mut(&name)?, &mut self.wire);
+        match (link.phase, header.kind) {
+            (_, Kind::Close | Kind::Closed) => {
+                if header.kind == Kind::Close {
+                    link.signal(wire, Kind::Closed);
+                }
+                self.end(name, "the peer closed the connection");
+                return None;
+            }
+            (Phase::Ended, _) => {
+                link.signal(wire, Kind::Close);
+                return None;
+            }
+            (Phase::Opening(_), _) => {
+                link.phase = Phase::Open;
+                self.unblocked = true;
+                link.restart_timer();
+            }
+            _ => {}
+        }
+        link.silence = 0;
+        if link.acknowledged(wire, &header) {
+            self.unblocked |= std::mem::take(&mut self.blocked);
+            if link.phase == Phase::Closing(CLOSE_TRIES) && link.is_flushed() {
+                link.retry(wire);
+            }
+        }
+        if matches!(header.kind, Kind::Open | Kind::Ping) {
+            link.signal(wire, Kind::Ack);
+        }
+        if header.kind != Kind::Data || !link.arrived(wire, &header, body) {
+            return None;
+        }
+
+        let split = header.split.into();
+        let direct = direct && self.notices.is_empty();
+        if direct {
+            link.consumed += 1;
+        } else {
+            let body = body.into();
+            (self.notices).push_back((name, Notice::Message(Stored { split, body })));
+        }
+        while let Some(stored) = link.next_in_order() {
+            self.notices.push_back((name, Notice::Message(stored)));
+        }
+        link.report(wire);
+        enlist(&mut self.ticking, name, link);
+        direct.then(|| (name, &body[..split], &body[split..]))
+    }
+
+    #[cold]
+    fn admit(&mut self, header: &Header, address: &[u8]) -> Option<()> {
+        // A wrong nonce was meant for an earlier owner of the queue pair's number.
+        if !opened_by_peer(header.name) || header.number != self.nonce {
+            return None;
+        }
+        let (route, _) = self.wire.route(address).ok()?;
+        let link = Link::new(header.name, route, Phase::Open);
+        self.links.insert(header.name, link);
+        self.notices.push_back((header.name, Notice::Opened));
+        Some(())
+    }
+
+    /// Hands over the oldest queued event, if there is one.
+    #[inline]
+    pub fn deliver(&mut self, to: &mut impl FnMut(Name, Event<'_>) -> Flow) -> Option<Flow> {
+        let (name, notice) = self.notices.pop_front()?;
+        Some(match notice {
+            Notice::Opened => to(name, Event::Opened),
+            Notice::Lost(reason) => to(name, Event::Lost(&reason)),
+            Notice::Message(Stored { split, body }) => {
+                let link = self.links.get_mut(&name);
+                if let Some(link) = link.filter(|link| link.phase != Phase::Ended) {
+                    link.consumed += 1;
+                    link.report(&mut self.wire);
+                    enlist(&mut self.ticking, name, link);
+                }
+                to(name, Event::Message(&body[..split], &body[split..]))
+            }
+        })
+    }
+
+    /// Whether a refused send is worth trying again. Asking clears it.
+    #[inline]
+    pub fn take_unblocked(&mut self) -> bool {
+        std::mem::take(&mut self.unblocked)
+    }
+
+    /// Whether the host has something to hear.
+    pub fn has_news(&self) -> bool {
+        self.unblocked || !self.notices.is_empty()
+    }
+
+    pub fn needs_ticks(&self) -> bool {
+        self.congested || !self.ticking.is_empty()
+    }
+
+    pub fn needs_sweeps(&self) -> bool {
+        !self.links.is_empty()
+    }
+
+    pub fn has_live_links(&self) -> bool {
+        self.links.values().any(|link| link.phase != Phase::Ended)
+    }
+
+    /// The fast timer: late acknowledgements and retries.
+    pub fn tick(&mut self) {
+        self.unblocked |= std::mem::take(&mut self.congested);
+        self.ticking.retain(|name| {
+            self.links.get_mut(name).is_some_and(|link| {
+                link.listed = link.tick(&mut self.wire);
+                link.listed
+            })
+        });
+    }
+
+    /// The slow timer: checks quiet peers and forgets ended links. Silence is counted in sweeps,
+    /// not in time, so a stall on this side is not blamed on the peer.
+    pub fn sweep(&mut self) {
+        let mut silent = Vec::new();
+        self.links.retain(|&name, link| {
+            link.silence += 1;
+            match link.phase {
+                Phase::Ended => return link.silence <= self.patience,
+                _ if link.silence > self.patience + 1 => silent.push(name),
+                Phase::Open if link.silence > 1 => link.signal(&mut self.wire, Kind::Ping),
+                _ => {}
+            }
+            true
+        });
+        for name in silent {
+            let reason = "the peer did not answer within ib.timeout: its process ended or was \
+                stopped, or the path to it is down";
+            self.end(name, reason);
+        }
+    }
+}
+
+#[inline]
+fn enlist<W: Wire>(ticking: &mut Vec<Name>, name: Name, link: &mut Link<W>) {
+    if !std::mem::replace(&mut link.listed, true) {
+        ticking.push(name);
+    }
+}

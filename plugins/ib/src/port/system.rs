@@ -1,0 +1,151 @@
+//! What the kernel says of a port outside verbs.
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::{fs, path::Path};
+
+/// What is assumed of a port that states no rate: 10 Gb/s.
+const UNKNOWN_BANDWIDTH: u64 = 1_250_000_000;
+
+/// The port's bytes each second. Sysfs knows of speeds, such as XDR, that older verbs do not.
+pub fn bandwidth(device: &Path, port: u8, ethernet: bool) -> u64 {
+    let rate = fs::read_to_string(device.join(format!("ports/{port}/rate")));
+    parse_rate(&rate.unwrap_or_default(), ethernet).unwrap_or(UNKNOWN_BANDWIDTH)
+}
+
+/// Reads a rate such as `56 Gb/sec (4X FDR)`.
+fn parse_rate(text: &str, ethernet: bool) -> Option<u64> {
+    let mut words = text.split_whitespace();
+    let gigabits: f64 = words.next()?.parse().ok()?;
+    // The older generations are stated before their line code.
+    let (data, line) = match words.next_back()? {
+        _ if ethernet => (1., 1.),
+        "SDR)" | "DDR)" | "QDR)" => (8., 10.),
+        "FDR)" => (64., 66.),
+        _ => (1., 1.),
+    };
+    Some((gigabits * 1e9 / 8. * data / line) as u64).filter(|&rate| rate > 0)
+}
+
+/// A software device has no bus address of its own, so it takes its network interface's.
+pub fn pci_bus_id(device: &Path) -> Option<String> {
+    let hardware = match fs::read_to_string(device.join("parent")) {
+        Ok(interface) => device
+            .parent()?
+            .with_file_name("net")
+            .join(interface.trim()),
+        Err(_) => device.into(),
+    };
+    let path = hardware.join("device").canonicalize().ok()?;
+    let on_pci = |folder: &&Path| {
+        fs::read_link(folder.join("subsystem")).is_ok_and(|bus| bus.ends_with("pci"))
+    };
+    Some(path.ancestors().find(on_pci)?.file_name()?.to_str()?.into())
+}
+
+/// Whether a GPU driver lets devices register its memory by address.
+pub fn has_peer_memory() -> bool {
+    let clients = fs::read_dir("/sys/kernel/mm/memory_peers");
+    clients.is_ok_and(|mut clients| clients.next().is_some())
+        || Path::new("/sys/module/nvidia_peermem").exists()
+}
+
+/// The length of a GID's subnet prefix: that of the IP address it stands for, or else 64.
+pub fn subnet_bits(gid: Ipv6Addr) -> u32 {
+    let mut first = std::ptr::null_mut();
+    let mut bits = 64;
+    // SAFETY: the list is read only until it is freed, and each address has its family's type.
+    unsafe {
+        if libc::getifaddrs(&raw mut first) != 0 {
+            return bits;
+        }
+        let entries = std::iter::successors(first.as_ref(), |entry| entry.ifa_next.as_ref());
+        for entry in entries {
+            if let (Some(address), Some(mask)) = (ip(entry.ifa_addr), ip(entry.ifa_netmask))
+                && address == gid
+            {
+                bits = 128 - mask.to_bits().trailing_zeros();
+            }
+        }
+        libc::freeifaddrs(first);
+    }
+    bits
+}
+
+/// # Safety
+/// `address` must be null or a socket address of its family's size.
+unsafe fn ip(address: *const libc::sockaddr) -> Option<Ipv6Addr> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match address.as_ref()?.sa_family.into() {
+            libc::AF_INET => {
+                let bits = (*address.cast::<libc::sockaddr_in>()).sin_addr.s_addr;
+                Some(Ipv4Addr::from(bits.to_ne_bytes()).to_ipv6_mapped())
+            }
+            libc::AF_INET6 => Some(
+                (*address.cast::<libc::sockaddr_in6>())
+                    .sin6_addr
+                    .s6_addr
+                    .into(),
+            ),
+            _ => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::os::unix::fs::symlink;
+
+    #[test]
+    fn rates_from_sdr_to_xdr_are_data_rates() {
+        for (text, megabytes) in [
+            ("2.5 Gb/sec (1X SDR)\n", 250),
+            ("20 Gb/sec (4X DDR)\n", 2_000),
+            ("40 Gb/sec (4X QDR)\n", 4_000),
+            ("40 Gb/sec (4X FDR10)\n", 5_000),
+            ("56 Gb/sec (4X FDR)\n", 6_787),
+            ("100 Gb/sec (4X EDR)\n", 12_500),
+            ("100 Gb/sec (2X HDR)\n", 12_500),
+            ("400 Gb/sec (4X NDR)\n", 50_000),
+            ("800 Gb/sec (4X XDR)\n", 100_000),
+        ] {
+            assert_eq!(
+                parse_rate(text, false).unwrap() / 1_000_000,
+                megabytes,
+                "{text}"
+            );
+        }
+        assert_eq!(parse_rate("40 Gb/sec (4X QDR)", true), Some(5_000_000_000));
+        assert_eq!(parse_rate("0 GB/sec", false), None);
+    }
+
+    #[test]
+    fn a_software_device_takes_its_interfaces_bus_address() {
+        let root = tempfile::tempdir().unwrap();
+        let folder = |path: &str| {
+            fs::create_dir_all(root.path().join(path)).unwrap();
+            root.path().join(path)
+        };
+        let card = folder("devices/0000:41:00.0");
+        symlink(folder("bus/pci"), card.join("subsystem")).unwrap();
+        let (hard, soft) = (
+            folder("class/infiniband/mlx5_0"),
+            folder("class/infiniband/rxe0"),
+        );
+        symlink(&card, hard.join("device")).unwrap();
+        fs::write(soft.join("parent"), "eth0\n").unwrap();
+        assert_eq!(pci_bus_id(&soft), None);
+        let virtio = folder("devices/0000:41:00.0/virtio1");
+        symlink(virtio, folder("class/net/eth0").join("device")).unwrap();
+        for device in [hard, soft] {
+            assert_eq!(pci_bus_id(&device).unwrap(), "0000:41:00.0");
+        }
+    }
+
+    #[test]
+    fn a_subnet_is_as_wide_as_the_interfaces_mask() {
+        assert_eq!(subnet_bits(Ipv4Addr::LOCALHOST.to_ipv6_mapped()), 96 + 8);
+        assert_eq!(subnet_bits("2001:db8::7".parse().unwrap()), 64);
+    }
+}

@@ -1,0 +1,52 @@
+//! Which transports and devices the host chooses.
+
+use super::rig::*;
+use super::{child, is_child, passes};
+
+#[test]
+#[ignore = "runs in the VM"]
+fn rc_is_preferred_and_both_devices_carry_a_large_message() {
+    let sent = || {
+        ["rxe0", "rxe1"].map(|device| {
+            let counter = format!("/sys/class/infiniband/{device}/ports/1/hw_counters/sent_pkts");
+            let text = std::fs::read_to_string(counter).unwrap();
+            text.trim().parse::<usize>().unwrap()
+        })
+    };
+    let mut pair = Pair::new(&[]);
+    pair.run("the second rail", |pair| pair.lanes().len() == 2);
+    assert_eq!(pair.lanes(), ["rc/rxe0:1", "rc/rxe1:1"]);
+    let lanes = pair.near.engine.lanes(pair.to_far).unwrap();
+    assert!(lanes.rejected.iter().any(|it| it.transport == "tcp"));
+    pair.check(8);
+
+    let before = sent();
+    pair.check(16 * MIB);
+    for (before, after) in before.into_iter().zip(sent()) {
+        // A rail that is starved of the CPU gets no more than its first four pieces.
+        assert!((after - before) * 4096 >= MIB, "{before} to {after}");
+    }
+}
+
+#[test]
+#[ignore = "runs in the VM"]
+fn a_large_job_moves_to_ud() {
+    for (peers, transport) in [("64", "rc/"), ("4096", "ud/")] {
+        let mut pair = Pair::new(&[("peers.expected", peers)]);
+        pair.check(MIB);
+        assert!(pair.lanes()[0].starts_with(transport), "{:?}", pair.lanes());
+    }
+}
+
+#[test]
+#[ignore = "runs in the VM"]
+fn excluding_the_module_gives_tcp() {
+    if !is_child() {
+        return drop(passes(child().env("POLYRAIL_MODULES", "^ib")));
+    }
+    let mut pair = Pair::new(&[]);
+    pair.check(MIB);
+    assert!(pair.lanes()[0].starts_with("tcp/"), "{:?}", pair.lanes());
+    let mappings = std::fs::read_to_string("/proc/self/maps").unwrap();
+    assert!(!mappings.contains("libibverbs"));
+}

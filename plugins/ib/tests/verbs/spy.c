@@ -1,0 +1,101 @@
+/* Preloaded into the tests, between the plugin and the real libibverbs. It counts the work that
+ * the plugin asks for, and loses datagrams on request. A firewall could not do that, as packets
+ * between two queue pairs of one Soft-RoCE device never reach the network stack. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <infiniband/verbs.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+/* In the order of `Count` in guest/spy.rs. */
+enum { POSTS, SENDS, INLINE, SIGNALLED, RECEIVE_POSTS, READS, WRITES, ATOMICS, DATAGRAMS, LOST,
+       REGISTRATIONS, RELAXED, ALLOCATIONS, COUNTS };
+static _Atomic uint64_t counts[COUNTS];
+static _Thread_local uint64_t own[COUNTS] __attribute__((tls_model("initial-exec")));
+static _Atomic unsigned loss_percent;
+static _Atomic uint64_t draws;
+static struct ibv_context_ops real;
+
+/* No queue pair has this number, and it is not the one for multicast. */
+enum { NOWHERE = 0xfffffe };
+
+uint64_t spy_count(unsigned which) { return counts[which]; }
+
+uint64_t spy_count_own(unsigned which) { return own[which]; }
+
+static void tally(unsigned which, unsigned amount)
+{
+    counts[which] += amount;
+    own[which] += amount;
+}
+
+void spy_lose(unsigned percent) { loss_percent = percent; }
+
+static unsigned draw_percent(void)
+{
+    uint64_t bits = ++draws * 0x9e3779b97f4a7c15;
+    bits = (bits ^ bits >> 32) * 0xd6e8feb86659fd93;
+    return (bits >> 32) % 100;
+}
+
+static int post_send(struct ibv_qp *pair, struct ibv_send_wr *work, struct ibv_send_wr **bad)
+{
+    tally(POSTS, 1);
+    if (work->opcode == IBV_WR_SEND || work->opcode == IBV_WR_SEND_WITH_IMM) {
+        tally(SENDS, 1);
+        tally(INLINE, !!(work->send_flags & IBV_SEND_INLINE));
+        tally(SIGNALLED, !!(work->send_flags & IBV_SEND_SIGNALED));
+    }
+    tally(READS, work->opcode == IBV_WR_RDMA_READ);
+    tally(WRITES, work->opcode == IBV_WR_RDMA_WRITE && work->num_sge > 0);
+    tally(ATOMICS, work->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD ||
+                       work->opcode == IBV_WR_ATOMIC_CMP_AND_SWP);
+    if (pair->qp_type == IBV_QPT_UD) {
+        tally(DATAGRAMS, 1);
+        if (draw_percent() < loss_percent) {
+            tally(LOST, 1);
+            work->wr.ud.remote_qpn = NOWHERE;
+        }
+    }
+    return real.post_send(pair, work, bad);
+}
+
+static int post_srq_recv(struct ibv_srq *queue, struct ibv_recv_wr *work, struct ibv_recv_wr **bad)
+{
+    tally(RECEIVE_POSTS, 1);
+    return real.post_srq_recv(queue, work, bad);
+}
+
+/* The plugin is loaded on its own, so RTLD_NEXT would not find its libraries. */
+static void *verb(const char *name)
+{
+    return dlsym(dlopen("libibverbs.so.1", RTLD_NOW), name);
+}
+
+struct ibv_context *ibv_open_device(struct ibv_device *device)
+{
+    struct ibv_context *context = ((__typeof__(&ibv_open_device))verb("ibv_open_device"))(device);
+    if (context) {
+        real = context->ops;
+        context->ops.post_send = post_send;
+        context->ops.post_srq_recv = post_srq_recv;
+    }
+    return context;
+}
+
+struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *domain, void *address, size_t length, uint64_t iova,
+                                unsigned access)
+{
+    __typeof__(&ibv_reg_mr_iova2) real_register = verb("ibv_reg_mr_iova2");
+    tally(REGISTRATIONS, 1);
+    tally(RELAXED, !!(access & IBV_ACCESS_RELAXED_ORDERING));
+    return real_register(domain, address, length, iova, access);
+}
+
+void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t), *__libc_realloc(void *, size_t);
+
+void *malloc(size_t size) { return tally(ALLOCATIONS, 1), __libc_malloc(size); }
+
+void *calloc(size_t count, size_t size) { return tally(ALLOCATIONS, 1), __libc_calloc(count, size); }
+
+void *realloc(void *block, size_t size) { return tally(ALLOCATIONS, 1), __libc_realloc(block, size); }

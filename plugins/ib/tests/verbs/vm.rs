@@ -1,0 +1,49 @@
+//! Boots the guest.
+
+use std::{env, path::Path, process::Command};
+
+/// Tells the guest's tests that they may reconfigure the machine.
+pub const MARK: &str = "POLYRAIL_TEST_IN_VM";
+
+#[test]
+#[ignore = "needs QEMU and Debian's kernel package"]
+fn the_guests_tests_pass() {
+    let here = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let scratch = tempfile::tempdir().unwrap();
+    let spy = scratch.path().join("spy.so");
+    let mut compile = Command::new("cc");
+    compile
+        .args(["-O2", "-Wall", "-Werror", "-shared", "-fPIC", "-o"])
+        .arg(&spy);
+    assert!(
+        compile
+            .arg(here.join("tests/verbs/spy.c"))
+            .status()
+            .unwrap()
+            .success()
+    );
+
+    // In a folder of its own, so that the host finds no other plugin.
+    std::fs::copy(crate::library(), scratch.path().join("libpolyrail_ib.so")).unwrap();
+
+    let filters = env::var("POLYRAIL_TEST_GUEST").unwrap_or("guest::".into());
+    let status = Command::new(here.join("../../tests/rdma-vm"))
+        .env("RDMA_VM_TIMEOUT", "1500")
+        .env("POLYRAIL_PLUGIN_PATH", scratch.path())
+        .args([
+            "env",
+            &format!("{MARK}=1"),
+            &format!("LD_PRELOAD={}", spy.display()),
+        ])
+        .arg(env::current_exe().unwrap())
+        // One at a time, as they count the whole machine's work and take its links down.
+        .args([
+            "--ignored",
+            "--test-threads=1",
+            "--nocapture",
+            "--skip=vm::",
+        ])
+        .args(filters.split_whitespace())
+        .status();
+    assert!(status.unwrap().success());
+}

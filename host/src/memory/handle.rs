@@ -256,7 +256,7 @@ impl Memory {
         })))
     }
 
-    /// The bytes to give to a peer, for its `Endpoint::remote_key`.
+    /// The bytes to give to a peer, for [`Worker::remote_key`](crate::Worker::remote_key).
     pub fn packed_key(&self) -> Vec<u8> {
         self.0.key.pack()
     }

@@ -1,0 +1,134 @@
+//! Sleeping until there is work.
+
+use crate::rig::{EXACT, Fabric, LIMIT, Rig, Site};
+use polyrail::{Address, Atomic, AtomicOp, Context, Permissions, Request, Worker};
+use rustix::event::epoll::{self, EventData, EventFlags};
+use std::{os::fd::OwnedFd, sync::mpsc, thread, time::Duration};
+
+on_fabrics!(
+    [shm Shm, tcp Tcp]
+    no_wake_up_is_lost_in_a_ping_pong_with_pauses,
+    an_idle_worker_stays_asleep,
+    a_signal_wakes_a_sleeper_and_is_never_lost,
+    a_change_of_a_word_ends_the_wait_for_it,
+);
+
+/// A worker that waits only in its own epoll set.
+struct Sleeper {
+    worker: Worker,
+    epoll: OwnedFd,
+}
+
+impl Sleeper {
+    fn new(context: &Context, trigger: EventFlags) -> Self {
+        let worker = Worker::new(context).unwrap();
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).unwrap();
+        let (descriptor, data) = (worker.descriptor().unwrap(), EventData::new_u64(0));
+        epoll::add(&epoll, descriptor, data, EventFlags::IN | trigger).unwrap();
+        Self { worker, epoll }
+    }
+
+    fn wakes_within(&self, limit: Duration) -> bool {
+        let mut events = Vec::with_capacity(1);
+        let room = rustix::buffer::spare_capacity(&mut events);
+        epoll::wait(&self.epoll, room, Some(&limit.try_into().unwrap())).unwrap() > 0
+    }
+
+    fn finish<B: Send>(&self, mut request: Request<B>) -> B {
+        while !request.is_done() {
+            if !self.worker.progress() && self.worker.arm().unwrap() {
+                assert!(self.wakes_within(LIMIT), "a wake-up was lost");
+            }
+        }
+        request.wait().unwrap().buffer
+    }
+}
+
+fn no_wake_up_is_lost_in_a_ping_pong_with_pauses(fabric: Fabric) {
+    let site = Site::new(fabric, &[]);
+    let play = |side: u64, tell: mpsc::Sender<Address>, hear: mpsc::Receiver<Address>| {
+        let trigger = [EventFlags::empty(), EventFlags::ET][side as usize];
+        let sleeper = Sleeper::new(&site.context(), trigger);
+        tell.send(sleeper.worker.address().clone()).unwrap();
+        let endpoint = sleeper.worker.connect(&hear.recv().unwrap()).unwrap();
+        let mut random = fastrand::Rng::with_seed(side);
+        for round in 0..2000_u64 {
+            // Large ones fill the ring or socket, so that senders sleep too.
+            let size = if round % 101 == 100 { 5 << 20 } else { 8 };
+            match random.u8(..4) {
+                0 => thread::sleep(Duration::from_micros(random.u64(..200))),
+                1 => (0..random.u32(..300)).for_each(|_| std::hint::spin_loop()),
+                _ => {}
+            }
+            if round % 2 == side {
+                sleeper.finish(endpoint.send(round, vec![round as u8; size]));
+            } else {
+                let bytes = sleeper.finish(sleeper.worker.receive(round, EXACT, vec![0; size]));
+                assert_eq!(bytes[size - 1], round as u8);
+            }
+        }
+    };
+    let ((tell_a, hear_a), (tell_b, hear_b)) = (mpsc::channel(), mpsc::channel());
+    thread::scope(|scope| {
+        scope.spawn(|| play(0, tell_a, hear_b));
+        play(1, tell_b, hear_a);
+    });
+}
+
+fn an_idle_worker_stays_asleep(fabric: Fabric) {
+    let rig = Rig::new(fabric);
+    let sleeper = Sleeper::new(&rig.site.context(), EventFlags::empty());
+    let endpoint = rig.near.connect(sleeper.worker.address()).unwrap();
+    let workers = [&rig.near, &sleeper.worker];
+    drop(endpoint.send(1, ""));
+    crate::rig::finish(&workers, sleeper.worker.receive(1, EXACT, vec![0; 0])).unwrap();
+    // A few wake-ups may be left from connecting. A busy descriptor would never go quiet.
+    let goes_quiet = (0..20).any(|_| {
+        while sleeper.worker.progress() || !sleeper.worker.arm().unwrap() {}
+        !sleeper.wakes_within(Duration::from_millis(300))
+    });
+    assert!(goes_quiet);
+    drop(endpoint.send(1, ""));
+    rig.near.progress();
+    assert!(sleeper.wakes_within(LIMIT));
+}
+
+fn a_signal_wakes_a_sleeper_and_is_never_lost(fabric: Fabric) {
+    let sleeper = Sleeper::new(&Site::new(fabric, &[]).context(), EventFlags::ET);
+    let (worker, signal) = (&sleeper.worker, sleeper.worker.signal());
+    assert!(!worker.wait(Some(Duration::from_millis(1))));
+    signal.raise();
+    assert!(!worker.arm().unwrap());
+    for round in 0..100 {
+        thread::scope(|scope| {
+            if round % 2 == 0 {
+                scope.spawn(|| signal.raise());
+                assert!(worker.wait(Some(LIMIT)));
+            } else {
+                while !worker.arm().unwrap() {}
+                scope.spawn(|| signal.raise());
+                assert!(sleeper.wakes_within(LIMIT));
+            }
+        });
+    }
+}
+
+fn a_change_of_a_word_ends_the_wait_for_it(fabric: Fabric) {
+    let site = Site::new(fabric, &[]);
+    let owner = site.worker();
+    let word = owner.context().allocate(8, Permissions::READ_WRITE).unwrap();
+    let briefly = Some(Duration::from_millis(3));
+    assert_eq!(owner.wait_for_change(&word, 0, 0, briefly), Ok(None));
+    let address = owner.address();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let worker = site.worker();
+            let key = worker.remote_key(&word.packed_key()).unwrap();
+            let endpoint = worker.connect(address).unwrap();
+            thread::sleep(Duration::from_millis(20));
+            let add = endpoint.atomic(&key, 0, Atomic::u64(AtomicOp::Add, 5));
+            add.wait().unwrap();
+        });
+        assert_eq!(owner.wait_for_change(&word, 0, 0, Some(LIMIT)), Ok(Some(5)));
+    });
+}

@@ -116,7 +116,9 @@ impl Config {
         if let Some(entry) = self.entries.get_mut(&name) {
             return entry.assign(&assignment);
         }
-        if let Verdict::Mistake(cause) = self.judge(&assignment) {
+        if let Verdict::Mistake(cause) = self.judge(&assignment)
+            && !self.may_name_another_module(&assignment.key)
+        {
             return Err(ConfigError::Unknown(cause));
         }
         let earlier = self.undeclared.entry(name).or_default();

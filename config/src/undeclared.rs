@@ -97,6 +97,14 @@ impl Config {
         (in_table && !resembles && table != "config").then_some(table)
     }
 
+    /// Whether a key's table is near a module's name, and so may be a slip or a module not yet found.
+    pub(super) fn may_name_another_module(&self, key: &str) -> bool {
+        key.split_once('.').is_some_and(|(table, _)| {
+            !self.modules.contains_key(table)
+                && self.modules.keys().any(|module| is_slip(table, module))
+        })
+    }
+
     fn correction(&self, assignment: &Assignment, name: &str) -> String {
         let is_variable = matches!(assignment.origin, Origin::Variable(_));
         let mut valid: Vec<_> = self.entries.keys().cloned().collect();

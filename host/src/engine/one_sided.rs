@@ -133,7 +133,11 @@ impl Engine {
         }
         if self.is_immediate(endpoint, key, Use::Read) && buffer.staged().is_none() {
             self.state.meter.count_direct(buffer.len());
-            return ended(cookie, key.get_direct(address, &buffer).map(|()| 0));
+            let mut started = ended(cookie, key.get_direct(address, &buffer).map(|()| 0));
+            if let Started::Ended(completion) = &mut started {
+                completion.outcome.length = buffer.len();
+            }
+            return started;
         }
         if let Err(refusal) = key.check(address, buffer.len(), Use::Read) {
             return ended(cookie, Err(refusal));

@@ -119,18 +119,23 @@ pub(crate) struct Op {
 
 impl Op {
     pub fn new(kind: Kind, cookie: Option<u64>, peer: PeerId, buffer: Buffer) -> Self {
+        let length = buffer.len();
+        let outcome = Outcome {
+            length: if matches!(kind, Kind::Get(_)) { length } else { 0 },
+            value: 0,
+        };
         Self {
             kind,
             cookie,
             peer,
             endpoint: EndpointId::null(),
             leases: Vec::new(),
-            length: buffer.len(),
+            length,
             buffer,
             issued: 0,
             landed: 0,
             motion: Motion::Still,
-            outcome: Outcome::default(),
+            outcome,
             error: None,
             finished: false,
             loans: 0,

@@ -6,7 +6,7 @@ use polyrail_sim::Network;
 use std::time::{Duration, Instant};
 
 /// How long anything may take before its test fails.
-pub const LIMIT: Duration = Duration::from_secs(60);
+pub const LIMIT: Duration = Duration::from_secs(15);
 pub const EXACT: u64 = u64::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -76,18 +76,24 @@ fn small_operations_allocate_nothing(transport: &str) {
 
     let handled = Rc::new(Cell::new(false));
     let flag = handled.clone();
-    far.on_message(1, 8, move |_: ActiveMessage| flag.set(true)).unwrap();
+    far.on_message(1, 8, move |_: ActiveMessage| flag.set(true))
+        .unwrap();
     assert_no_allocations("active", || {
         let options = ActiveOptions::default();
         finish(workers, out.send_active(1, b"head", "8 bytes.", options));
         until(workers, || handled.take());
     });
 
-    let memory = context.register(vec![0; 8], Permissions::READ_WRITE).unwrap();
+    let memory = context
+        .register(vec![0; 8], Permissions::READ_WRITE)
+        .unwrap();
     let key = near.remote_key(&memory.packed_key()).unwrap();
     assert_no_allocations("one-sided", || {
         finish(workers, out.put(&key, 0, "8 bytes."));
-        finish(workers, out.fetch_atomic(&key, 0, Atomic::u64(AtomicOp::Add, 1)));
+        finish(
+            workers,
+            out.fetch_atomic(&key, 0, Atomic::u64(AtomicOp::Add, 1)),
+        );
         room.set(finish(workers, out.get(&key, 0, room.take())));
         finish(workers, out.flush());
     });

@@ -167,4 +167,6 @@ fn slips_are_reported_with_the_nearest_name() {
         Config::defaults().set("rail.max", "1").unwrap_err(),
         &["did you mean rails.max?"],
     );
+    // A vendor's module may be spelt much like one of Polyrail's.
+    Config::defaults().set("sim.network", "a").unwrap();
 }

@@ -121,7 +121,11 @@ impl Op {
     pub fn new(kind: Kind, cookie: Option<u64>, peer: PeerId, buffer: Buffer) -> Self {
         let length = buffer.len();
         let outcome = Outcome {
-            length: if matches!(kind, Kind::Get(_)) { length } else { 0 },
+            length: if matches!(kind, Kind::Get(_)) {
+                length
+            } else {
+                0
+            },
             value: 0,
         };
         Self {

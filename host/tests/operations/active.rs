@@ -132,7 +132,9 @@ fn an_unwanted_payload_ends_its_send(fabric: Fabric) {
 fn limits_are_enforced(fabric: Fabric) {
     let rig = Rig::new(fabric);
     let header = vec![0; MAX_ACTIVE_HEADER + 1];
-    let send = rig.out.send_active(1, &header, "", ActiveOptions::default());
+    let send = rig
+        .out
+        .send_active(1, &header, "", ActiveOptions::default());
     assert_eq!(rig.failure(send), ErrorKind::InvalidArgument);
     let error = rig.far().on_message(1, 24, drop).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::InvalidArgument);

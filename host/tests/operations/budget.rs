@@ -55,11 +55,17 @@ fn kept_active_messages_count_against_the_budget(fabric: Fabric) {
     let keep = move |message| inbox.borrow_mut().push(message);
     rig.far().on_message(1, 1, keep).unwrap();
     for seed in 0..1000 {
-        drop(rig.out.send_active(1, b"", pattern(seed, 4000), ActiveOptions::default()));
+        drop(
+            rig.out
+                .send_active(1, b"", pattern(seed, 4000), ActiveOptions::default()),
+        );
     }
     rig.until(|| kept.borrow().len() == 1000);
     assert!(rig.far().counters().unexpected_bytes <= MOST_HELD);
     for (seed, message) in (0..).zip(kept.take()) {
-        assert_same(&rig.ok(message.receive(vec![0; 4000])).buffer, &pattern(seed, 4000));
+        assert_same(
+            &rig.ok(message.receive(vec![0; 4000])).buffer,
+            &pattern(seed, 4000),
+        );
     }
 }

@@ -75,7 +75,10 @@ fn requests_outlive_their_worker(fabric: Fabric) {
     let site = Site::new(fabric, &[]);
     let (a, b) = (site.worker(), site.worker());
     let endpoint = a.connect(b.address()).unwrap();
-    let requests = [endpoint.send(1, vec![1; 1 << 20]), a.receive(0, 0, vec![2; 8])];
+    let requests = [
+        endpoint.send(1, vec![1; 1 << 20]),
+        a.receive(0, 0, vec![2; 8]),
+    ];
     drop(a);
     for request in requests {
         let failed = request.wait().unwrap_err();
@@ -94,6 +97,9 @@ fn many_endpoints_share_a_connection(fabric: Fabric) {
     }
     // Only one connection could keep messages of different endpoints in order.
     for tag in 0..5000 {
-        assert_eq!(finish(&[&a, &b], b.receive(0, 0, vec![0; 0])).unwrap().tag, tag);
+        assert_eq!(
+            finish(&[&a, &b], b.receive(0, 0, vec![0; 0])).unwrap().tag,
+            tag
+        );
     }
 }

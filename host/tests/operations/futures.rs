@@ -105,7 +105,13 @@ fn tasks_on_many_threads_share_a_worker(fabric: Fabric) {
 }
 
 fn an_idle_server_is_not_polled(fabric: Fabric) {
-    let site = Site::new(fabric, &[]);
+    // They meet over TCP either way.
+    let transports = if fabric == Fabric::Shm {
+        "shm,tcp"
+    } else {
+        "tcp"
+    };
+    let site = Site::new(fabric, &[("transports", transports), ("devices", "lo")]);
     let [client, server] = [(); 2].map(|()| Worker::shared(&site.context()).unwrap());
     let polls = Arc::new(AtomicUsize::new(0));
     let test = async {
@@ -117,7 +123,10 @@ fn an_idle_server_is_not_polled(fabric: Fabric) {
         tokio::spawn(client.drive());
         let listener = server.listen("127.0.0.1:0".parse().unwrap()).unwrap();
         let out = client.connect_to(listener.address(), ClientOptions::default());
-        let (out, back) = (out.unwrap(), server.accept(listener.next().await.unwrap()).unwrap());
+        let (out, back) = (
+            out.unwrap(),
+            server.accept(listener.next().await.unwrap()).unwrap(),
+        );
         for _ in 0..2 {
             out.send_stream("hi").await.unwrap();
             back.receive_stream_exact(vec![0; 2]).await.unwrap();

@@ -5,7 +5,10 @@ use polyrail::{ClientOptions, ConnectionRequest, Endpoint, ErrorKind, Listener, 
 use std::net::SocketAddr;
 
 fn site(transports: &str) -> Site {
-    Site::new(Fabric::Tcp, &[("transports", transports), ("devices", "memory,lo")])
+    Site::new(
+        Fabric::Tcp,
+        &[("transports", transports), ("devices", "memory,lo")],
+    )
 }
 
 fn at(address: &str) -> SocketAddr {
@@ -30,7 +33,7 @@ fn meet(client: &Worker, server: &Worker, address: &str) -> (Endpoint, Endpoint)
 
 #[test]
 fn local_peers_that_meet_over_tcp_talk_over_the_best_transport() {
-    for (transports, best) in [("shm,tcp", "shm"), ("tcp", "tcp"), ("shm", "shm")] {
+    for (transports, best) in [("shm,tcp", "shm"), ("tcp", "tcp")] {
         let site = site(transports);
         let (client, server) = (site.worker(), site.worker());
         let (out, back) = meet(&client, &server, "127.0.0.1:0");
@@ -51,12 +54,17 @@ fn the_server_sees_the_clients_id_and_chosen_address() {
     let workers = [&client, &server];
     let listener = server.listen(at("127.0.0.1:0")).unwrap();
     assert_ne!(listener.address().port(), 0);
-    let options = ClientOptions::default().client_id(77).local_address(at("127.0.0.2:0"));
+    let options = ClientOptions::default()
+        .client_id(77)
+        .local_address(at("127.0.0.2:0"));
     let out = client.connect_to(listener.address(), options).unwrap();
     let early = out.send(1, "early");
     let request = next_request(&workers, &listener);
     let from = request.client_address();
-    assert_eq!((request.client_id(), from.ip()), (77, at("127.0.0.2:0").ip()));
+    assert_eq!(
+        (request.client_id(), from.ip()),
+        (77, at("127.0.0.2:0").ip())
+    );
 
     // Another worker than the listener's takes the client.
     let helper = site.worker();
@@ -149,4 +157,11 @@ fn both_sides_close_at_once_in_every_way_and_at_every_stage() {
             }
         }
     }
+}
+
+#[test]
+fn listening_needs_a_transport_with_socket_addresses() {
+    let error = site("shm").worker().listen(at("127.0.0.1:0")).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unsupported);
+    assert!(error.to_string().contains("such as tcp"), "{error}");
 }

@@ -130,7 +130,9 @@ fn a_flush_of_the_worker_covers_every_endpoint(fabric: Fabric) {
     let site = Site::new(fabric, &[]);
     let workers = [(); 4].map(|()| site.worker());
     let targets = Vec::from_iter(workers.iter().map(|target| {
-        let memory = target.context().register(vec![0; 99_000], Permissions::READ_WRITE);
+        let memory = target
+            .context()
+            .register(vec![0; 99_000], Permissions::READ_WRITE);
         let memory = memory.unwrap();
         let key = workers[0].remote_key(&memory.packed_key()).unwrap();
         let endpoint = workers[0].connect(target.address()).unwrap();
@@ -239,8 +241,17 @@ fn memory_is_allocated_at_a_fixed_address() {
             let place = mmap_anonymous(anywhere, 1 << 16, none, MapFlags::PRIVATE).unwrap();
             let place = std::ptr::NonNull::new(place.cast::<u8>()).unwrap();
             let context = rig.far().context();
-            assert!(context.allocate_at(place.add(1), 8, Permissions::READ).is_err());
-            (place, context.allocate_at(place, 1 << 16, Permissions::READ_WRITE).unwrap())
+            assert!(
+                context
+                    .allocate_at(place.add(1), 8, Permissions::READ)
+                    .is_err()
+            );
+            (
+                place,
+                context
+                    .allocate_at(place, 1 << 16, Permissions::READ_WRITE)
+                    .unwrap(),
+            )
         };
         assert_eq!(memory.as_ptr(), place.as_ptr());
         let key = rig.near.remote_key(&memory.packed_key()).unwrap();
@@ -253,10 +264,16 @@ fn memory_is_allocated_at_a_fixed_address() {
 #[test]
 fn atomics_from_different_transports_are_atomic_together() {
     const EACH: u64 = 5000;
-    let all = [("transports", "shm,tcp,simrdma"), ("devices", "memory,lo,simrdma0")];
+    let all = [
+        ("transports", "shm,tcp,simrdma"),
+        ("devices", "memory,lo,simrdma0"),
+    ];
     let site = Site::new(Fabric::Shm, &[("simrdma.coherent", "false")]);
     let owner = Worker::new(&site.context_with(&all)).unwrap();
-    let counter = owner.context().allocate(8, Permissions::READ_WRITE).unwrap();
+    let counter = owner
+        .context()
+        .allocate(8, Permissions::READ_WRITE)
+        .unwrap();
     let (address, packed) = (owner.address(), counter.packed_key());
     let mut seen = std::thread::scope(|scope| {
         let threads = ["shm", "tcp", "simrdma"].map(|transport| {
@@ -268,10 +285,15 @@ fn atomics_from_different_transports_are_atomic_together() {
                 let key = worker.remote_key(packed).unwrap();
                 let add = |_| endpoint.fetch_atomic(&key, 0, Atomic::u64(AtomicOp::Add, 1));
                 let adds = Vec::from_iter((0..EACH).map(add));
-                Vec::from_iter(adds.into_iter().map(|add| finish(&[&worker], add).unwrap().buffer))
+                Vec::from_iter(
+                    adds.into_iter()
+                        .map(|add| finish(&[&worker], add).unwrap().buffer),
+                )
             })
         });
-        progress_until(&[&owner], || threads.iter().all(|thread| thread.is_finished()));
+        progress_until(&[&owner], || {
+            threads.iter().all(|thread| thread.is_finished())
+        });
         threads.map(|thread| thread.join().unwrap()).concat()
     });
     seen.sort_unstable();

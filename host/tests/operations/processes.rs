@@ -78,7 +78,10 @@ fn thin_mapping() -> *mut u8 {
     let pages = rustix::fs::memfd_create("block", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
     rustix::fs::ftruncate(&pages, BLOCK as u64).unwrap();
     let access = ProtFlags::READ | ProtFlags::WRITE;
-    let (private, over) = (MapFlags::PRIVATE | MapFlags::NORESERVE, MapFlags::SHARED | MapFlags::FIXED);
+    let (private, over) = (
+        MapFlags::PRIVATE | MapFlags::NORESERVE,
+        MapFlags::SHARED | MapFlags::FIXED,
+    );
     // SAFETY: only parts of the new range are replaced.
     unsafe {
         let start = mmap_anonymous(std::ptr::null_mut(), BLOCKS * BLOCK, access, private).unwrap();
@@ -93,13 +96,22 @@ fn a_message_can_be_longer_than_4_gib(fabric: Fabric) {
     let (rig, length) = (Rig::new(fabric), BLOCKS * BLOCK);
     let [source, target] = [&rig.near, rig.far()].map(|worker| {
         // SAFETY: the range stays mapped for good.
-        unsafe { worker.context().register_raw(thin_mapping(), length, Permissions::NONE) }.unwrap()
+        unsafe {
+            worker
+                .context()
+                .register_raw(thin_mapping(), length, Permissions::NONE)
+        }
+        .unwrap()
     });
     for block in MARKED {
-        source.write(block * BLOCK, &pattern(block as u64, BLOCK)).unwrap();
+        source
+            .write(block * BLOCK, &pattern(block as u64, BLOCK))
+            .unwrap();
     }
     let send = rig.out.send(1, source.window(0, length).unwrap());
-    let receive = rig.far().receive(1, EXACT, target.window(0, length).unwrap());
+    let receive = rig
+        .far()
+        .receive(1, EXACT, target.window(0, length).unwrap());
     assert_eq!(rig.ok(receive).length, length);
     rig.ok(send);
     let mut found = vec![0; BLOCK];

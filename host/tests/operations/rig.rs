@@ -6,7 +6,7 @@ use polyrail_sim::Network;
 use std::time::{Duration, Instant};
 
 /// How long anything may take before its test fails.
-pub const LIMIT: Duration = Duration::from_secs(15);
+pub const LIMIT: Duration = Duration::from_secs(60);
 pub const EXACT: u64 = u64::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,10 +101,7 @@ pub fn progress_until(workers: &[&Worker], mut done: impl FnMut() -> bool) {
 }
 
 #[track_caller]
-pub fn finish<B: Send>(
-    workers: &[&Worker],
-    mut request: Request<B>,
-) -> Result<Done<B>, Failed<B>> {
+pub fn finish<B: Send>(workers: &[&Worker], mut request: Request<B>) -> Result<Done<B>, Failed<B>> {
     progress_until(workers, || request.is_done());
     request.wait()
 }

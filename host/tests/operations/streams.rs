@@ -3,6 +3,7 @@
 use crate::rig::{Fabric, Rig, assert_same, pattern};
 
 on_fabrics!(
+    [shm Shm, tcp Tcp, minimal Minimal, rdma Rdma]
     a_full_receive_waits_at_every_size,
     bytes_keep_their_order_however_they_are_cut,
     each_pair_of_endpoints_has_its_own_stream,
@@ -66,6 +67,20 @@ fn each_pair_of_endpoints_has_its_own_stream(fabric: Fabric) {
         });
         assert_eq!(ready.unwrap().id(), back.id());
         assert!(pairs[1].1.take_stream_chunk().unwrap().is_none());
-        assert_eq!(*back.take_stream_chunk().unwrap().unwrap(), *text.as_bytes());
+        assert_eq!(
+            *back.take_stream_chunk().unwrap().unwrap(),
+            *text.as_bytes()
+        );
+    }
+}
+
+#[test]
+fn an_endpoint_to_its_own_worker_reads_what_it_wrote() {
+    let rig = Rig::new(Fabric::Loopback);
+    for size in rig.sizes().into_iter().filter(|&size| size > 0) {
+        drop(rig.out.send_stream(pattern(1, size)));
+        let done = rig.ok(rig.out.receive_stream_exact(vec![0; size]));
+        assert_same(&done.buffer, &pattern(1, size));
+        assert!(rig.back.take_stream_chunk().unwrap().is_none());
     }
 }

@@ -190,7 +190,10 @@ fn registered_windows_send_and_receive(fabric: Fabric) {
     let rig = Rig::new(fabric);
     let length = 2 << 20;
     let bytes = pattern(6, length);
-    let source = rig.near.context().register(bytes.clone(), Permissions::READ);
+    let source = rig
+        .near
+        .context()
+        .register(bytes.clone(), Permissions::READ);
     let target = rig.far().context().allocate(length, Permissions::NONE);
     let (source, target) = (source.unwrap(), target.unwrap());
     for size in rig.sizes() {

@@ -116,7 +116,10 @@ fn a_signal_wakes_a_sleeper_and_is_never_lost(fabric: Fabric) {
 fn a_change_of_a_word_ends_the_wait_for_it(fabric: Fabric) {
     let site = Site::new(fabric, &[]);
     let owner = site.worker();
-    let word = owner.context().allocate(8, Permissions::READ_WRITE).unwrap();
+    let word = owner
+        .context()
+        .allocate(8, Permissions::READ_WRITE)
+        .unwrap();
     let briefly = Some(Duration::from_millis(3));
     assert_eq!(owner.wait_for_change(&word, 0, 0, briefly), Ok(None));
     let address = owner.address();

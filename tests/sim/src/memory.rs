@@ -1,14 +1,16 @@
 //! Registration, put, get and atomics, checked as strictly as a NIC would.
 
 use crate::interface::{Deferred, SimInterface};
-use crate::network::{Shared, State, lock, unique};
+use crate::network::{State, lock, unique};
 use crate::transport::Sim;
 use polyrail_plugin_api::optional::{
     Access, Atomic, AtomicInfo, AtomicOps, Atomics, MemoryKind, OneSided, OneSidedInfo, Region,
     Registrar, Registration, Transfer,
 };
 use polyrail_plugin_api::{Completion, ConnectionId, Error, Result, Sent, Status};
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 
 /// Keys start with one of these, so neither kind passes for the other.
 const LOCAL: u8 = b'L';
@@ -16,12 +18,15 @@ const REMOTE: u8 = b'R';
 
 /// A live registration.
 pub(crate) struct Grant {
-    device: usize,
+    pub device: usize,
     region: Region,
 }
 
+/// Under a lock of their own, since the host may deregister from inside an event.
+pub(crate) type Grants = Arc<Mutex<BTreeMap<u64, Grant>>>;
+
 pub(crate) struct Registered {
-    network: Shared,
+    grants: Grants,
     id: u64,
 }
 
@@ -37,9 +42,9 @@ impl Registration for Registered {
 
 impl Drop for Registered {
     fn drop(&mut self) {
-        let mut state = lock(&self.network);
-        let grant = state.grants.remove(&self.id).expect("it is registered");
-        state.count(grant.device).deregistrations += 1;
+        lock(&self.grants)
+            .remove(&self.id)
+            .expect("it is registered");
     }
 }
 
@@ -51,10 +56,10 @@ impl Registrar for Sim<true> {
             return Err(Error::invalid("the region is empty or not host memory"));
         }
         let (id, mut state) = (unique(), lock(&self.network));
-        state.grants.insert(id, Grant { device, region });
+        lock(&state.grants).insert(id, Grant { device, region });
         state.count(device).registrations += 1;
-        let network = self.network.clone();
-        Ok(Registered { network, id })
+        let grants = state.grants.clone();
+        Ok(Registered { grants, id })
     }
 }
 
@@ -83,9 +88,11 @@ pub(crate) struct Request {
 }
 
 impl Request {
-    /// Checks and does the operation. The network's lock keeps the regions registered meanwhile.
+    /// Checks and does the operation. The lock on the grants keeps the regions registered meanwhile.
     pub fn perform(&self, state: &mut State) -> Result<u64> {
-        let checked = self.check(state);
+        let grants = state.grants.clone();
+        let grants = lock(&grants);
+        let checked = self.check(&grants);
         let counters = state.count(self.device);
         if let Err(reason) = checked {
             counters.violations += 1;
@@ -130,20 +137,24 @@ impl Request {
         earlier.expect("the update never declines")
     }
 
-    fn check(&self, state: &State) -> Result<(), &'static str> {
+    fn check(&self, grants: &BTreeMap<u64, Grant>) -> Result<(), &'static str> {
         if !self.supported {
             return Err("the device has no operation of this kind, length or alignment");
         }
         if let Action::Put(local) | Action::Get(local) = &self.action {
-            self.check_claim(local, state)?;
+            self.check_claim(local, grants)?;
         }
-        self.check_claim(&self.remote, state)
+        self.check_claim(&self.remote, grants)
     }
 
-    fn check_claim(&self, claim: &Claim, state: &State) -> Result<(), &'static str> {
+    fn check_claim(
+        &self,
+        claim: &Claim,
+        grants: &BTreeMap<u64, Grant>,
+    ) -> Result<(), &'static str> {
         let id = claim.key.strip_prefix(&[claim.kind]);
         let id = id.and_then(|id| id.try_into().ok()).map(u64::from_le_bytes);
-        let grant = state.grants.get(&id.ok_or("a key is malformed")?);
+        let grant = grants.get(&id.ok_or("a key is malformed")?);
         let Grant { device, region } = grant.ok_or("a key is not, or no longer, registered")?;
         let offset = claim.address.checked_sub(region.address);
         let end = offset.and_then(|offset| offset.checked_add(self.length));

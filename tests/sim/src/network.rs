@@ -1,6 +1,6 @@
 //! What the interfaces of one test share, and the test's handle on it.
 
-use crate::memory::Grant;
+use crate::memory::Grants;
 use polyrail_plugin_api::{Error, Result};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -94,7 +94,7 @@ pub(crate) struct State {
     pub opened: Vec<u64>,
     pub ports: BTreeMap<u64, Port>,
     pub wires: BTreeMap<u64, Wire>,
-    pub grants: BTreeMap<u64, Grant>,
+    pub grants: Grants,
     pub down: BTreeSet<usize>,
     pub stalled: BTreeSet<usize>,
     counters: BTreeMap<usize, Counters>,
@@ -186,7 +186,12 @@ impl Network {
 
     /// What has happened on one device.
     pub fn counters(&self, device: usize) -> Counters {
-        lock(&self.shared).count(device).clone()
+        let mut state = lock(&self.shared);
+        let mut counters = state.count(device).clone();
+        let grants = lock(&state.grants);
+        let live = grants.values().filter(|grant| grant.device == device);
+        counters.deregistrations = counters.registrations - live.count() as u64;
+        counters
     }
 }
 

@@ -69,10 +69,16 @@ pub(crate) const HOST_SETTINGS: &[Setting] = &[
         "Most lanes that one large message is striped over.",
     ),
     Setting::new(
+        "rails.gpu_max",
+        Kind::Count,
+        "4",
+        "Most of a GPU's own NICs that its memory is striped over, unless `rails.max` is 1.",
+    ),
+    Setting::new(
         "interfaces.max",
         Kind::Count,
         "8",
-        "Most devices opened per transport.",
+        "Most network devices opened per transport.",
     ),
     Setting::new(
         "unexpected.budget",
@@ -132,7 +138,7 @@ pub(crate) const HOST_SETTINGS: &[Setting] = &[
         "gpu.direct_within",
         Kind::choice("pix|pxb|phb|node|sys|any"),
         "pxb",
-        "Farthest that a NIC may be from a GPU to read and write its memory directly.",
+        "Farthest that a NIC may be from a GPU to read and write its memory directly; `any` includes unknown paths.",
     ),
     Setting::new(
         "gpu.direct_limit",
@@ -145,5 +151,11 @@ pub(crate) const HOST_SETTINGS: &[Setting] = &[
         Kind::Text,
         "",
         "NCCL or hwloc XML that says where this machine's devices really are.",
+    ),
+    Setting::new(
+        "topology.local_rank",
+        Kind::Text,
+        "auto",
+        "This process's number on its machine, which spreads ranks over NICs; `auto` asks the launcher.",
     ),
 ];

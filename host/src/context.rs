@@ -1,7 +1,7 @@
 //! The settings, modules and memory that a process's workers share.
 
 use crate::device::Vendor;
-use crate::lanes::Tuning;
+use crate::lanes::{Site, Tuning};
 use crate::memory::Regions;
 use crate::stat::ContextMeter;
 use crate::{Config, Error, ErrorKind, Result};
@@ -38,6 +38,7 @@ struct Inner {
     config: Config,
     modules: Modules,
     tuning: Tuning,
+    site: Site,
     regions: Regions,
     vendors: Vec<Arc<Vendor>>,
     registrations: Cache<Registration>,
@@ -70,6 +71,7 @@ impl Context {
             tracing::warn!("{warning}");
         }
         let tuning = Tuning::from(&config);
+        let site = crate::discovery::discover(&config, &modules)?;
         Ok(Self(Arc::new(Inner {
             meter: ContextMeter::new(modules.reports()),
             vendors: Vendor::all(&modules, &config),
@@ -77,6 +79,7 @@ impl Context {
             config,
             modules,
             tuning,
+            site,
             regions: Regions::default(),
             host: host_id(),
         })))
@@ -114,6 +117,10 @@ impl Context {
 
     pub(crate) fn tuning(&self) -> &Tuning {
         &self.0.tuning
+    }
+
+    pub(crate) fn site(&self) -> &Site {
+        &self.0.site
     }
 
     pub(crate) fn regions(&self) -> &Regions {

@@ -4,8 +4,11 @@
 mod api;
 mod context;
 mod device;
+mod discovery;
 mod engine;
 mod error;
+#[doc(hidden)]
+pub mod inspect;
 mod lanes;
 mod memory;
 mod protocol;

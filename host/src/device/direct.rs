@@ -1,11 +1,10 @@
 //! Registering GPU memory with a NIC, which then moves it with no copy through host memory.
 
 use super::{Staged, Vendor, lock};
-use crate::{Config, Context, Error, ErrorKind, Result};
+use crate::{Context, Error, ErrorKind, Result};
 use polyrail_loader::abi::{Access, DeviceFlags, Extent, MemoryKind, Region};
 use polyrail_loader::driver::{self, Registration};
-use polyrail_topology::{PathClass, Place, Topology};
-use std::collections::HashMap;
+use polyrail_topology::PathClass;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex};
@@ -18,10 +17,6 @@ const MOST_KEPT: (usize, usize) = (256, 16 << 30);
 pub(super) struct Direct {
     /// The longest transfer that a NIC makes.
     limit: usize,
-    /// The farthest that a NIC may be from the GPU.
-    farthest: PathClass,
-    /// By GPU and resource.
-    distances: Mutex<HashMap<(u32, u16), PathClass>>,
     /// Whole allocations as transfers registered them, the least recently used first.
     entries: Mutex<Vec<Entry>>,
 }
@@ -34,18 +29,9 @@ struct Entry {
 }
 
 impl Direct {
-    pub fn new(config: &Config, limit: usize) -> Self {
+    pub fn new(limit: usize) -> Self {
         Self {
             limit,
-            farthest: match config.text("gpu.direct_within") {
-                "pix" => PathClass::Pix,
-                "phb" => PathClass::Phb,
-                "node" => PathClass::Node,
-                "sys" => PathClass::Sys,
-                "any" => PathClass::Unknown,
-                _ => PathClass::Pxb,
-            },
-            distances: Mutex::default(),
             entries: Mutex::default(),
         }
     }
@@ -64,28 +50,13 @@ impl Vendor {
             && self.direct.limit > 0
             && target.transport.has_registration()
             && !target.device.flags.contains(DeviceFlags::INTRA_NODE)
-            && self.distance(context, extent.device, resource) <= self.direct.farthest
+            && self.distance(context, extent.device, resource) <= context.tuning().gpu_distance
     }
 
     fn distance(&self, context: &Context, gpu: u32, resource: u16) -> PathClass {
-        let measure = || {
-            let gpu = self.module.devices().get(gpu as usize)?.pci_bus_id.clone();
-            let nic = context.resources()[usize::from(resource)]
-                .device
-                .pci_bus_id
-                .as_deref()?;
-            let file = Some(context.config().text("topology.file")).filter(|file| !file.is_empty());
-            let topology =
-                Topology::for_devices("/sys", &[&gpu, nic], file.map(AsRef::as_ref)).ok()?;
-            let (gpu, nic) = (
-                Place::Device(gpu.parse().ok()?),
-                Place::Device(nic.parse().ok()?),
-            );
-            Some(topology.pcie_path(&gpu, &nic).class)
-        };
-        *lock(&self.direct.distances)
-            .entry((gpu, resource))
-            .or_insert_with(|| measure().unwrap_or(PathClass::Unknown))
+        let (site, nic) = (context.site(), &context.resources()[usize::from(resource)].device);
+        let gpu = site.gpu(self.index, gpu);
+        gpu.map_or(PathClass::Unknown, |gpu| site.distance_to(gpu, nic))
     }
 
     /// Registers part of an allocation: by dma-buf, or else by address, for peer-memory drivers.

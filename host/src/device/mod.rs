@@ -56,7 +56,7 @@ impl Vendor {
                 pinned: pinned::Pool::new(module, size("gpu.pinned", 64 << 20)),
                 copier: Copier::new(module),
                 atomics: Mutex::default(),
-                direct: direct::Direct::new(config, size("gpu.direct_limit", usize::MAX)),
+                direct: direct::Direct::new(size("gpu.direct_limit", usize::MAX)),
             })
         };
         Vec::from_iter(modules.device_memory().iter().enumerate().map(vendor))

@@ -1,10 +1,12 @@
 //! Making, describing and closing endpoints.
 
 use super::{Engine, LOOPBACK};
-use crate::lanes::{self, Candidate, Lanes, Selection};
+use crate::lanes::{self, Candidate, Gpu, Inquiry, Lanes, Rejection, Selection};
 use crate::protocol::{EndpointId, PeerId, Plan, Started};
-use crate::wire::AddressEntry;
 use crate::{Address, Error, ErrorKind, Result};
+
+/// The most candidates that an error names.
+const MAX_REASONS: usize = 24;
 
 impl Engine {
     /// Makes an endpoint to a worker. Endpoints to one worker share connections, which open on
@@ -63,21 +65,13 @@ impl Engine {
     fn plan_for_self(&self) -> Box<Plan> {
         let local = &self.state.locals[LOOPBACK];
         let (latency_ns, bandwidth) = (local.device.costs.latency_ns, local.device.costs.bandwidth);
-        let (transport, device) = (local.transport.clone(), local.device.name.clone());
-        let entry = AddressEntry {
-            resource: local.resource,
-            transport,
-            device,
-            flags: 0,
-            latency_ns,
-            bandwidth,
-            address: Vec::new(),
-        };
+        let entry = local.entry(Vec::new());
         let only = Candidate {
             local: LOOPBACK,
             remote: 0,
             latency_ns,
             bandwidth,
+            remote_slot: local.slot,
             direct: true,
             last_resort: false,
             intra_node: true,
@@ -93,25 +87,37 @@ impl Engine {
         })
     }
 
-    fn explain(&self, plan: &Plan, lane: Option<usize>) -> Lanes {
-        plan.selection.explain(
-            lane,
-            &plan.failures,
-            &self.state.locals,
-            &plan.address,
-            self.state.context.tuning(),
-        )
+    fn inquiry<'a>(&'a self, plan: &'a Plan) -> Inquiry<'a> {
+        Inquiry {
+            selection: &plan.selection,
+            failures: &plan.failures,
+            locals: &self.state.locals,
+            peer: &plan.address,
+            tuning: self.state.context.tuning(),
+        }
+    }
+
+    /// Why each device that has no interface is left out.
+    fn left_out(&self) -> impl Iterator<Item = Rejection> {
+        let skipped = self.state.context.modules().skipped().iter();
+        let skipped = skipped.map(|skipped| Rejection {
+            transport: skipped.transport.clone(),
+            device: Some(skipped.device.clone()).filter(|name| !name.is_empty()),
+            remote_device: None,
+            reason: skipped.reason.clone(),
+        });
+        self.unopened.iter().cloned().chain(skipped)
     }
 
     pub(super) fn unreachable(&self, plan: &Plan) -> Error {
-        let mut reasons = Vec::from_iter(
-            self.explain(plan, None)
-                .rejected
-                .iter()
-                .map(ToString::to_string),
-        );
-        if reasons.is_empty() {
+        let mut rejected = self.inquiry(plan).failed();
+        rejected.extend(self.left_out());
+        let mut reasons =
+            Vec::from_iter(rejected.iter().take(MAX_REASONS).map(ToString::to_string));
+        if rejected.is_empty() {
             reasons.push("neither has any device; `polyrail modules` says why".to_owned());
+        } else if rejected.len() > MAX_REASONS {
+            reasons.push(format!("and {} more", rejected.len() - MAX_REASONS));
         }
         Error::new(
             ErrorKind::Unreachable,
@@ -123,33 +129,43 @@ impl Engine {
         )
     }
 
-    /// The endpoint's lanes and protocols, and why each other candidate lost.
+    /// The endpoint's lanes and protocols for host memory, and why each other candidate lost.
     pub fn lanes(&self, endpoint: EndpointId) -> Result<Lanes> {
-        let id = self.state.peer_of(endpoint)?;
+        Ok(self.report(self.state.peer_of(endpoint)?, None))
+    }
+
+    /// As [`lanes`](Self::lanes), for the memory of a GPU. GPUs count from 0 in their driver's order,
+    /// one module after another.
+    pub fn gpu_lanes(&self, endpoint: EndpointId, gpu: usize) -> Result<Lanes> {
+        let count = self.state.context.site().gpus.len();
+        if gpu >= count {
+            return Err(Error::invalid(format!(
+                "there is no GPU {gpu}: the modules found {count}; `polyrail modules` says why"
+            )));
+        }
+        Ok(self.report(self.state.peer_of(endpoint)?, Some(Gpu(gpu))))
+    }
+
+    fn report(&self, id: PeerId, gpu: Option<Gpu>) -> Lanes {
         let peer = &self.state.peers[id];
         let mut report = Lanes::default();
-        if let Some(plan) = &peer.plan {
-            let untried = |index: &usize| plan.failures.iter().all(|failure| failure.0 != *index);
-            let lane = match peer.lane {
-                Some(link) => self.candidate_of(id, link),
-                None => (0..plan.selection.candidates.len()).find(untried),
-            };
-            report = self.explain(plan, lane);
-        }
-        if peer.lane.is_some() {
-            report.connected = true;
-            report.lanes.clear();
-            for link in self.state.carriers(id).map(|link| &self.state.links[link]) {
-                let mut entries = peer.plan.iter().flat_map(|plan| plan.address.entries());
-                let remote = entries.find(|entry| Some(entry.resource) == link.remote_resource);
-                report.push(
-                    &self.state.locals[link.port],
-                    remote,
-                    self.state.context.tuning(),
-                );
+        let carriers = Vec::from_iter(self.state.carriers(id));
+        let known = Option::<Vec<usize>>::from_iter(
+            carriers.iter().map(|&link| self.candidate_of(id, link)),
+        );
+        match (&peer.plan, known) {
+            (Some(plan), Some(open)) => report = self.inquiry(plan).explain(&open, gpu),
+            // A peer that dialled need not have given its address.
+            _ => {
+                let locals = carriers.iter().map(|&link| self.state.links[link].port);
+                let locals = Vec::from_iter(locals.map(|port| &self.state.locals[port]));
+                if !locals.is_empty() {
+                    report = Lanes::of_devices(&locals, gpu, self.state.context.tuning());
+                }
             }
         }
-        Ok(report)
+        report.rejected.extend(self.left_out());
+        report
     }
 
     /// The candidate that joins the same two devices as a link.

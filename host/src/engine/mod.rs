@@ -22,7 +22,7 @@ pub(crate) use sleep::wait_readable;
 
 use crate::context::random_id;
 use crate::protocol::{Completion, Counters, Event, Operation, Outcome, State, Waiting};
-use crate::wire::{AddressEntry, Identity};
+use crate::wire::Identity;
 use crate::{Address, Context, Error, ErrorKind, Result};
 use polyrail_loader::abi::DeviceFlags;
 use port::Port;
@@ -39,6 +39,7 @@ const LOOPBACK: usize = 0;
 /// gives `None`. No other call is needed between events, so they may start new operations.
 pub struct Engine {
     ports: Vec<Port>,
+    unopened: Vec<crate::Rejection>,
     state: State,
     schedule: Schedule,
     sleep: Sleep,
@@ -58,27 +59,21 @@ impl Engine {
             secret,
             host: context.host(),
         };
-        let (ports, locals): (Vec<Port>, Vec<_>) = port::open_all(context)?.into_iter().unzip();
+        let (opened, unopened) = port::open_all(context)?;
+        let (ports, locals): (Vec<Port>, Vec<_>) = opened.into_iter().unzip();
         let public = ports
             .iter()
             .zip(&locals)
             .skip(LOOPBACK + 1)
             .filter(|(_, local)| !local.has(DeviceFlags::MANAGER_ONLY));
-        let entries = public.map(|(port, local)| AddressEntry {
-            resource: local.resource,
-            transport: local.transport.clone(),
-            device: local.device.name.clone(),
-            flags: local.device.flags.0,
-            latency_ns: local.device.costs.latency_ns,
-            bandwidth: local.device.costs.bandwidth,
-            address: port.address.clone(),
-        });
+        let entries = public.map(|(port, local)| local.entry(port.address.clone()));
         Ok(Self {
             address: Address::new(identity, entries.collect()),
             schedule: Schedule::new(context.tuning().yield_after),
             sleep: Sleep::new()?,
             state: State::new(context.clone(), identity, locals),
             ports,
+            unopened,
             listeners: slab::Slab::new(),
             process: std::process::id(),
             stopped: false,

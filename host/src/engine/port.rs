@@ -1,12 +1,12 @@
 //! A worker's open interfaces, and the ear it lends to their plugins.
 
 use super::{Engine, loopback};
-use crate::lanes::Local;
+use crate::lanes::{Local, Rejection};
 use crate::protocol::{LinkId, Phase, State};
 use crate::{Context, Error, Result};
-use polyrail_loader::abi::{ConnectionId, DeviceFlags, Flow, ListenerId, Placement, Token};
+use polyrail_loader::abi::{ConnectionId, Flow, ListenerId, Placement, Token};
 use polyrail_loader::driver::{self, Device, Handler, Interface, Plugin, Transport};
-use std::cmp::Reverse;
+use polyrail_topology::CpuSet;
 use std::{sync::Arc, time::Instant};
 
 /// The most connections that may wait to prove themselves, besides the peers that are expected.
@@ -26,11 +26,7 @@ pub(super) struct Port {
     pub last_stirred: Option<Instant>,
 }
 
-fn open(
-    resource: u16,
-    transport: &Arc<Transport>,
-    device: &Device,
-) -> driver::Result<(Port, Local)> {
+fn open(transport: &Arc<Transport>, device: &Device) -> driver::Result<Port> {
     let interface = Interface::open(transport, device)?;
     let address = match interface.address() {
         Ok(address) => address.to_vec(),
@@ -39,7 +35,7 @@ fn open(
             return Err(error);
         }
     };
-    let port = Port {
+    Ok(Port {
         interface: Some(interface),
         address,
         has_manager: transport.has_manager(),
@@ -47,17 +43,7 @@ fn open(
         hot: false,
         stirred: false,
         last_stirred: None,
-    };
-    let needs_registration = transport.has_registration();
-    Ok((
-        port,
-        Local {
-            resource,
-            transport: transport.name().to_owned(),
-            device: device.clone(),
-            needs_registration,
-        },
-    ))
+    })
 }
 
 fn open_loopback() -> driver::Result<(Port, Local)> {
@@ -70,40 +56,43 @@ fn open_loopback() -> driver::Result<(Port, Local)> {
         .flatten()
         .next()
         .unwrap_or_default();
-    open(u16::MAX, &transport, &device)
+    let local = Local::new(u16::MAX, transport.name(), &device, false);
+    Ok((open(&transport, &device)?, local))
 }
 
-/// Opens the loopback port, then the best devices of each transport. One that fails is skipped.
-pub(super) fn open_all(context: &Context) -> Result<Vec<(Port, Local)>> {
-    let mut opened =
-        vec![open_loopback().map_err(|error| Error::from_plugin("cannot make a worker", &error))?];
-    let mut resources = Vec::from_iter((0..u16::MAX).zip(context.resources()));
-    resources.sort_by_key(|(_, resource)| {
-        let Device { flags, costs, .. } = resource.device;
-        (
-            !flags.contains(DeviceFlags::INTRA_NODE),
-            flags.contains(DeviceFlags::LAST_RESORT),
-            Reverse(costs.bandwidth),
+/// The open interfaces, and why the context's other devices are not.
+type Opened = (Vec<(Port, Local)>, Vec<Rejection>);
+
+/// Opens the loopback port, then the devices of each transport that serve this thread best. One
+/// that fails is skipped.
+pub(super) fn open_all(context: &Context) -> Result<Opened> {
+    let loopback =
+        open_loopback().map_err(|error| Error::from_plugin("cannot make a worker", &error))?;
+    let resources = context.resources();
+    let locals = (0..u16::MAX).zip(resources).map(|(index, resource)| {
+        let (transport, device) = (&resource.transport, &resource.device);
+        Local::new(
+            index,
+            transport.name(),
+            device,
+            transport.has_registration(),
         )
     });
-    for (index, resource) in resources {
-        let (transport, device) = (resource.transport.name(), &resource.device.name);
-        if opened
-            .iter()
-            .filter(|(_, local)| local.transport == transport)
-            .count()
-            >= context.tuning().max_interfaces
-        {
-            tracing::debug!("{transport}/{device} is not opened: `interfaces.max` is reached");
-            continue;
-        }
-        let pin_buffers = || open(index, &resource.transport, &resource.device);
-        match context.registrations().with_room(pin_buffers) {
-            Ok(port) => opened.push(port),
-            Err(error) => tracing::warn!("{transport}/{device} is skipped: {error}"),
-        }
-    }
-    Ok(opened)
+    let (mut opened, unopened) = context.site().open_best(
+        locals.collect(),
+        CpuSet::of_this_thread,
+        context.tuning(),
+        |local| {
+            let resource = &resources[usize::from(local.resource)];
+            let pin_buffers = || open(&resource.transport, &resource.device);
+            context.registrations().with_room(pin_buffers).map_err(|error| {
+                tracing::warn!("{} is skipped: {error}", local.name());
+                format!("it failed to open: {error}")
+            })
+        },
+    );
+    opened.insert(super::LOOPBACK, loopback);
+    Ok((opened, unopened))
 }
 
 impl Engine {

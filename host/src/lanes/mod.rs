@@ -2,12 +2,19 @@
 
 #![forbid(unsafe_code)]
 
+mod explain;
+mod local;
 mod protocols;
+mod rails;
 mod report;
 mod select;
+mod site;
 mod tuning;
 
+pub(crate) use explain::Inquiry;
+pub(crate) use local::Local;
 pub(crate) use protocols::{MAX_EAGER, Protocols};
 pub use report::{Lane, Lanes, Protocol, ProtocolRange, Rejection, Role};
-pub(crate) use select::{Candidate, Local, Selection, select};
+pub(crate) use select::{Candidate, Selection, select};
+pub(crate) use site::{Accelerator, Gpu, Site};
 pub(crate) use tuning::Tuning;

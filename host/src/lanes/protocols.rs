@@ -13,6 +13,9 @@ const AUTOMATIC_EAGER: (usize, usize) = (8 << 10, 96 << 10);
 const COPY_BANDWIDTH: f64 = 10e9;
 /// The share of messages assumed to arrive before their receive, and so to be copied once more.
 const UNEXPECTED_SHARE: f64 = 0.1;
+/// A rail's piece takes at least this many times its lane's overhead to send, within these sizes.
+const PIECE_OVERHEADS: f64 = 8.0;
+const LEAST_PIECE: (usize, usize) = (16 << 10, 128 << 10);
 
 /// A copy between a GPU and the host: its start and end in nanoseconds, and its bytes each second.
 const GPU_COPY: (u64, u64) = (6_000, 25_000_000_000);
@@ -28,6 +31,8 @@ pub(crate) struct Protocols {
     pub device_put: bool,
     /// `rendezvous_from` for GPU memory that a peer on this machine can copy from.
     pub gpu_copy_from: usize,
+    /// The shortest piece worth giving to a rail. Payloads are striped from twice this.
+    pub least_piece: usize,
 }
 
 /// A time that grows in a line with size.
@@ -103,11 +108,17 @@ impl Protocols {
             (None, Some(size)) => rendezvous_from.min(size.max(AUTOMATIC_EAGER.0) + 1),
             _ => rendezvous_from,
         };
+        let piece = PIECE_OVERHEADS * costs.overhead_ns as f64 * costs.bandwidth as f64 / 1e9;
         Self {
             rendezvous_from,
             gpu_copy_from,
             get_from: get_from.map(|size| size.max(1)),
             device_put: one_sided.max_put > 0,
+            least_piece: (piece as usize).clamp(LEAST_PIECE.0, LEAST_PIECE.1),
         }
+    }
+
+    pub fn striped_from(&self) -> usize {
+        2 * self.least_piece
     }
 }

@@ -1,7 +1,7 @@
-//! Saying what was chosen, and why the rest was not.
+//! What a program is told of an endpoint's lanes.
 
-use super::{Local, Protocols, Selection, Tuning};
-use crate::wire::{Address, AddressEntry};
+use super::Local;
+use crate::wire::AddressEntry;
 use std::fmt;
 
 /// What a lane carries.
@@ -30,6 +30,8 @@ pub enum Protocol {
     RendezvousStream,
     /// Read by the receiver.
     RendezvousGet,
+    /// In pieces through host memory, from or into a GPU's.
+    RendezvousStaged,
 }
 
 impl fmt::Display for Role {
@@ -50,6 +52,7 @@ impl fmt::Display for Protocol {
             Self::Pipelined => "pipelined",
             Self::RendezvousStream => "rendezvous-stream",
             Self::RendezvousGet => "rendezvous-get",
+            Self::RendezvousStaged => "rendezvous-staged",
         })
     }
 }
@@ -66,9 +69,12 @@ pub struct Lane {
     pub device: String,
     /// The peer's device, if its address is known.
     pub remote_device: Option<String>,
+    /// The class of the path to the device from the CPUs, or from the GPU that was asked about, as
+    /// `polyrail topo` names it. A lane within the machine has none.
+    pub distance: Option<&'static str>,
     /// The estimated time of a small message, in nanoseconds.
     pub latency_ns: u64,
-    /// The estimated bytes each second.
+    /// The estimated bytes each second that it adds to the lanes before it.
     pub bandwidth: u64,
 }
 
@@ -80,6 +86,8 @@ pub struct ProtocolRange {
     pub from: usize,
     /// How it moves.
     pub protocol: Protocol,
+    /// Whether it is shared out over several lanes.
+    pub striped: bool,
 }
 
 /// A way to the peer that is not used.
@@ -139,104 +147,4 @@ pub struct Lanes {
     pub protocols: Vec<ProtocolRange>,
     /// What is not used.
     pub rejected: Vec<Rejection>,
-}
-
-impl Lanes {
-    /// Adds a lane. The first carries messages and sets the protocols.
-    pub(crate) fn push(&mut self, local: &Local, remote: Option<&AddressEntry>, tuning: &Tuning) {
-        let mut roles = vec![Role::Bulk, Role::OneSided];
-        if self.lanes.is_empty() {
-            roles = vec![Role::Messages, Role::Bulk, Role::OneSided, Role::Atomics];
-            self.protocols = ranges(local, Protocols::new(local, tuning));
-        }
-        let costs = local.device.costs;
-        self.lanes.push(Lane {
-            roles,
-            transport: local.transport.clone(),
-            device: local.device.name.clone(),
-            remote_device: remote.map(|remote| remote.device.clone()),
-            latency_ns: costs.latency_ns.saturating_add(costs.overhead_ns),
-            bandwidth: remote.map_or(costs.bandwidth, |remote| {
-                remote.bandwidth.min(costs.bandwidth)
-            }),
-        });
-    }
-}
-
-fn ranges(lane: &Local, protocols: Protocols) -> Vec<ProtocolRange> {
-    let threshold = protocols.rendezvous_from;
-    let get_from = protocols
-        .get_from
-        .map_or(usize::MAX, |from| from.max(threshold));
-    let starts = [
-        (0, Protocol::Eager),
-        (
-            lane.device.max_payload.saturating_add(1).min(threshold),
-            Protocol::Pipelined,
-        ),
-        (threshold, Protocol::RendezvousStream),
-        (get_from, Protocol::RendezvousGet),
-    ];
-    let ends = starts
-        .iter()
-        .skip(1)
-        .map(|start| start.0)
-        .chain([usize::MAX]);
-    let used = starts
-        .iter()
-        .zip(ends)
-        .filter(|((from, _), end)| from < end);
-    used.map(|(&(from, protocol), _)| ProtocolRange { from, protocol })
-        .collect()
-}
-
-impl Selection {
-    /// Describes the choice of the candidate `lane`, or of none. `failures` are the candidates that
-    /// were tried in vain, with the cause.
-    pub fn explain(
-        &self,
-        lane: Option<usize>,
-        failures: &[(usize, String)],
-        locals: &[Local],
-        peer: &Address,
-        tuning: &Tuning,
-    ) -> Lanes {
-        let ends = |index: usize| {
-            (
-                &locals[self.candidates[index].local],
-                &peer.entries()[self.candidates[index].remote],
-            )
-        };
-        let lost = |index, reason| Rejection::new(Some(ends(index).0), Some(ends(index).1), reason);
-        let mut report = Lanes::default();
-        report.rejected.extend(
-            failures
-                .iter()
-                .map(|(index, cause)| lost(*index, cause.clone())),
-        );
-        if let Some(lane) = lane {
-            report.push(ends(lane).0, Some(ends(lane).1), tuning);
-            for (index, verdict) in self.rails(lane, locals, tuning) {
-                let (score, best) = (
-                    self.candidates[index].score(),
-                    self.candidates[lane].score(),
-                );
-                match verdict {
-                    _ if failures.iter().any(|failure| failure.0 == index) => {}
-                    Ok(()) => report.push(ends(index).0, Some(ends(index).1), tuning),
-                    Err(why) if score > best => {
-                        report.rejected.push(lost(
-                            index,
-                            format!("slower ({score} ns against {best} ns), and {why}"),
-                        ));
-                    }
-                    Err(why) => report
-                        .rejected
-                        .push(lost(index, format!("another lane serves, and {why}"))),
-                }
-            }
-        }
-        report.rejected.extend(self.rejections.iter().cloned());
-        report
-    }
 }

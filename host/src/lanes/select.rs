@@ -1,33 +1,16 @@
 //! Ranking the ways from this worker to a peer.
 
-use super::{Rejection, Tuning};
+use super::local::Slot;
+use super::{Local, Rejection, Tuning};
 use crate::wire::{Address, AddressEntry};
 use polyrail_loader::abi::{DeviceFlags, Reach};
-use polyrail_loader::driver::Device;
 
 /// Lanes are ranked by the time of a message of this size, so that bandwidth breaks near ties.
 const RANKING_BYTES: u64 = 1024;
-/// A rail this many times slower than the first costs more in waiting than it carries.
-const SLOWEST_RAIL: u64 = 16;
 
-/// One of this worker's interfaces.
-#[derive(Clone, Debug)]
-pub(crate) struct Local {
-    /// The index of the device in the context.
-    pub resource: u16,
-    pub transport: String,
-    pub device: Device,
-    pub needs_registration: bool,
-}
-
-impl Local {
-    pub fn has(&self, flag: DeviceFlags) -> bool {
-        self.device.flags.contains(flag)
-    }
-
-    pub fn name(&self) -> String {
-        format!("{}/{}", self.transport, self.device.name)
-    }
+/// The time by which lanes are ranked, in nanoseconds.
+pub(super) fn ranking_time(latency_ns: u64, bandwidth: u64) -> u64 {
+    latency_ns.saturating_add(RANKING_BYTES * 1_000_000_000 / bandwidth.max(1))
 }
 
 /// A local and a remote interface that might reach each other.
@@ -39,6 +22,7 @@ pub(crate) struct Candidate {
     pub remote: usize,
     pub latency_ns: u64,
     pub bandwidth: u64,
+    pub remote_slot: Slot,
     pub direct: bool,
     pub last_resort: bool,
     pub intra_node: bool,
@@ -47,9 +31,7 @@ pub(crate) struct Candidate {
 impl Candidate {
     /// The time that ranks it. A router in between is a guess, so it counts double.
     pub fn score(&self) -> u64 {
-        let time = self
-            .latency_ns
-            .saturating_add(RANKING_BYTES * 1_000_000_000 / self.bandwidth.max(1));
+        let time = ranking_time(self.latency_ns, self.bandwidth);
         if self.direct {
             time
         } else {
@@ -103,6 +85,7 @@ pub(crate) fn select(
                     remote,
                     latency_ns: latency_ns(local, entry, tuning),
                     bandwidth: local.device.costs.bandwidth.min(entry.bandwidth),
+                    remote_slot: Slot::of(entry),
                     direct: found == Reach::DIRECT,
                     last_resort: local.has(DeviceFlags::LAST_RESORT)
                         || entry.has(DeviceFlags::LAST_RESORT),
@@ -130,13 +113,15 @@ pub(crate) fn select(
                 .push(Rejection::new(None, Some(entry), reason));
         }
     }
-    // Among equals, like-named devices come first: sites cable them to the same switch.
+    // Each side lists its devices in its rank's order. Among a device's equal partners its namesake
+    // comes first, since sites cable those to one switch.
     selection.candidates.sort_by_key(|candidate| {
         let unlike = locals[candidate.local].device.name != peer.entries()[candidate.remote].device;
         (
             candidate.last_resort,
             candidate.score(),
             !candidate.intra_node,
+            candidate.local,
             unlike,
         )
     });
@@ -151,48 +136,4 @@ fn latency_ns(local: &Local, remote: &AddressEntry, tuning: &Tuning) -> u64 {
         .midpoint(remote.latency_ns)
         .saturating_add(costs.overhead_ns)
         .saturating_add(crowding)
-}
-
-impl Selection {
-    /// Judges each candidate but `lane` as an extra rail for bulk data, best first.
-    pub fn rails(
-        &self,
-        lane: usize,
-        locals: &[Local],
-        tuning: &Tuning,
-    ) -> Vec<(usize, Result<(), &'static str>)> {
-        let first = self.candidates[lane];
-        let mut taken = vec![first];
-        let others = self
-            .candidates
-            .iter()
-            .enumerate()
-            .filter(|(index, _)| *index != lane);
-        others
-            .map(|(index, candidate)| {
-                let verdict =
-                    if locals[candidate.local].transport != locals[first.local].transport {
-                        Err("rails share one transport")
-                    } else if first.intra_node || candidate.intra_node {
-                        Err("rails do not help within one machine")
-                    } else if candidate.last_resort {
-                        Err("it seldom leads to other machines")
-                    } else if first.direct && !candidate.direct {
-                        Err("its ends are on different networks")
-                    } else if taken.iter().any(|rail| {
-                        rail.local == candidate.local || rail.remote == candidate.remote
-                    }) {
-                        Err("one of its devices already carries a lane")
-                    } else if candidate.bandwidth < first.bandwidth / SLOWEST_RAIL {
-                        Err("it is too slow to add to the first lane")
-                    } else if taken.len() >= tuning.max_rails {
-                        Err("`rails.max` is reached")
-                    } else {
-                        taken.push(*candidate);
-                        Ok(())
-                    };
-                (index, verdict)
-            })
-            .collect()
-    }
 }

@@ -2,6 +2,7 @@
 
 use crate::Config;
 use polyrail_regcache::Limits;
+use polyrail_topology::PathClass;
 use std::time::Duration;
 
 /// How a payload that waited for its receiver moves.
@@ -17,6 +18,9 @@ pub(crate) struct Tuning {
     pub rendezvous_threshold: Option<usize>,
     pub scheme: Scheme,
     pub max_rails: usize,
+    pub max_gpu_rails: usize,
+    /// The farthest that a NIC may be from a GPU whose memory it moves.
+    pub gpu_distance: PathClass,
     pub max_interfaces: usize,
     pub unexpected_budget: u64,
     pub registration_cache: Limits,
@@ -37,6 +41,18 @@ impl From<&Config> for Tuning {
                 _ => Scheme::Cheapest,
             },
             max_rails: clamp(config.integer("rails.max")),
+            max_gpu_rails: match config.integer("rails.max") {
+                1 => 1,
+                _ => clamp(config.integer("rails.gpu_max")),
+            },
+            gpu_distance: match config.text("gpu.direct_within") {
+                "pix" => PathClass::Pix,
+                "phb" => PathClass::Phb,
+                "node" => PathClass::Node,
+                "sys" => PathClass::Sys,
+                "any" => PathClass::Unknown,
+                _ => PathClass::Pxb,
+            },
             max_interfaces: clamp(config.integer("interfaces.max")),
             unexpected_budget: config.size("unexpected.budget").unwrap_or(128 << 20),
             registration_cache: Limits {

@@ -37,6 +37,9 @@ pub(crate) struct AddressEntry {
     pub flags: u32,
     pub latency_ns: u64,
     pub bandwidth: u64,
+    /// Equal for devices that share a PCIe link, or 0; and what that link carries.
+    pub slot: u16,
+    pub slot_bandwidth: u64,
     pub address: Vec<u8>,
 }
 
@@ -47,6 +50,8 @@ record!(AddressEntry {
     flags,
     latency_ns,
     bandwidth,
+    slot,
+    slot_bandwidth,
     address
 });
 

@@ -117,6 +117,8 @@ pub enum GpuLinkKind {
     NvLink,
     /// AMD's XGMI, or Infinity Fabric.
     Xgmi,
+    /// A link that a driver reports without naming it.
+    Other,
 }
 
 /// All the direct links from a GPU to one other GPU, or to the machine's GPU switches.

@@ -48,9 +48,8 @@ impl Buffers {
             true => Permissions::READ_WRITE,
             false => Permissions::NONE,
         };
-        let (memory, memory_type) = match placement {
-            Placement::Host => (context.allocate(signal + 8, permissions)?, MemoryType::Host),
-        };
+        let memory_type = placement.memory_type();
+        let memory = context.allocate_on(memory_type, None, signal + 8, permissions)?;
         let buffers = Self {
             base: memory.as_ptr(),
             memory,

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
+use polyrail::MemoryType;
 use serde::{Deserialize, Serialize};
 
 use crate::output;
@@ -92,6 +93,22 @@ pub enum Layout {
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
 pub enum Placement {
     Host,
+    Cuda,
+    CudaManaged,
+    Rocm,
+    RocmManaged,
+}
+
+impl Placement {
+    pub fn memory_type(self) -> MemoryType {
+        match self {
+            Self::Host => MemoryType::Host,
+            Self::Cuda => MemoryType::Device("cuda"),
+            Self::CudaManaged => MemoryType::Managed("cuda"),
+            Self::Rocm => MemoryType::Device("rocm"),
+            Self::RocmManaged => MemoryType::Managed("rocm"),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]

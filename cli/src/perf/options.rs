@@ -29,7 +29,7 @@ pub struct Options {
     /// contig or iov, for sending and then receiving
     #[arg(short = 'D', long, default_value = "contig", value_parser = pair::<Layout>, value_name = "LAYOUT[,LAYOUT]")]
     layout: [Layout; 2],
-    /// Where the buffers live, for sending and then receiving
+    /// Where the buffers live, for sending and then receiving: host, cuda, cuda-managed, rocm or rocm-managed
     #[arg(short, long, default_value = "host", value_parser = pair::<Placement>, value_name = "TYPE[,TYPE]")]
     memory: [Placement; 2],
     #[command(flatten)]

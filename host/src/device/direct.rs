@@ -54,7 +54,10 @@ impl Vendor {
     }
 
     fn distance(&self, context: &Context, gpu: u32, resource: u16) -> PathClass {
-        let (site, nic) = (context.site(), &context.resources()[usize::from(resource)].device);
+        let (site, nic) = (
+            context.site(),
+            &context.resources()[usize::from(resource)].device,
+        );
         let gpu = site.gpu(self.index, gpu);
         gpu.map_or(PathClass::Unknown, |gpu| site.distance_to(gpu, nic))
     }

@@ -85,10 +85,13 @@ pub(super) fn open_all(context: &Context) -> Result<Opened> {
         |local| {
             let resource = &resources[usize::from(local.resource)];
             let pin_buffers = || open(&resource.transport, &resource.device);
-            context.registrations().with_room(pin_buffers).map_err(|error| {
-                tracing::warn!("{} is skipped: {error}", local.name());
-                format!("it failed to open: {error}")
-            })
+            context
+                .registrations()
+                .with_room(pin_buffers)
+                .map_err(|error| {
+                    tracing::warn!("{} is skipped: {error}", local.name());
+                    format!("it failed to open: {error}")
+                })
         },
     );
     opened.insert(super::LOOPBACK, loopback);

@@ -4,8 +4,8 @@ use super::local::{GpuView, Slot};
 use super::select::ranking_time;
 use super::{Local, Rejection, Tuning};
 use polyrail_loader::abi::DeviceFlags;
-use polyrail_topology::{BusId, CpuSet, PathClass, Place, Topology};
 use polyrail_loader::driver::Device;
+use polyrail_topology::{BusId, CpuSet, PathClass, Place, Topology};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
@@ -47,7 +47,10 @@ impl Site {
     }
 
     pub fn distance_to(&self, gpu: Gpu, nic: &Device) -> PathClass {
-        let id = nic.pci_bus_id.as_ref().and_then(|id| id.parse::<BusId>().ok());
+        let id = nic
+            .pci_bus_id
+            .as_ref()
+            .and_then(|id| id.parse::<BusId>().ok());
         let there = id.map_or_else(nowhere, Place::from);
         self.topology.pcie_path(&self.place_of(gpu), &there).class
     }

@@ -27,6 +27,7 @@ enum {
     INVALID_DEVICE = 101,
     INVALID_CONTEXT = 201,
     ALREADY_MAPPED = 208,
+    PEER_ACCESS_UNSUPPORTED = 217,
     INVALID_HANDLE = 400,
     NOT_FOUND = 500,
     NOT_READY = 600,
@@ -48,7 +49,8 @@ struct context {
 
 typedef struct {
     int64_t pid, file;
-    uint64_t inode, base, length, unused[3];
+    uint64_t inode, base, length;
+    int64_t device, unused[2];
 } ipc_handle;
 
 struct block {

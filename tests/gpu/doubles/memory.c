@@ -180,7 +180,8 @@ int gpu_export(ipc_handle *handle, uintptr_t address) {
     struct stat status;
     if (!block || block->kind != DEVICE || block->base != address || fstat(block->file, &status))
         return INVALID_VALUE;
-    *handle = (ipc_handle){getpid(), block->file, status.st_ino, address, block->length, {0}};
+    *handle = (ipc_handle){getpid(), block->file, status.st_ino, address, block->length,
+                           block->device, {0}};
     return OK;
 }
 
@@ -204,6 +205,8 @@ int gpu_import(struct context *context, ipc_handle handle, uintptr_t *address) {
     if (stat(path, &status) || status.st_ino != handle.inode ||
         (uint64_t)status.st_size != whole_pages(handle.length))
         return INVALID_HANDLE;
+    if (handle.device != context->device && !gpu_has_access(context->device, handle.device))
+        return PEER_ACCESS_UNSUPPORTED;
     int file = open(path, O_RDWR | O_CLOEXEC);
     if (file < 0)
         return INVALID_HANDLE;

@@ -5,9 +5,14 @@ use libloading::Library;
 /// As in `doubles/gpu.h`.
 #[derive(Clone, Copy)]
 pub enum Counter {
-    Contexts = 3,
+    BytesToHost,
+    BytesFromHost,
+    BytesOnDevice,
+    Contexts,
     Imports,
     LiveObjects,
+    PageableBytes,
+    Calls,
 }
 
 pub struct Double(&'static Library);
@@ -33,6 +38,12 @@ impl Double {
         unsafe { self.0.get::<extern "C" fn(i32) -> u64>(b"double_counter") }.unwrap()(
             counter as i32,
         )
+    }
+
+    /// Makes the `nth` copy from now fail when it runs.
+    pub fn fail_copy(&self, nth: i32) {
+        // SAFETY: the double's function has this type.
+        unsafe { self.0.get::<extern "C" fn(i32)>(b"double_fail_copy") }.unwrap()(nth);
     }
 
     /// HIP's current device and last error on this thread.

@@ -18,6 +18,7 @@ pub fn pattern(seed: usize, length: usize) -> Vec<u8> {
 /// The settings of the environment, with only this module and the given changes.
 pub fn config(module: &str, changes: &[(&str, &str)]) -> Config {
     let mut config = Config::load().unwrap();
+    config.note_module("sim");
     config.set("modules", &format!("shm,tcp,{module}")).unwrap();
     config.set("devices", "lo").unwrap();
     for (key, value) in changes {

@@ -6,9 +6,13 @@
 mod contexts;
 mod cuda;
 mod double;
+mod failures;
 mod gpu;
+mod operations;
 mod partner;
 mod plugin;
+mod routes;
+mod side;
 
 use std::process::{Command, ExitCode};
 use std::time::Duration;
@@ -27,7 +31,15 @@ enum Needs {
 type Check = (&'static str, Needs, fn(&str));
 
 fn checks() -> impl Iterator<Item = &'static Check> {
-    [plugin::CHECKS, contexts::CHECKS].into_iter().flatten()
+    [
+        plugin::CHECKS,
+        contexts::CHECKS,
+        operations::CHECKS,
+        routes::CHECKS,
+        failures::CHECKS,
+    ]
+    .into_iter()
+    .flatten()
 }
 
 fn main() -> ExitCode {

@@ -1,14 +1,15 @@
-//! A second process that runs the same check, and a pipe to it.
+//! A second process or thread that runs the same check, and a pipe to it.
 
-use std::io::{Read, Write, stdin, stdout};
+use std::io::{Read, Write, pipe, stdin, stdout};
 use std::process::{Child, Stdio};
 use std::sync::mpsc::{Receiver, TryRecvError, channel};
 
 const MARK: &str = "POLYRAIL_TEST_PARTNER";
 
 pub struct Partner {
+    first: bool,
     child: Option<Child>,
-    output: Box<dyn Write>,
+    output: Box<dyn Write + Send>,
     input: Receiver<Vec<u8>>,
 }
 
@@ -29,10 +30,18 @@ impl Partner {
         Self::over(Some(child), input, output)
     }
 
+    /// The partners of two threads.
+    pub fn in_threads() -> [Self; 2] {
+        let (there, back) = (pipe().unwrap(), pipe().unwrap());
+        let mut first = Self::over(None, back.0, there.1);
+        first.first = true;
+        [first, Self::over(None, there.0, back.1)]
+    }
+
     fn over(
         child: Option<Child>,
         mut pipe: impl Read + Send + 'static,
-        output: impl Write + 'static,
+        output: impl Write + Send + 'static,
     ) -> Self {
         let (sender, input) = channel();
         std::thread::spawn(move || {
@@ -44,6 +53,7 @@ impl Partner {
             }
         });
         Self {
+            first: child.is_some(),
             child,
             output: Box::new(output),
             input,
@@ -51,7 +61,7 @@ impl Partner {
     }
 
     pub fn is_first(&self) -> bool {
-        self.child.is_some()
+        self.first
     }
 
     pub fn tell(&mut self, message: &[u8]) {

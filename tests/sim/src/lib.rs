@@ -10,6 +10,7 @@
 //!
 //! Time is counted in progress calls, so a test on one thread repeats exactly for a given `seed`.
 
+mod dmabuf;
 mod interface;
 mod memory;
 mod network;
@@ -40,6 +41,7 @@ const SETTINGS: &[Setting] = &[
 const ONE_SIDED_SETTINGS: &[Setting] = &[
     Setting::size("max_put", "64 KiB", "The longest put, or 0 for none."),
     Setting::size("max_get", "64 KiB", "The longest get, or 0 for none."),
+    Setting::bool("dmabuf", "false", "Whether GPU memory can be registered, by a dma-buf that the CPU can map."),
     Setting::bool("atomics", "true", "Whether the devices have atomics."),
     Setting::bool("coherent", "true", "Whether the devices claim that their atomics are atomic with the CPU's."),
 ];

@@ -1,5 +1,6 @@
 //! Registration, put, get and atomics, checked as strictly as a NIC would.
 
+use crate::dmabuf::Mapping;
 use crate::interface::{Deferred, SimInterface};
 use crate::network::{State, lock, unique};
 use crate::transport::Sim;
@@ -20,6 +21,8 @@ const REMOTE: u8 = b'R';
 pub(crate) struct Grant {
     pub device: usize,
     region: Region,
+    /// Where the bytes of GPU memory are.
+    mapping: Option<Mapping>,
 }
 
 /// Under a lock of their own, since the host may deregister from inside an event.
@@ -52,11 +55,20 @@ impl Registrar for Sim<true> {
     type Registration = Registered;
 
     fn register(&self, device: usize, &region: &Region) -> Result<Registered> {
-        if region.length == 0 || region.kind != MemoryKind::HOST {
+        let by_dmabuf = self.dmabuf && region.dmabuf >= 0;
+        if region.length == 0 || (region.kind != MemoryKind::HOST && !by_dmabuf) {
             return Err(Error::invalid("the region is empty or not host memory"));
         }
+        let mapping = by_dmabuf.then(|| Mapping::new(&region)).transpose()?;
         let (id, mut state) = (unique(), lock(&self.network));
-        lock(&state.grants).insert(id, Grant { device, region });
+        lock(&state.grants).insert(
+            id,
+            Grant {
+                device,
+                region,
+                mapping,
+            },
+        );
         state.count(device).registrations += 1;
         let grants = state.grants.clone();
         Ok(Registered { grants, id })
@@ -94,16 +106,16 @@ impl Request {
         let grants = lock(&grants);
         let checked = self.check(&grants);
         let counters = state.count(self.device);
-        if let Err(reason) = checked {
+        let (local, remote) = checked.map_err(|reason| {
             counters.violations += 1;
-            return Err(Error::new(Status::DENIED, reason));
-        }
+            Error::new(Status::DENIED, reason)
+        })?;
         let (from, to, count) = match &self.action {
-            Action::Put(local) => (local, &self.remote, &mut counters.puts),
-            Action::Get(local) => (&self.remote, local, &mut counters.gets),
+            Action::Put(_) => (local, remote, &mut counters.puts),
+            Action::Get(_) => (remote, local, &mut counters.gets),
             &Action::Atomic(op, operand, compare) => {
                 counters.atomics += 1;
-                return Ok(self.update(|word| match op {
+                return Ok(self.update(remote, |word| match op {
                     AtomicOps::ADD => word.wrapping_add(operand),
                     AtomicOps::AND => word & operand,
                     AtomicOps::OR => word | operand,
@@ -116,12 +128,11 @@ impl Request {
         *count += 1;
         counters.one_sided_bytes += self.length as u64;
         // SAFETY: both ranges lie in registered regions that allow this access.
-        unsafe { (to.address as *mut u8).copy_from(from.address as *const u8, self.length) };
+        unsafe { (to as *mut u8).copy_from(from as *const u8, self.length) };
         Ok(0)
     }
 
-    fn update(&self, change: impl Fn(u64) -> u64) -> u64 {
-        let address = self.remote.address;
+    fn update(&self, address: usize, change: impl Fn(u64) -> u64) -> u64 {
         let earlier = if self.length == 4 {
             // SAFETY: the word is aligned, and registered for atomics.
             unsafe { AtomicU32::from_ptr(address as *mut u32) }
@@ -137,25 +148,31 @@ impl Request {
         earlier.expect("the update never declines")
     }
 
-    fn check(&self, grants: &BTreeMap<u64, Grant>) -> Result<(), &'static str> {
+    /// Where the local and the remote bytes are.
+    fn check(&self, grants: &BTreeMap<u64, Grant>) -> Result<(usize, usize), &'static str> {
         if !self.supported {
             return Err("the device has no operation of this kind, length or alignment");
         }
-        if let Action::Put(local) | Action::Get(local) = &self.action {
-            self.check_claim(local, grants)?;
-        }
-        self.check_claim(&self.remote, grants)
+        let local = match &self.action {
+            Action::Put(local) | Action::Get(local) => self.check_claim(local, grants)?,
+            Action::Atomic(..) => 0,
+        };
+        Ok((local, self.check_claim(&self.remote, grants)?))
     }
 
     fn check_claim(
         &self,
         claim: &Claim,
         grants: &BTreeMap<u64, Grant>,
-    ) -> Result<(), &'static str> {
+    ) -> Result<usize, &'static str> {
         let id = claim.key.strip_prefix(&[claim.kind]);
         let id = id.and_then(|id| id.try_into().ok()).map(u64::from_le_bytes);
         let grant = grants.get(&id.ok_or("a key is malformed")?);
-        let Grant { device, region } = grant.ok_or("a key is not, or no longer, registered")?;
+        let Grant {
+            device,
+            region,
+            mapping,
+        } = grant.ok_or("a key is not, or no longer, registered")?;
         let offset = claim.address.checked_sub(region.address);
         let end = offset.and_then(|offset| offset.checked_add(self.length));
         if *device != self.device {
@@ -165,7 +182,8 @@ impl Request {
         } else if !region.access.contains(claim.access) {
             Err("the registration does not allow this access")
         } else {
-            Ok(())
+            let start = mapping.as_ref().map_or(region.address, Mapping::start);
+            Ok(start + (claim.address - region.address))
         }
     }
 }

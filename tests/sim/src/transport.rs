@@ -22,6 +22,7 @@ pub(crate) struct Behaviour {
 pub(crate) struct Sim<const ONE_SIDED: bool> {
     pub network: Shared,
     pub behaviour: Behaviour,
+    pub dmabuf: bool,
     devices: u64,
     costs: Costs,
 }
@@ -70,6 +71,7 @@ impl<const ONE_SIDED: bool> Transport for Sim<ONE_SIDED> {
         Ok(Self {
             network: network::join(settings.text("network"))?,
             behaviour,
+            dmabuf: ONE_SIDED && settings.bool("dmabuf"),
             devices: settings.integer("devices"),
             costs,
         })

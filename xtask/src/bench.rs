@@ -1,155 +1,186 @@
-//! `cargo xtask bench`: Polyrail beside UCX, as Markdown tables.
+//! `cargo xtask bench`: Polyrail beside UCX and others, as Markdown tables.
 //!
-//! The speed of a shared machine drifts, so the contenders take turns and the figure that counts
-//! is the median of the ratios within each round.
+//! The speed of a shared machine drifts, so the contenders take turns at each row, and the figure
+//! that counts is the median of the ratios within each round. The programs are in `xtask/bench/`.
 
+mod figures;
+mod kit;
+mod mpi;
 mod pair;
-mod rows;
+mod perftest;
+mod plot;
+mod sweep;
+mod ucp;
 
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::fs;
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use clap::ValueEnum;
 
-use crate::install::Build;
-use crate::needs::{self, Need};
-use crate::process::Checked;
 use crate::workspace::Workspace;
-use pair::Contender;
-use rows::{ROWS, Row};
+use kit::Kit;
 
-/// Measure Polyrail beside UCX 1.22
+/// Measure Polyrail beside UCX 1.22, and print Markdown
 #[derive(clap::Args)]
 pub struct Args {
-    /// Only rows whose names contain all these words, such as: shm latency
-    filter: Vec<String>,
-    /// Add the further sizes and the one-sided rows
-    #[arg(long)]
-    all: bool,
-    /// Run UCX with its best known settings instead of its defaults
-    #[arg(long)]
-    tuned: bool,
-    /// An installed UCX [default: conda-forge's, fetched into target/ucx with micromamba]
+    /// The tables to measure
+    #[arg(default_values = ["ucp", "perftest"])]
+    tables: Vec<Table>,
+    /// Only rows whose names contain all these words, such as 'shm latency'
+    #[arg(long, default_value = "", value_name = "WORDS")]
+    rows: String,
+    /// Runs of each contender on each row
+    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: u16,
+    /// The length of one run; a sweep's runs take a fifth of it
+    #[arg(long, default_value_t = 0.1, value_parser = seconds)]
+    seconds: f64,
+    /// The CPUs of the two processes
+    #[arg(long, num_args = 2, default_values = ["0", "1"], value_name = "CPU")]
+    cpus: Vec<u16>,
+    /// The processes of the crowd
+    #[arg(long, default_value_t = 128, value_parser = clap::value_parser!(u16).range(3..=1024))]
+    processes: u16,
+    /// An installed UCX [default: $BENCH_UCX, or conda-forge's, fetched with micromamba]
     #[arg(long, value_name = "PREFIX")]
     ucx: Option<PathBuf>,
-    /// Runs of each contender on each row
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
-    rounds: u32,
-    /// The server's CPU
-    #[arg(long, default_value_t = 0)]
-    server_cpu: usize,
-    /// The client's CPU
-    #[arg(long, default_value_t = 1)]
-    client_cpu: usize,
+    /// An installed Open MPI 5 [default: $BENCH_OPENMPI, or conda-forge's]
+    #[arg(long, value_name = "PREFIX")]
+    openmpi: Option<PathBuf>,
+    /// An installed MPICH with both UCX and libfabric [default: $BENCH_MPICH, or conda-forge's]
+    #[arg(long, value_name = "PREFIX")]
+    mpich: Option<PathBuf>,
+    /// An installed Polyrail to measure, in place of a build of this tree
+    #[arg(long, value_name = "PREFIX")]
+    polyrail: Option<PathBuf>,
+    /// The Cargo profile of that build
+    #[arg(long, default_value = "release")]
+    profile: String,
+    /// Run Polyrail with this variable, such as POLYRAIL_RENDEZVOUS_SCHEME=get
+    #[arg(long, value_name = "NAME=VALUE", value_parser = variable)]
+    set: Vec<String>,
 }
 
-pub fn run(workspace: &Workspace, args: &Args) -> Result<()> {
-    let rows = choose(args)?;
-    let ucx = match &args.ucx {
-        Some(prefix) => prefix.clone(),
-        None => fetch_ucx(&workspace.target_directory.join("ucx"))?,
-    };
-    let version = Command::new(ucx.join("bin/ucx_info")).arg("-v").text()?;
-    let version = version.lines().next().and_then(|l| l.rsplit(' ').next());
-    let settings = if args.tuned { "tuned" } else { "defaults" };
-    let baseline = format!("UCX {}, {settings}", version.unwrap_or_default());
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Table {
+    /// One C program on both libraries, beside tuned UCX and the floor
+    Ucp,
+    /// ucx_perftest on both libraries, and polyrail perf
+    Perftest,
+    /// shm latency with every module loaded, and with shm alone
+    Modules,
+    /// Memory and latency among many connected processes
+    Crowd,
+    /// Open MPI over shared memory and MPICH over TCP, beside their own transports
+    Mpi,
+    /// 1 B to 64 MiB, with warm and with rewritten buffers, and its plot
+    Sweep,
+    /// Every table
+    All,
+}
 
-    let build = Build::of(&["core", "shm", "tcp", "ucx"], "release");
-    let prefix = (build.run(workspace, "lib".as_ref())?).install_in_target(workspace, "bench")?;
-    let perftest = ucx.join("bin/ucx_perftest");
-    let libucp = prefix.join("lib/polyrail/ucx/libucp.so.0");
-    let stock = Contender::ucx(&perftest, args.tuned);
-    let mut ours = vec![(
-        "`polyrail perf` beside `ucx_perftest`",
-        Contender::native(&prefix.join("bin/polyrail")),
-    )];
-    if libucp.exists() {
-        let title = "The same `ucx_perftest` on both libraries";
-        ours.push((title, Contender::preloaded(&perftest, &libucp)));
+fn seconds(text: &str) -> Result<f64, &'static str> {
+    let seconds = text.parse().ok().filter(|s| *s > 0.0 && *s <= 60.0);
+    seconds.ok_or("expected a number of seconds above 0 and up to 60")
+}
+
+fn variable(text: &str) -> Result<String, &'static str> {
+    let valid = text.find('=').is_some_and(|at| at > 0);
+    (valid.then(|| text.to_owned())).ok_or("expected NAME=VALUE")
+}
+
+impl Args {
+    fn wants(&self, table: Table) -> bool {
+        self.tables.contains(&table) || self.tables.contains(&Table::All)
     }
 
-    let cpus = [args.server_cpu, args.client_cpu];
-    let mut tables = vec![String::new(); ours.len()];
-    for row in rows {
-        eprintln!("Measuring {}", row.name);
-        let mut pairs = vec![Vec::new(); ours.len()];
-        for _ in 0..args.rounds {
-            // UCX runs between our two, so that each ratio is of neighbouring runs.
-            let mut theirs = None;
-            for ((_, contender), pairs) in ours.iter().zip(&mut pairs) {
-                let rate = contender.rate(row, cpus)?;
-                let base = theirs.map_or_else(|| stock.rate(row, cpus), Ok)?;
-                theirs = Some(base);
-                pairs.push((base, rate));
+    fn wants_row(&self, name: &str) -> bool {
+        let words = |text: &str| {
+            let words = text.split([' ', ',']).filter(|word| !word.is_empty());
+            Vec::from_iter(words.map(str::to_lowercase))
+        };
+        let name = words(name);
+        words(&self.rows).iter().all(|word| name.contains(word))
+    }
+}
+
+/// Measures a table's chosen rows. The Markdown is empty if it has none.
+type Measure = fn(&Kit) -> Result<String>;
+
+const TABLES: [(Table, Measure); 6] = [
+    (Table::Ucp, ucp::main_table),
+    (Table::Perftest, perftest::table),
+    (Table::Modules, ucp::modules_table),
+    (Table::Crowd, ucp::crowd_table),
+    (Table::Mpi, mpi::tables),
+    (Table::Sweep, sweep::tables),
+];
+
+pub fn run(workspace: &Workspace, args: &Args) -> Result<()> {
+    ensure!(args.cpus[0] != args.cpus[1], "--cpus needs two CPUs");
+    let kit = Kit::gather(workspace, args)?;
+    let mut report = heading(&kit)?;
+    print!("{report}");
+    let (mut measured, mut failures) = (false, 0);
+    for (_, measure) in TABLES.iter().filter(|(table, _)| args.wants(*table)) {
+        match measure(&kit) {
+            Ok(table) => {
+                print!("{table}");
+                measured |= !table.is_empty();
+                report += &table;
+                fs::write(kit.folder.join("report.md"), &report)?;
+            }
+            // The other tables are still worth having.
+            Err(error) => {
+                eprintln!("error: {error:#}");
+                failures += 1;
             }
         }
-        for (table, pairs) in tables.iter_mut().zip(&pairs) {
-            *table += &line(row, pairs);
-        }
     }
-    for ((title, _), table) in ours.iter().zip(tables) {
-        println!("\n{title}, medians of {} rounds:\n", args.rounds);
-        println!("| | {baseline} | Polyrail | Times faster | Range |\n|---|--:|--:|--:|--:|");
-        print!("{table}");
-    }
+    ensure!(failures == 0, "{failures} of the tables failed");
+    ensure!(measured, "no row's name has all the words {:?}", args.rows);
+    eprintln!("\nSaved in {}", kit.folder.display());
     Ok(())
 }
 
-fn choose(args: &Args) -> Result<Vec<&'static Row>> {
-    let words = args.filter.join(" ").to_lowercase();
-    let offered = ROWS.iter().filter(|row| row.headline || args.all);
-    let matches = |row: &&Row| {
-        let name = row.name.to_lowercase();
-        words.split_whitespace().all(|word| name.contains(word))
+fn heading(kit: &Kit) -> Result<String> {
+    let cpus = fs::read_to_string("/proc/cpuinfo")?;
+    let mut fields = cpus.lines().filter_map(|line| line.split_once(':'));
+    let model = fields.find(|(name, _)| name.trim() == "model name");
+    let args = kit.args;
+    let settings = match args.set.is_empty() {
+        true => "its defaults".to_owned(),
+        false => format!("`{}`", args.set.join(" ")),
     };
-    let rows: Vec<_> = offered.clone().filter(matches).collect();
-    let names: Vec<_> = offered.map(|row| row.name).collect();
-    let names = names.join("\n  ");
-    ensure!(!rows.is_empty(), "no row matches; --all adds to\n  {names}");
-    Ok(rows)
+    Ok(format!(
+        "{}, CPUs {} and {} of {}, Linux {}. UCX {}. Polyrail with {settings}.\n\
+         Each figure is the median of {} rounds; a ratio says how many times faster Polyrail is, \
+         with its range.\n",
+        model.map_or(std::env::consts::ARCH, |(_, name)| name.trim()),
+        args.cpus[0],
+        args.cpus[1],
+        std::thread::available_parallelism()?,
+        fs::read_to_string("/proc/sys/kernel/osrelease")?.trim(),
+        kit.ucx_version()?,
+        args.rounds,
+    ))
 }
 
-fn fetch_ucx(prefix: &Path) -> Result<PathBuf> {
-    if !prefix.join("bin/ucx_perftest").exists() {
-        needs::require("without --ucx, bench", &[Need::Tool("micromamba")])?;
-        Command::new("micromamba")
-            .args(["create", "--yes", "--quiet", "--prefix"])
-            .arg(prefix)
-            .args(["--override-channels", "--channel=conda-forge", "ucx=1.22"])
-            .text()?;
+/// Every row of the tables that need no MPI runs briefly, on Debian's UCX, with checked data.
+pub fn check(workspace: &Workspace) -> Result<()> {
+    #[derive(clap::Parser)]
+    struct Line {
+        #[command(flatten)]
+        args: Args,
     }
-    Ok(prefix.to_owned())
-}
-
-/// A table row from the message rates of UCX and of Polyrail in each round.
-fn line(row: &Row, pairs: &[(f64, f64)]) -> String {
-    let sorted = |figure: fn(&(f64, f64)) -> f64| {
-        let mut values: Vec<_> = pairs.iter().map(figure).collect();
-        values.sort_by(f64::total_cmp);
-        values
-    };
-    let median = |values: &[f64]| (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0;
-    let ratios = sorted(|(theirs, ours)| ours / theirs);
-    format!(
-        "| {} | {} | {} | {:.2} | {:.2} to {:.2} |\n",
-        row.name,
-        row.show(median(&sorted(|pair| pair.0))),
-        row.show(median(&sorted(|pair| pair.1))),
-        median(&ratios),
-        ratios[0],
-        ratios[ratios.len() - 1],
-    )
-}
-
-#[cfg(test)]
-mod tests {
-    use super::{ROWS, line};
-
-    #[test]
-    fn the_figure_is_the_median_of_ratios_not_the_ratio_of_medians() {
-        assert_eq!(
-            line(&ROWS[0], &[(1e6, 4e6), (2e6, 2e6), (4e6, 12e6)]),
-            "| shm, 8 B latency | 0.500 µs | 0.250 µs | 3.00 | 1.00 to 4.00 |\n"
-        );
+    let common = "bench --ucx /usr --profile dev --rounds 1 --seconds 0.001 --processes 4";
+    for tables in ["ucp crowd", "sweep --rows shm,latency,warm"] {
+        let words = common.split(' ').chain(tables.split(' '));
+        run(
+            workspace,
+            &<Line as clap::Parser>::try_parse_from(words)?.args,
+        )?;
     }
+    Ok(())
 }

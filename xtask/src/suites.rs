@@ -94,6 +94,7 @@ pub const SUITES: &[Suite] = &[
     Suite::new("shm-loom", &[Tests("plugins/shm/model")]),
     Suite::new("shm-isolation", &[Step::Ignored("plugins/shm", "isolation::")]).needs(&[Need::Root]),
     Suite::new("licences", &[Call(crate::licences::check)]),
+    Suite::new("bench", &[Call(crate::bench::check)]).needs(&[Need::Debian("libucx-dev")]).long(),
     Suite::new("moved-prefix", &[Call(installed::moved_prefix)]).long(),
     Suite::new("build-files", &[Call(installed::build_files)]).needs(&[Need::Program("cmake", "cmake"), Need::Program("pkg-config", "pkg-config"), Need::Program("make", "make")]).long(),
     Suite::new("cargo-install", &[Call(installed::cargo_install)]).long(),

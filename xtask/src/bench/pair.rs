@@ -1,123 +1,179 @@
-//! One measurement: a pinned server and client that meet over loopback.
+//! Driving the programs of `xtask/bench/`, whose conversation `driver.h` describes.
 
-use std::net::TcpListener;
+use std::env;
+use std::io::{BufRead, BufReader, IsTerminal, Write, stderr};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
-use std::time::Duration;
-use std::{env, fs, thread};
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
-use super::rows::{Row, Transport};
-use crate::process::Checked;
+use super::figures::Samples;
+use super::kit::Transport;
 
-/// A program with `ucx_perftest`'s flags and CSV output, and the library under it.
+/// A program, and the settings that it runs with.
+#[derive(Clone)]
 pub struct Contender {
-    program: PathBuf,
-    library: Library,
+    name: &'static str,
+    words: Vec<PathBuf>,
+    variables: Vec<String>,
+    libucp_under: Option<PathBuf>,
 }
 
-enum Library {
-    Ucx { tuned: bool },
-    Native,
-    Preloaded(PathBuf),
+/// One thing to measure.
+#[derive(Clone, Copy)]
+pub enum Job {
+    /// A test of `driver.h`, its size, and whether buffers are rewritten. It gives seconds.
+    Run(&'static str, usize, bool),
+    /// Seconds from starting the program until its first round trip has ended.
+    Start,
+    /// Bytes that each pair of a crowd keeps.
+    Memory,
 }
 
 impl Contender {
-    pub fn ucx(perftest: &Path, tuned: bool) -> Self {
-        Self::new(perftest, Library::Ucx { tuned })
+    /// Both libraries read UCX's variables, and no traffic leaves the machine.
+    pub fn new(name: &'static str, words: Vec<PathBuf>, transport: Transport) -> Self {
+        let contender = Self {
+            name,
+            words,
+            variables: vec!["UCX_NET_DEVICES=lo".to_owned()],
+            libucp_under: None,
+        };
+        contender.with((transport == Transport::Tcp).then_some("UCX_TLS=tcp"))
     }
 
-    pub fn native(polyrail: &Path) -> Self {
-        Self::new(polyrail, Library::Native)
+    /// Adds variables, each as `NAME=VALUE`.
+    pub fn with(mut self, variables: impl IntoIterator<Item: ToString>) -> Self {
+        let variables = variables.into_iter();
+        self.variables.extend(variables.map(|set| set.to_string()));
+        self
     }
 
-    pub fn preloaded(perftest: &Path, libucp: &Path) -> Self {
-        Self::new(perftest, Library::Preloaded(libucp.to_owned()))
+    /// Makes a run fail unless it took its libucp from under `folder`.
+    pub fn on_libucp_under(mut self, folder: &Path) -> Self {
+        self.libucp_under = Some(folder.to_owned());
+        self
     }
 
-    fn new(program: &Path, library: Library) -> Self {
-        let program = program.to_owned();
-        Self { program, library }
-    }
-
-    /// Messages a second over the whole run, counting both directions of a ping-pong.
-    pub fn rate(&self, row: &Row, [server_cpu, client_cpu]: [usize; 2]) -> Result<f64> {
-        let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
-        let mut server = self.command(row, port, server_cpu);
-        let mut server = Server(server.stdout(Stdio::null()).spawn()?);
-        server.wait_until_listening(port)?;
-        let csv = (self.command(row, port, client_cpu))
-            .args(["127.0.0.1", "-f", "-v", "-t", row.test])
-            .args(["-s", &row.size.to_string()])
-            .args(["-n", &row.iterations.to_string()])
-            .args(["-w", &(row.iterations / 10).min(10_000).to_string()])
-            .text()?;
-        ensure!(server.0.wait()?.success(), "the server failed");
-        // The last column of the last line is the overall message rate.
-        let mut figures = csv.lines().rev().filter_map(|line| line.rsplit_once(','));
-        (figures.find_map(|(_, rate)| rate.trim().parse().ok()))
-            .with_context(|| format!("no result in:\n{csv}"))
-    }
-
-    fn command(&self, row: &Row, port: u16, cpu: usize) -> Command {
-        // The limit also ends a side that spins for a peer that has died.
-        let mut command = Command::new("timeout");
+    /// The command, free of the user's own settings for either library.
+    pub fn command(&self) -> Command {
+        let mut command = Command::new(&self.words[0]);
+        command.args(&self.words[1..]);
         for (name, _) in env::vars_os() {
-            if ["UCX_", "POLYRAIL_"]
-                .iter()
-                .any(|start| name.to_string_lossy().starts_with(start))
-            {
+            let text = name.to_string_lossy();
+            if text.starts_with("UCX_") || text.starts_with("POLYRAIL_") {
                 command.env_remove(name);
             }
         }
-        command.args(["--foreground", "120", "env", "UCX_NET_DEVICES=lo"]);
-        command.args(matches!(row.transport, Transport::Tcp).then_some("UCX_TLS=tcp"));
-        match (&self.library, row.transport) {
-            (Library::Ucx { tuned: true }, Transport::Shm) => {
-                command.args(["UCX_TLS=posix,self", "UCX_POSIX_SEG_SIZE=32k"]);
-            }
-            (Library::Ucx { tuned: true }, Transport::Tcp) => {
-                command.args(["UCX_TCP_TX_SEG_SIZE=128k", "UCX_TCP_RX_SEG_SIZE=256k"]);
-                command.arg("UCX_RNDV_THRESH=256k");
-            }
-            (Library::Preloaded(libucp), _) => {
-                command.arg(format!("LD_PRELOAD={}", libucp.display()));
-            }
-            (Library::Ucx { tuned: false } | Library::Native, _) => {}
-        }
-        command.arg(&self.program);
-        command.args(matches!(self.library, Library::Native).then_some("perf"));
-        command.args(["-p", &port.to_string(), "-c", &cpu.to_string()]);
+        command.env("XDG_CONFIG_HOME", "/nonexistent");
+        command.envs(self.variables.iter().filter_map(|set| set.split_once('=')));
         command
     }
+
+    fn describe(&self) -> String {
+        format!("{} ({})", self.name, self.variables.join(" "))
+    }
 }
 
-struct Server(Child);
+/// A running contender, asleep until it is given a job.
+struct Pair {
+    child: Child,
+    answers: BufReader<ChildStdout>,
+    start_seconds: f64,
+    bytes_per_pair: f64,
+}
 
-impl Server {
-    /// Reads the kernel's socket tables, since the server would take a probe for its client.
-    fn wait_until_listening(&mut self, port: u16) -> Result<()> {
-        let local = format!(":{port:04X}");
-        let listens = |line: &str| {
-            let fields: Vec<_> = line.split_whitespace().collect();
-            fields[1].ends_with(&local) && fields[3] == "0A"
+impl Pair {
+    fn start(contender: &Contender) -> Result<Self> {
+        let mut command = contender.command();
+        command.stdin(Stdio::piped()).stdout(Stdio::piped());
+        let start = Instant::now();
+        let mut child = command.spawn()?;
+        let mut pair = Self {
+            answers: BufReader::new(child.stdout.take().context("no output")?),
+            child,
+            start_seconds: 0.0,
+            bytes_per_pair: 0.0,
         };
-        while !fs::read_to_string("/proc/net/tcp")?.lines().any(listens) {
-            ensure!(self.0.try_wait()?.is_none(), "the server did not start");
-            thread::sleep(Duration::from_millis(10));
+        let ready = pair.answer("ready ")?;
+        pair.start_seconds = start.elapsed().as_secs_f64();
+        let (bytes, library) = ready.split_once(' ').context("no library is named")?;
+        pair.bytes_per_pair = bytes.parse()?;
+        if let Some(folder) = &contender.libucp_under {
+            let (found, folder) = (Path::new(library).canonicalize(), folder.canonicalize()?);
+            let is_right = found.is_ok_and(|found| found.starts_with(folder));
+            ensure!(is_right, "it ran on the wrong libucp, {library}");
         }
-        Ok(())
+        Ok(pair)
+    }
+
+    /// The rest of the next line that starts so. UCX logs to the same stream.
+    fn answer(&mut self, start: &str) -> Result<String> {
+        for line in (&mut self.answers).lines() {
+            let line = line?;
+            match line.strip_prefix(start) {
+                Some(rest) => return Ok(rest.to_owned()),
+                None => eprintln!("{line}"),
+            }
+        }
+        bail!("it ended early: {}", self.child.wait()?)
+    }
+
+    fn run(&mut self, job: Job, seconds: f64) -> Result<f64> {
+        match job {
+            Job::Start => Ok(self.start_seconds),
+            Job::Memory => Ok(self.bytes_per_pair),
+            Job::Run(test, size, rewrite) => {
+                let order = format!("{test} {size} {} {seconds}\n", u8::from(rewrite));
+                let orders = self.child.stdin.as_mut().context("no input")?;
+                orders.write_all(order.as_bytes())?;
+                let answer = self.answer("took ");
+                Ok(answer.context(format!("{test} of {size} bytes"))?.parse()?)
+            }
+        }
     }
 }
 
-impl Drop for Server {
+impl Drop for Pair {
     fn drop(&mut self) {
-        // SIGTERM, which `timeout` passes on to the program. `Child::kill` would orphan it.
-        if let Ok(None) = self.0.try_wait() {
-            let kill = format!("kill {}", self.0.id());
-            let _ = Command::new("sh").args(["-c", &kill]).status();
-            let _ = self.0.wait();
+        // This closes its input, at the end of which it ends.
+        let _ = self.child.wait();
+    }
+}
+
+/// Tells whoever watches how far a table has come.
+pub fn show_round(round: usize, rounds: u16) {
+    if stderr().is_terminal() {
+        eprint!("Round {} of {rounds} \r", round + 1);
+    }
+}
+
+/// The samples of each job, for each contender.
+///
+/// Every round has new processes, since where their pages happen to lie changes their speed.
+pub fn take_turns<const N: usize>(
+    contenders: &[Contender; N],
+    jobs: &[Job],
+    rounds: u16,
+    seconds: f64,
+) -> Result<Vec<[Samples; N]>> {
+    let mut samples = vec![[(); N].map(|()| Samples::default()); jobs.len()];
+    for round in (0..usize::from(rounds)).filter(|_| !jobs.is_empty()) {
+        show_round(round, rounds);
+        // Nobody always runs first.
+        let order = (0..N).map(|place| (place + round) % N);
+        let start = |index: usize| {
+            let pair = Pair::start(&contenders[index]);
+            Ok((index, pair.with_context(|| contenders[index].describe())?))
+        };
+        let mut pairs: Vec<_> = order.map(start).collect::<Result<_>>()?;
+        for (&job, samples) in jobs.iter().zip(&mut samples) {
+            for (index, pair) in &mut pairs {
+                let figure = pair.run(job, seconds);
+                samples[*index].push(figure.with_context(|| contenders[*index].describe())?);
+            }
         }
     }
+    Ok(samples)
 }

@@ -63,6 +63,12 @@ pub(crate) const HOST_SETTINGS: &[Setting] = &[
         "How a large payload moves: read by the receiver (`get`) or sent in pieces (`stream`).",
     ),
     Setting::new(
+        "costs.copy",
+        Kind::Size,
+        "9 GiB",
+        "Bytes each second of a copy out of a cold buffer, which `polyrail tune` measures.",
+    ),
+    Setting::new(
         "rails.max",
         Kind::Count,
         "2",

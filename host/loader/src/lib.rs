@@ -16,5 +16,6 @@ pub use dylib::open;
 pub use modules::{LoadError, Modules};
 pub use polyrail_abi as abi;
 pub use report::{ModuleReport, Refusal, Skipped, State};
+pub use search::own_directory;
 pub use settings::plugin_settings;
 pub use start::Resource;

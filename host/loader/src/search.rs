@@ -111,8 +111,8 @@ fn plugins_in(dir: &Path) -> io::Result<Vec<(String, PathBuf)>> {
     Ok(plugins)
 }
 
-/// Found from where this code runs, so that a prefix can be moved or reached through a link.
-fn own_directory() -> Option<PathBuf> {
+/// The installation's plugin directory, found from where this code runs, so that a prefix can be moved or reached through a link.
+pub fn own_directory() -> Option<PathBuf> {
     let Some(library) = dylib::running_library() else {
         let program = env::current_exe().ok()?;
         return Some(program.parent()?.parent()?.join(LIBDIR).join("polyrail"));

@@ -212,6 +212,12 @@ impl<M: Mode> Endpoint<M> {
         self.core.peek(|core| core.engine.lanes(self.id))
     }
 
+    /// As [`lanes`](Self::lanes), for the memory of a GPU. GPUs count from 0 in their driver's order,
+    /// one module after another.
+    pub fn gpu_lanes(&self, gpu: usize) -> Result<Lanes> {
+        self.core.peek(|core| core.engine.gpu_lanes(self.id, gpu))
+    }
+
     /// The local and remote socket addresses, if it was made by them and is connected.
     pub fn socket_addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
         self.core.peek(|core| core.engine.socket_addresses(self.id))

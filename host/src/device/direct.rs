@@ -99,6 +99,10 @@ impl Vendor {
 }
 
 impl Staged {
+    pub fn gpu(&self, context: &Context) -> Option<crate::lanes::Gpu> {
+        context.site().gpu(self.vendor.index, self.extent.device)
+    }
+
     /// The registration of the buffer's whole allocation with a device, if that should move it.
     #[cold]
     pub fn registration(

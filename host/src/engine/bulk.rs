@@ -1,20 +1,24 @@
-//! Striping large transfers. Each rail takes the next piece when it has room, so a faster rail
-//! takes more, by what it really delivers.
+//! Striping large transfers. A faster rail takes more, by what it really delivers: a device's
+//! pieces end when they have landed, and pieces in frames when the peer confirms them.
 
 use super::Engine;
 use super::pump::Step;
 use crate::Error;
 use crate::memory::{Lease, Parts};
-use crate::protocol::{Kind, LinkId, Motion, OpId, PeerId, Purpose, wire_id};
+use crate::protocol::{Kind, LinkId, Motion, OpId, Pace, PeerId, Purpose, wire_id};
 use crate::wire::Frame;
-use polyrail_loader::abi::Access;
+use polyrail_loader::abi::{Access, Status};
 use polyrail_loader::driver::Posted;
 
 /// The longest piece when rails share a transfer. Shorter ones would even them out better, at more
 /// cost for each byte.
-pub(super) const STRIPE: usize = 256 << 10;
-/// How many pieces a rail may hold while others could take them.
+const STRIPE: usize = 256 << 10;
+/// A transfer is cut into at least this many pieces for each rail, if they are not too short.
+const PIECES_PER_RAIL: usize = 4;
+/// How many pieces a rail of unknown speed may hold while others could take them.
 const RAIL_DEPTH: usize = 4;
+/// How many queued transfers count when a rail's share is judged.
+const LOOKAHEAD: usize = 32;
 
 impl Engine {
     pub(super) fn pump_bulk(&mut self, id: PeerId) -> bool {
@@ -27,12 +31,13 @@ impl Engine {
             let Some(link) = peer.rails.get(peer.next_rail).copied().or(peer.lane) else {
                 break;
             };
-            match self.step_bulk(link, op, count > 1) {
+            match self.step_bulk(link, op) {
                 Step::Blocked if blocked_in_a_row + 1 >= count => break,
                 Step::Blocked => blocked_in_a_row += 1,
                 step => {
                     if step == Step::Left {
                         self.state.peers[id].bulk.pop_front();
+                        self.note_idle_rails(id);
                     }
                     (moved, blocked_in_a_row) = (true, 0);
                 }
@@ -41,14 +46,61 @@ impl Engine {
         moved
     }
 
-    fn step_bulk(&mut self, link: LinkId, id: OpId, striped: bool) -> Step {
+    fn note_idle_rails(&mut self, id: PeerId) {
+        for &link in &self.state.peers[id].links {
+            if let Some(journal) = &mut self.state.links[link].journal {
+                journal.pace.pass_over();
+            }
+        }
+    }
+
+    fn pace(&self, link: LinkId) -> Option<&Pace> {
+        Some(&self.state.links[link].journal.as_ref()?.pace)
+    }
+
+    /// Whether a rail would deliver a piece before the faster ones could deliver all that is queued.
+    fn gains_from(&self, link: LinkId, peer: PeerId, piece: usize) -> bool {
+        let Some(pace) = self.pace(link) else {
+            return true;
+        };
+        let Some(rate) = pace.rate() else {
+            return pace.in_flight < piece * RAIL_DEPTH / 2;
+        };
+        let queued = self.state.peers[peer].bulk.iter().take(LOOKAHEAD);
+        let queued = queued.filter_map(|&op| self.state.ops.get(op));
+        let (mut bytes, mut speed) = (queued.map(|op| op.length - op.issued).sum::<usize>(), 0.0);
+        for other in self.state.carriers(peer).filter_map(|link| self.pace(link)) {
+            if let Some(faster) = other.rate().filter(|&other| other > rate) {
+                (bytes, speed) = (bytes + other.in_flight, speed + faster);
+            }
+        }
+        (pace.in_flight + piece) as f64 * speed <= bytes as f64 * rate
+    }
+
+    /// The length of the piece that a link should take now, if any.
+    fn next_piece(&self, link: LinkId, id: OpId) -> Option<usize> {
+        let op = &self.state.ops[id];
+        let (peer, left) = (&self.state.peers[op.peer], op.length - op.issued);
+        let by_device = op.motion == Motion::Device;
+        if !peer.stripes(op.length) {
+            return (by_device || peer.lane == Some(link)).then_some(left);
+        }
+        let even = op.length / (PIECES_PER_RAIL * (1 + peer.rails.len()));
+        let piece = even.clamp(peer.protocols.least_piece, STRIPE).min(left);
+        let takes = match by_device || op.buffer.staged().is_some() {
+            true => self.state.links[link].loans < RAIL_DEPTH,
+            false => self.gains_from(link, op.peer, piece),
+        };
+        takes.then_some(piece)
+    }
+
+    fn step_bulk(&mut self, link: LinkId, id: OpId) -> Step {
         let Some(op) = self.state.ops.get(id).filter(|op| !op.finished) else {
             return Step::Left;
         };
-        if striped && self.state.links[link].loans >= RAIL_DEPTH {
+        let Some(limit) = self.next_piece(link, id) else {
             return Step::Blocked;
-        }
-        let limit = if striped { STRIPE } else { usize::MAX }.min(op.length - op.issued);
+        };
         let offset = op.issued as u64;
         let frame = match (op.motion, &op.kind) {
             (Motion::Data(op), _) => Frame::Data { op, offset },
@@ -69,8 +121,18 @@ impl Engine {
             limit.min(self.state.links[link].max_payload),
             &mut parts,
         );
-        if !self.post(link, frame, &parts, false, Purpose::Piece(id)) {
-            return Step::Blocked;
+        // A long transfer waits for its confirmations, which spares the journal a copy.
+        let waits = self.state.links[link].protected
+            && op.buffer.staged().is_none()
+            && op.length >= self.state.peers[op.peer].protocols.striped_from();
+        let posted = match waits {
+            true => self.transmit_kept(link, frame, &parts, false, Some(id)),
+            false => self.transmit(link, frame, &parts, false),
+        };
+        match posted {
+            Posted::WouldBlock => return Step::Blocked,
+            Posted::Pending => drop(self.state.lend(link, Purpose::Piece(id))),
+            Posted::Done => {}
         }
         match frame {
             Frame::Data { .. } => self.count_issued(id, parts.len()),
@@ -103,6 +165,7 @@ impl Engine {
 
     /// Registers an operation's buffer with each device that can move it, and says whether any can.
     pub(super) fn lease_for_devices(&mut self, id: OpId) -> bool {
+        self.state.note_gpu(id);
         let op = &self.state.ops[id];
         let access = if matches!(op.kind, Kind::Put(_)) {
             Access(0)
@@ -113,9 +176,10 @@ impl Engine {
             .state
             .carriers(op.peer)
             .filter(|&link| self.device_limit(link, id) > 0);
-        // One piece needs one device.
+        // One piece needs one device, but only some can reach a GPU.
+        let several = self.state.peers[op.peer].stripes(op.length) || op.buffer.staged().is_some();
         let resources = able
-            .take(op.length.div_ceil(STRIPE))
+            .take(if several { usize::MAX } else { 1 })
             .map(|link| self.state.locals[self.state.links[link].port].resource);
         let leases =
             resources.map(|resource| Lease::new(&self.state.context, resource, &op.buffer, access));
@@ -124,13 +188,34 @@ impl Engine {
         !self.state.ops[id].leases.is_empty()
     }
 
+    fn move_by_frames(&mut self, id: OpId) -> Step {
+        let op = &mut self.state.ops[id];
+        if matches!(op.kind, Kind::Put(_)) {
+            (op.motion, op.issued, op.landed) = (Motion::PutFrames, 0, 0);
+            return Step::Advanced;
+        }
+        self.state.pull(id);
+        Step::Left
+    }
+
     fn step_device(&mut self, link: LinkId, id: OpId, limit: usize) -> Step {
         let op = &self.state.ops[id];
         let wanted = !matches!(op.kind, Kind::Receive { .. })
             || self.state.peers[op.peer].protocols.get_from.is_some();
-        if op.leases.is_empty() && !(wanted && self.lease_for_devices(id)) {
-            self.state.pull(id);
-            return Step::Left;
+        let serves = |link: LinkId| {
+            let resource = self.state.locals[self.state.links[link].port].resource;
+            op.leases.iter().any(|lease| lease.resource == resource)
+                && self.device_limit(link, id) > 0
+        };
+        // It is new, or its devices' rails are lost.
+        if !self.state.carriers(op.peer).any(serves) {
+            if op.loans > 0 {
+                return Step::Blocked;
+            }
+            self.state.ops[id].leases.clear();
+            if !(wanted && self.lease_for_devices(id)) {
+                return self.move_by_frames(id);
+            }
         }
         let length = limit.min(self.device_limit(link, id));
         if length == 0 {
@@ -146,6 +231,10 @@ impl Engine {
                 let step = self.count_unanswered(id, length);
                 self.state.land(id, length);
                 step
+            }
+            Err(cause) if cause.status() != Status::DENIED && self.state.may_fail_over(link) => {
+                self.state.lose_link(link, cause.to_string());
+                Step::Blocked
             }
             Err(cause) => {
                 let error = Error::from_plugin(

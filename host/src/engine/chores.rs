@@ -3,7 +3,7 @@
 use super::Engine;
 use super::port::Ear;
 use crate::memory::Parts;
-use crate::protocol::{Chore, LinkId, PeerId, Phase, Purpose, Route, Verdict};
+use crate::protocol::{Chore, Link, LinkId, PeerId, Phase, Purpose, Route, Verdict};
 use crate::wire::Frame;
 use crate::{Error, ErrorKind};
 use polyrail_loader::abi::{Bytes, ConnectionId};
@@ -16,6 +16,10 @@ const LAST_WORDS: Duration = Duration::from_millis(100);
 const STRANGER_CROWD: usize = 128;
 const STRANGER_PATIENCE: Duration = Duration::from_secs(1);
 
+fn is_connecting(link: &Link) -> bool {
+    matches!(link.phase, Phase::Dialed { .. }) && !link.greetings.is_empty()
+}
+
 impl Engine {
     /// Says whether anything came of them.
     pub(super) fn do_chores(&mut self) -> bool {
@@ -23,9 +27,9 @@ impl Engine {
         while let Some(chore) = self.state.chores.pop_front() {
             match chore {
                 Chore::Greet(link) => {
-                    let before = self.state.links[link].greetings.len();
+                    let before = self.state.links[link].backlog();
                     self.send_greetings(link);
-                    let left = self.state.links[link].greetings.len();
+                    let left = self.state.links[link].backlog();
                     if left > 0 {
                         blocked.push(link);
                     } else if let (Phase::Open { rail: true }, Some(peer)) =
@@ -54,7 +58,7 @@ impl Engine {
             self.state
                 .links
                 .get(link)
-                .is_some_and(|link| !link.greetings.is_empty())
+                .is_some_and(|link| link.backlog() > 0)
         });
         self.state
             .chores
@@ -76,6 +80,7 @@ impl Engine {
                 }
             }
         }
+        self.resend(link);
     }
 
     /// Disconnects a link and forgets it.
@@ -141,12 +146,13 @@ impl Engine {
     pub(super) fn check_timers(&mut self, now: Instant) {
         for id in std::mem::take(&mut self.state.timed) {
             self.check_peer(id, now);
-            if self
-                .state
-                .peers
-                .get(id)
-                .is_some_and(|peer| matches!(peer.route, Route::Dialing(_) | Route::Dying { .. }))
-            {
+            if self.state.peers.get(id).is_some_and(|peer| {
+                matches!(peer.route, Route::Dialing(_) | Route::Dying { .. })
+                    || peer
+                        .links
+                        .iter()
+                        .any(|&link| is_connecting(&self.state.links[link]))
+            }) {
                 self.state.watch(id);
             }
         }
@@ -188,7 +194,9 @@ impl Engine {
                 );
             }
         }
-        self.state.chores.push_back(Chore::Route(id));
+        if !matches!(self.state.peers[id].route, Route::Ready) {
+            self.state.chores.push_back(Chore::Route(id));
+        }
     }
 
     fn check_strangers(&mut self, now: Instant) {

@@ -151,7 +151,9 @@ impl Engine {
         let mut report = Lanes::default();
         let carriers = Vec::from_iter(self.state.carriers(id));
         let known = Option::<Vec<usize>>::from_iter(
-            carriers.iter().map(|&link| self.candidate_of(id, link)),
+            carriers
+                .iter()
+                .map(|&link| self.state.candidate_of(id, link)),
         );
         match (&peer.plan, known) {
             (Some(plan), Some(open)) => report = self.inquiry(plan).explain(&open, gpu),
@@ -166,18 +168,6 @@ impl Engine {
         }
         report.rejected.extend(self.left_out());
         report
-    }
-
-    /// The candidate that joins the same two devices as a link.
-    pub(super) fn candidate_of(&self, peer: PeerId, link: usize) -> Option<usize> {
-        let (plan, link) = (
-            self.state.peers[peer].plan.as_ref()?,
-            &self.state.links[link],
-        );
-        plan.selection.candidates.iter().position(|candidate| {
-            candidate.local == link.port
-                && Some(plan.address.entries()[candidate.remote].resource) == link.remote_resource
-        })
     }
 
     /// Whether the endpoint can still be used, and if not, why.

@@ -208,6 +208,7 @@ impl Engine {
             ));
         }
         self.schedule.stir(&mut self.ports, port);
+        self.state.links[link].name = session;
         self.state.peers_by_session.insert(session, peer);
         let address = self.address.as_bytes();
         for piece in address.chunks(MIN_PAYLOAD) {

@@ -181,6 +181,15 @@ impl Engine {
         self.take_payload(message, buffer, cookie)
     }
 
+    /// Fills a buffer of any kind with `bytes`, and ends as a receive of them would.
+    pub fn receive_bytes(&mut self, bytes: &[u8], mut buffer: Buffer, cookie: u64) -> Started {
+        if let Some(failed) = self.state.admit(&mut buffer, cookie) {
+            return failed;
+        }
+        let op = self.state.receive_bytes(bytes, Receive { buffer, cookie });
+        self.conclude(op)
+    }
+
     #[inline]
     fn take_payload(&mut self, message: MessageId, buffer: Buffer, cookie: u64) -> Started {
         let peer = self.state.arrivals[message].peer;

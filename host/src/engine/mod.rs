@@ -10,6 +10,8 @@ mod one_sided;
 mod port;
 mod progress;
 mod pump;
+mod rails;
+mod resend;
 mod route;
 mod sleep;
 mod staging;
@@ -21,7 +23,7 @@ pub use sleep::Signal;
 pub(crate) use sleep::wait_readable;
 
 use crate::context::random_id;
-use crate::protocol::{Completion, Counters, Event, Operation, Outcome, State, Waiting};
+use crate::protocol::{Completion, Counters, Event, Operation, Outcome, Started, State, Waiting};
 use crate::wire::Identity;
 use crate::{Address, Context, Error, ErrorKind, Result};
 use polyrail_loader::abi::DeviceFlags;
@@ -104,6 +106,30 @@ impl Engine {
         self.state.events.pop_front()
     }
 
+    /// Takes the end of one operation ahead of older events, if it has ended.
+    pub fn take_completion(&mut self, cookie: u64) -> Option<Completion> {
+        let is_it = |event: &Event| matches!(event, Event::Completed(it) if it.cookie == cookie);
+        let place = self.state.events.iter().rposition(is_it)?;
+        match self.state.events.remove(place) {
+            Some(Event::Completed(completion)) => Some(completion),
+            _ => None,
+        }
+    }
+
+    /// Turns an operation that ended in its call into an event, if older ends are yet to be taken.
+    /// A flush is then never reported before the operations that it waited for.
+    #[inline]
+    pub fn behind_events(&mut self, started: Started) -> Started {
+        let is_end = |event: &Event| matches!(event, Event::Completed(_));
+        match started {
+            Started::Ended(completion) if self.state.events.iter().any(is_end) => {
+                self.state.events.push_back(Event::Completed(completion));
+                Started::Pending(Operation(Waiting::Sent))
+            }
+            started => started,
+        }
+    }
+
     /// Cancels a receive that has not matched, or a send of which nothing has left; it then ends
     /// with [`ErrorKind::Cancelled`]. Any other operation goes on.
     pub fn cancel(&mut self, operation: Operation) {
@@ -145,6 +171,15 @@ impl Engine {
             self.close_port(port, &closed.to_string());
         }
         self.state.drain_copies();
+        for (port, local) in self.state.locals.iter().enumerate() {
+            let (sent, received) = self.state.meter.frames(port);
+            if sent + received > 0 {
+                tracing::info!(
+                    "{} sent {sent} frames and received {received}",
+                    local.name()
+                );
+            }
+        }
     }
 }
 

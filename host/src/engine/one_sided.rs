@@ -1,12 +1,11 @@
 //! Put, get and atomics: by plain instructions, by a device, or by messages.
 
 use super::Engine;
-use super::bulk::STRIPE;
 use super::pump::Step;
 use crate::memory::{Atomic, Buffer, Parts, RemoteKey, Use};
 use crate::protocol::{
-    Completion, EndpointId, Kind, LinkId, Motion, Op, OpId, Outcome, PeerId, Purpose, Started,
-    Target, wire_id,
+    Completion, EndpointId, Kind, LinkId, Motion, Op, OpId, Outcome, Peer, PeerId, Purpose,
+    Started, Target, wire_id,
 };
 use crate::wire::{AtomicDomain, Frame, Refusal};
 use crate::{Error, ErrorKind, Result};
@@ -95,11 +94,13 @@ impl Engine {
             address,
             op: 0,
         };
-        let device_put = |peer| self.state.peers[peer].protocols.device_put;
-        if (key.contents().devices.is_empty()
-            || !self.state.peer_of(endpoint).is_ok_and(device_put))
+        let is_plain = |id| {
+            let peer: &Peer = &self.state.peers[id];
+            let by_device = peer.protocols.device_put && !key.contents().devices.is_empty();
+            !by_device && !peer.stripes(buffer.len())
+        };
+        if self.state.peer_of(endpoint).is_ok_and(is_plain)
             && !key.is_direct(Use::Write)
-            && buffer.len() <= STRIPE
             && let Some(started) = self.write_quickly(endpoint, frame, &buffer, cookie)
         {
             return started;
@@ -133,11 +134,11 @@ impl Engine {
         }
         if self.is_immediate(endpoint, key, Use::Read) && buffer.staged().is_none() {
             self.state.meter.count_direct(buffer.len());
-            let mut started = ended(cookie, key.get_direct(address, &buffer).map(|()| 0));
-            if let Started::Ended(completion) = &mut started {
-                completion.outcome.length = buffer.len();
-            }
-            return started;
+            let (length, value) = (buffer.len(), 0);
+            return match key.get_direct(address, &buffer) {
+                Ok(()) => Started::Ended(Completion::new(cookie, Outcome { length, value }, None)),
+                Err(refusal) => ended(cookie, Err(refusal)),
+            };
         }
         if let Err(refusal) = key.check(address, buffer.len(), Use::Read) {
             return ended(cookie, Err(refusal));
@@ -296,8 +297,9 @@ impl Engine {
             }
         };
         let (region, address, unstarted) = (target.key.region_id(), target.address, op.issued == 0);
-        let registered = !target.key.contents().devices.is_empty();
-        let striped = !peer.rails.is_empty() && op.length > STRIPE;
+        let registered = !target.key.contents().devices.is_empty()
+            && (access == Use::Write || op.length >= peer.protocols.device_get_from);
+        let striped = peer.stripes(op.length);
         if target.key.is_direct(access) {
             return self.past_fence(id, Self::step_direct);
         }
@@ -412,8 +414,21 @@ impl Engine {
         let able = self.state.carriers(peer).find(|&link| {
             let link = &self.state.links[link];
             let abilities = self.state.locals[link.port].device.atomics;
-            let theirs = matches!(domain, AtomicDomain::Coherent(resource) | AtomicDomain::Device(resource) if link.remote_resource == Some(resource));
-            theirs && if atomic.width == 4 { abilities.ops32 } else { abilities.ops64 }.contains(atomic.code())
+            let theirs = match domain {
+                AtomicDomain::Cpu => false,
+                // One that a device had when its rail was lost could not be sent again.
+                AtomicDomain::Coherent(_) if link.protected => false,
+                AtomicDomain::Coherent(resource) | AtomicDomain::Device(resource) => {
+                    link.remote_resource == Some(resource)
+                }
+            };
+            theirs
+                && if atomic.width == 4 {
+                    abilities.ops32
+                } else {
+                    abilities.ops64
+                }
+                .contains(atomic.code())
         });
         match (able, domain) {
             (Some(link), _) => {

@@ -3,8 +3,8 @@
 use super::Engine;
 use crate::memory::{Buffer, Parts};
 use crate::protocol::{
-    Completion, EndpointId, Kind, LinkId, Op, OpId, Operation, Outcome, PeerId, Purpose, Route,
-    Started, Waiting, cost, wire_id,
+    Completion, EndpointId, Kind, LinkId, Op, OpId, Operation, Outcome, Outgoing, PeerId, Purpose,
+    Route, Started, Waiting, cost, wire_id,
 };
 use crate::wire::{Class, Frame};
 use polyrail_loader::abi::Bytes;
@@ -268,7 +268,9 @@ impl Engine {
             let Some(waits) = self.decide(id) else {
                 return Step::Blocked;
             };
-            if !waits && let Some(step) = self.stage_whole(id) {
+            if !waits
+                && let Some(step) = self.step_striped(lane, id).or_else(|| self.stage_whole(id))
+            {
                 return step;
             }
         }
@@ -328,6 +330,37 @@ impl Engine {
             self.state.untrack(peer, order);
         }
         Step::Left
+    }
+
+    /// Announces an eager message that is long enough to gain from the rails; `None` if it is not.
+    #[inline]
+    fn step_striped(&mut self, lane: LinkId, id: OpId) -> Option<Step> {
+        let op = &self.state.ops[id];
+        let (peer, length, record) = (op.peer, op.length, &self.state.peers[op.peer]);
+        let Kind::Send(Outgoing {
+            class: Class::Tagged,
+            key: tag,
+            ..
+        }) = op.kind
+        else {
+            return None;
+        };
+        if record.rails.is_empty() || length < record.protocols.striped_eager_from() {
+            return None;
+        }
+        let frame = Frame::Striped {
+            tag,
+            length: length as u64,
+            sender_op: wire_id(id),
+        };
+        if !self.post(lane, frame, &Parts::new(), false, Purpose::Nothing) {
+            return Some(Step::Blocked);
+        }
+        self.state.peers[peer].credit.available -= cost(length);
+        if let Kind::Send(outgoing) = &mut self.state.ops[id].kind {
+            (outgoing.waits, outgoing.sent) = (Some(true), Some(0));
+        }
+        Some(Step::Left)
     }
 
     fn step_stream(&mut self, lane: LinkId, id: OpId, channel: u64, may_batch: bool) -> Step {

@@ -32,7 +32,7 @@ impl Engine {
         };
         match peer.route {
             Route::Dying { .. } => {}
-            Route::Ready => self.gather_rails(id),
+            Route::Ready => self.tend_rails(id),
             // A connection made by socket address is settled at once; others on first use.
             Route::Idle if !peer.busy && peer.session == 0 => {}
             Route::Idle => {
@@ -46,6 +46,7 @@ impl Engine {
             }
             Route::Dialing(_) => self.search(id),
         }
+        self.state.protect(id);
         self.state.publish_peer(id);
     }
 
@@ -192,7 +193,7 @@ impl Engine {
         }
     }
 
-    fn dial(&mut self, id: PeerId, index: usize, rail: bool) -> Option<LinkId> {
+    pub(super) fn dial(&mut self, id: PeerId, index: usize, rail: bool) -> Option<LinkId> {
         let plan = self.state.peers[id].plan.as_ref()?;
         let (address, candidate) = (plan.address.clone(), plan.selection.candidates[index]);
         let (port, remote) = (candidate.local, &address.entries()[candidate.remote]);
@@ -218,13 +219,12 @@ impl Engine {
             self.state.peers[id]
                 .plan
                 .as_mut()?
-                .failures
-                .push((index, cause));
+                .note_failure(index, cause);
             return None;
         }
         self.schedule.stir(&mut self.ports, port);
         self.state.links[link].remote_resource = Some(remote.resource);
-        let hello = self.state.hello(port, id, address.identity().secret);
+        let hello = self.state.hello(link, id, address.identity().secret);
         self.state.greet(link, hello, Vec::new());
         Some(link)
     }
@@ -277,8 +277,7 @@ impl Engine {
             self.state.locals[self.state.links[lane].port].name()
         );
         self.warn_of_fallback(id, lane);
-        self.dial_rails(id, lane);
-        self.gather_rails(id);
+        self.tend_rails(id);
     }
 
     fn warn_of_fallback(&mut self, id: PeerId, lane: LinkId) {
@@ -295,62 +294,6 @@ impl Engine {
             let text =
                 format!("using {taken} to a peer because {best}, which is faster, failed: {cause}");
             self.state.warn_once("fallback", text);
-        }
-    }
-
-    fn dial_rails(&mut self, id: PeerId, lane: LinkId) {
-        let peer = &self.state.peers[id];
-        let (Some(plan), Some(first)) = (&peer.plan, self.candidate_of(id, lane)) else {
-            return;
-        };
-        let rails = plan
-            .selection
-            .rails(first, &self.state.locals, self.state.context.tuning());
-        let failed = |index| plan.failures.iter().any(|failure| failure.0 == index);
-        for index in Vec::from_iter(
-            rails
-                .into_iter()
-                .filter(|rail| rail.1.is_ok() && !failed(rail.0))
-                .map(|rail| rail.0),
-        ) {
-            self.dial(id, index, true);
-        }
-    }
-
-    /// Takes up the rails that have been answered, and those that the peer chose.
-    fn gather_rails(&mut self, id: PeerId) {
-        let Some(lane) = self.state.peers[id].lane else {
-            return;
-        };
-        for link in self.state.peers[id].links.clone() {
-            let port = self.state.links[link].port;
-            let wanted = self.transport_of_link(link) == self.transport_of_link(lane)
-                && self.state.carriers(id).count() < self.state.context.tuning().max_rails
-                && self
-                    .state
-                    .carriers(id)
-                    .all(|other| self.state.links[other].port != port);
-            match self.state.links[link].phase {
-                Phase::Dialed {
-                    welcomed: Some(_), ..
-                } if wanted => {
-                    self.state.links[link].phase = Phase::Open { rail: true };
-                    self.state
-                        .greet(link, Frame::Select { rail: true }, Vec::new());
-                    self.send_greetings(link);
-                }
-                Phase::Dialed {
-                    welcomed: Some(_), ..
-                } => {
-                    self.drop_link(link);
-                    continue;
-                }
-                Phase::Open { .. } if wanted => {}
-                _ => continue,
-            }
-            if self.state.links[link].greetings.is_empty() {
-                self.state.peers[id].rails.push(link);
-            }
         }
     }
 }

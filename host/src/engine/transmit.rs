@@ -18,11 +18,26 @@ impl Engine {
         parts: &Parts,
         may_batch: bool,
     ) -> Posted {
+        if self.state.links[link].protected {
+            return self.transmit_kept(link, frame, parts, may_batch, None);
+        }
+        self.hand_over(link, frame, false, parts, may_batch)
+    }
+
+    #[inline(always)]
+    pub(super) fn hand_over(
+        &mut self,
+        link: LinkId,
+        frame: Frame,
+        confirm: bool,
+        parts: &Parts,
+        may_batch: bool,
+    ) -> Posted {
         let port = self.state.links[link].port;
         let Some(interface) = &mut self.ports[port].interface else {
             return Posted::WouldBlock;
         };
-        let header = frame.encode();
+        let header = frame.encode(confirm);
         let message = Message {
             header: Bytes::of(header.as_bytes()),
             parts: parts.as_slice().as_ptr(),
@@ -40,7 +55,9 @@ impl Engine {
         match unsafe { interface.send(ConnectionId(link as u32), &message) } {
             Ok(Posted::WouldBlock) => Posted::WouldBlock,
             Ok(posted) => {
-                self.state.links[link].meter.count_sent(parts.len());
+                let link = &mut self.state.links[link];
+                link.sent += u64::from(!frame.is_handshake());
+                link.meter.count_sent(parts.len());
                 self.schedule.stir(&mut self.ports, port);
                 posted
             }

@@ -60,7 +60,7 @@ impl Inquiry<'_> {
             report.rejected = self.failed();
             return report;
         };
-        let rails = selection.rails_without(lane, locals, tuning, |index| self.has_failed(index));
+        let rails = selection.rails(lane, locals, tuning, |index| self.has_failed(index));
         let for_gpu = gpu.map_or_else(Verdicts::new, |gpu| {
             selection.gpu_rails(lane, gpu, locals, tuning, |index| !self.has_failed(index))
         });
@@ -226,12 +226,16 @@ fn ranges(lane: &Local, lanes: &[Lane], memory: Memory, tuning: &Tuning) -> Vec<
             }
             Memory::Host => Protocol::RendezvousStream,
         },
-        striped: striped_from.is_some_and(|size| from >= size),
+        striped: striped_from.is_some_and(|size| match from < protocols.rendezvous_from {
+            true => from >= protocols.striped_eager_from(),
+            false => from >= size,
+        }),
     };
     let mut edges = vec![
         0,
         lane.device.max_payload.saturating_add(1),
         protocols.rendezvous_from,
+        protocols.striped_eager_from(),
     ];
     edges.extend(protocols.get_from.into_iter().chain(striped_from));
     edges.sort_unstable();

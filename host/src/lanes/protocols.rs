@@ -9,8 +9,6 @@ pub(crate) const MAX_EAGER: usize = 16 << 20;
 /// Costs never place the threshold outside this range. Programs rely on small sends not waiting,
 /// and the upper end is what a peer's credit always covers.
 const AUTOMATIC_EAGER: (usize, usize) = (8 << 10, 96 << 10);
-/// A copy out of a cold buffer, in bytes each second.
-const COPY_BANDWIDTH: f64 = 10e9;
 /// The share of messages assumed to arrive before their receive, and so to be copied once more.
 const UNEXPECTED_SHARE: f64 = 0.1;
 /// A rail's piece takes at least this many times its lane's overhead to send, within these sizes.
@@ -27,6 +25,8 @@ pub(crate) struct Protocols {
     pub rendezvous_from: usize,
     /// From this size a receiver reads the payload; below, it asks for it in pieces.
     pub get_from: Option<usize>,
+    /// From this size a device does a get, if it can; below, a message costs less.
+    pub device_get_from: usize,
     /// Whether the device can write a peer's memory itself.
     pub device_put: bool,
     /// `rendezvous_from` for GPU memory that a peer on this machine can copy from.
@@ -65,12 +65,12 @@ impl Protocols {
         let (costs, one_sided) = (lane.device.costs, lane.device.one_sided);
         let hop_ns = costs.latency_ns.saturating_add(costs.overhead_ns);
         let mut eager = Cost::new(hop_ns, costs.bandwidth);
-        eager.ns_per_byte += UNEXPECTED_SHARE * 1e9 / COPY_BANDWIDTH;
+        eager.ns_per_byte += UNEXPECTED_SHARE * 1e9 / tuning.copy_bandwidth;
         let mut stream = Cost::new(hop_ns.saturating_mul(3), costs.bandwidth);
         if lane.needs_registration && !lane.has(DeviceFlags::INTRA_NODE) {
             // Such a device sends messages from its own buffers, which a get leaves out.
-            eager.ns_per_byte += 1e9 / COPY_BANDWIDTH;
-            stream.ns_per_byte += 1e9 / COPY_BANDWIDTH;
+            eager.ns_per_byte += 1e9 / tuning.copy_bandwidth;
+            stream.ns_per_byte += 1e9 / tuning.copy_bandwidth;
         }
         let get = Cost::new(
             hop_ns
@@ -113,6 +113,10 @@ impl Protocols {
             rendezvous_from,
             gpu_copy_from,
             get_from: get_from.map(|size| size.max(1)),
+            device_get_from: match lane.has(DeviceFlags::INTRA_NODE) {
+                true => AUTOMATIC_EAGER.0,
+                false => 0,
+            },
             device_put: one_sided.max_put > 0,
             least_piece: (piece as usize).clamp(LEAST_PIECE.0, LEAST_PIECE.1),
         }
@@ -120,5 +124,10 @@ impl Protocols {
 
     pub fn striped_from(&self) -> usize {
         2 * self.least_piece
+    }
+
+    /// Striping needs the receiver's help, which the sends that programs take for small must not.
+    pub fn striped_eager_from(&self) -> usize {
+        self.striped_from().max(AUTOMATIC_EAGER.1 + 1)
     }
 }

@@ -106,12 +106,8 @@ fn check_network(lane: &Candidate, other: &Candidate) -> Result<(), &'static str
 
 impl Selection {
     /// Judges each candidate but `lane` as an extra rail for bulk data in host memory.
-    pub fn rails(&self, lane: usize, locals: &[Local], tuning: &Tuning) -> Verdicts {
-        self.rails_without(lane, locals, tuning, |_| false)
-    }
-
-    /// As [`rails`](Self::rails), with others in the place of the candidates that have `failed`.
-    pub fn rails_without(
+    /// Others take the place of those that have `failed`.
+    pub fn rails(
         &self,
         lane: usize,
         locals: &[Local],

@@ -17,6 +17,8 @@ pub(crate) enum Scheme {
 pub(crate) struct Tuning {
     pub rendezvous_threshold: Option<usize>,
     pub scheme: Scheme,
+    /// A copy out of a cold buffer, in bytes each second.
+    pub copy_bandwidth: f64,
     pub max_rails: usize,
     pub max_gpu_rails: usize,
     /// The farthest that a NIC may be from a GPU whose memory it moves.
@@ -40,6 +42,7 @@ impl From<&Config> for Tuning {
                 "stream" => Scheme::Stream,
                 _ => Scheme::Cheapest,
             },
+            copy_bandwidth: config.size("costs.copy").unwrap_or(9 << 30).max(1) as f64,
             max_rails: clamp(config.integer("rails.max")),
             max_gpu_rails: match config.integer("rails.max") {
                 1 => 1,

@@ -96,6 +96,16 @@ impl Parts {
     pub fn len(&self) -> usize {
         self.length
     }
+
+    /// `target` must be as long as the parts.
+    pub fn copy_to(&self, mut target: &mut [u8]) {
+        for part in self.as_slice() {
+            let (place, rest) = target.split_at_mut(part.length);
+            // SAFETY: the part's owner keeps it in place, and `place` has its length.
+            unsafe { ptr::copy_nonoverlapping(part.data, place.as_mut_ptr(), part.length) };
+            target = rest;
+        }
+    }
 }
 
 /// What most buffers lack, kept apart so that they stay small.
@@ -126,6 +136,14 @@ impl Buffer {
             whole: Span::EMPTY,
             extras: None,
             place: Place::Host,
+        }
+    }
+
+    /// Host memory of the engine's own.
+    pub(crate) fn of_span(whole: Span) -> Self {
+        Self {
+            whole,
+            ..Self::empty()
         }
     }
 

@@ -1,6 +1,6 @@
 //! What the loss of a link or a peer means for all that depends on it.
 
-use super::link::Filling;
+use super::link::{Assembly, Filling};
 use super::{Chore, Event, Kind, LinkId, PeerId, Phase, Route, State};
 use crate::{Error, ErrorKind};
 use std::time::{Duration, Instant};
@@ -22,7 +22,11 @@ impl State {
                 tracing::debug!("dropped a stranger on {name}: {reason}");
             }
             (Phase::Open { .. }, Some(peer)) => {
-                self.start_dying(peer, &format!("{name}: {reason}"))
+                let cause = format!("{name}: {reason}");
+                if !self.fail_over(id, peer, &cause) {
+                    self.sever(id, peer, &cause);
+                    self.start_dying(peer, &cause);
+                }
             }
             (
                 Phase::Dialed {
@@ -46,7 +50,7 @@ impl State {
                     _ => record
                         .plan
                         .iter_mut()
-                        .for_each(|plan| plan.failures.push((candidate, reason.clone()))),
+                        .for_each(|plan| plan.note_failure(candidate, reason.clone())),
                 }
                 tracing::info!(
                     "{} by {name} failed: {reason}",
@@ -68,7 +72,7 @@ impl State {
         self.chores.push_back(Chore::Drop(id));
     }
 
-    fn start_dying(&mut self, id: PeerId, cause: &str) {
+    pub(super) fn start_dying(&mut self, id: PeerId, cause: &str) {
         let peer = &mut self.peers[id];
         if !matches!(peer.route, Route::Dying { .. }) {
             let error = Error::new(
@@ -93,12 +97,19 @@ impl State {
         }
     }
 
-    /// Ends the message that a disconnected link was in the middle of.
+    /// Ends the message that a disconnected link was in the middle of, or keeps it for another link.
     pub fn abandon_assembly(&mut self, link: LinkId) {
-        let Some(assembly) = self.links[link].assembly.take() else {
-            return;
-        };
-        let error = self.cause_of_death(link).unwrap_or_else(Error::cancelled);
+        let mut assembly = self.links[link].assembly.take();
+        if let Some(peer) = self.links[link].peer.filter(|_| self.may_fail_over(link)) {
+            assembly = assembly.and_then(|assembly| self.peers[peer].interrupted.replace(assembly));
+        }
+        if let Some(assembly) = assembly {
+            let error = self.cause_of_death(link).unwrap_or_else(Error::cancelled);
+            self.fail_assembly(assembly, error);
+        }
+    }
+
+    fn fail_assembly(&mut self, assembly: Assembly, error: Error) {
         match assembly.target {
             Filling::Receive(op) => self.finish(op, Err(error)),
             Filling::Arrival(id) => {
@@ -110,6 +121,9 @@ impl State {
 
     /// Forgets a peer whose links are all gone. What it had wholly sent can still be received.
     pub fn forget_peer(&mut self, id: PeerId, mut error: Error) {
+        if let Some(assembly) = self.peers[id].interrupted.take() {
+            self.fail_assembly(assembly, error.clone());
+        }
         self.forget_credit(id);
         let Some(peer) = self.peers.remove(id) else {
             return;
@@ -142,6 +156,11 @@ impl State {
             .filter(|(_, arrival)| arrival.peer == id && !arrival.envelope.is_eager())
         {
             arrival.error = Some(error.clone());
+        }
+        for severed in peer.severed {
+            for entry in severed.journal.into_entries() {
+                self.discard(entry, Some(&error));
+            }
         }
         let ops = self
             .ops

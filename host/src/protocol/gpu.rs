@@ -91,6 +91,15 @@ impl State {
         }
     }
 
+    /// Has the engine open the rails near the GPU that an operation's buffer is on.
+    pub fn note_gpu(&mut self, id: OpId) {
+        let op = &self.ops[id];
+        let gpu = (op.buffer.staged()).and_then(|staged| staged.gpu(&self.context));
+        if gpu.is_some() && std::mem::replace(&mut self.peers[op.peer].gpu, gpu) != gpu {
+            self.chores.push_back(super::Chore::Route(op.peer));
+        }
+    }
+
     /// What lets a local peer copy straight from an operation's buffer.
     pub fn share(&self, id: OpId) -> Option<Share> {
         let op = &self.ops[id];
@@ -229,19 +238,10 @@ impl State {
         let op = &self.ops[id];
         match &op.kind {
             Kind::Get(target) => {
-                let (key, address) = (target.key.clone(), target.address);
-                let (peer, length) = (op.peer, op.length as u64);
-                let skip = address - key.address();
-                let share = key.contents().gpu.as_ref();
+                let key = target.key.clone();
+                let (skip, share) = (target.address - key.address(), key.contents().gpu.as_ref());
                 if !share.is_some_and(|share| self.copy_payload(id, share, skip)) {
-                    let (region, op) = (key.region_id(), super::wire_id(id));
-                    let frame = Frame::Get {
-                        region,
-                        address,
-                        length,
-                        op,
-                    };
-                    self.tell(peer, frame);
+                    self.pull(id);
                 }
             }
             _ if copied => self.finish(id, Ok(())),

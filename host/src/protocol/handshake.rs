@@ -39,6 +39,7 @@ impl State {
                     secret,
                     sender,
                     session,
+                    link: name,
                     resource,
                     chosen,
                     ..
@@ -48,6 +49,7 @@ impl State {
                 if secret != self.identity.secret {
                     return Err("it does not know this worker's secret");
                 }
+                self.links[link].name = name;
                 self.on_hello(link, sender, session, resource, chosen)?;
             }
             (
@@ -71,6 +73,7 @@ impl State {
                 address.extend_from_slice(payload);
                 if address.len() == usize::from(total) {
                     let (listener, address) = (*listener, std::mem::take(address));
+                    self.links[link].name = session;
                     self.links[link].phase = Phase::Requested {
                         client_id,
                         session,
@@ -171,18 +174,20 @@ impl State {
 
     fn on_select(&mut self, link: LinkId, peer: PeerId, rail: bool) {
         self.links[link].phase = Phase::Open { rail };
+        self.protect(peer);
         self.chores.push_back(Chore::Route(peer));
     }
 
     /// The `Hello` for a link that this worker dials.
-    pub fn hello(&self, port: usize, peer: PeerId, secret: u128) -> Frame {
-        let local = &self.locals[port];
+    pub fn hello(&self, link: LinkId, peer: PeerId, secret: u128) -> Frame {
+        let local = &self.locals[self.links[link].port];
         Frame::Hello {
             version: PROTOCOL_VERSION,
             features: 0,
             secret,
             sender: self.identity.worker,
             session: self.peers[peer].session,
+            link: self.links[link].name,
             resource: local.resource,
             chosen: local.has(DeviceFlags::CONNECT_PROVES),
         }

@@ -1,6 +1,6 @@
 //! The way in for every frame. Nothing in one is trusted: a wrong frame costs only its connection.
 
-use super::link::Filling;
+use super::link::{Filling, Placing};
 use super::{Envelope, LinkId, MAX_FRAGMENT, PeerId, Phase, Purpose, State};
 use crate::memory::{Atomic, Span};
 use crate::wire::Frame;
@@ -27,6 +27,7 @@ impl State {
         if let Some(tag) = Frame::decode_tag(header)
             && let Some(peer) = self.open_peer(link)
         {
+            self.links[link].received += 1;
             return self.on_tag(peer, tag, payload).unwrap_or_else(|fault| {
                 self.fault(link, fault);
                 Flow::MORE
@@ -38,9 +39,22 @@ impl State {
 
     #[inline(never)]
     fn receive_any(&mut self, link: LinkId, header: &[u8], payload: &[u8]) {
-        match Frame::decode(header) {
-            Some(frame) => self.dispatch(link, frame, payload),
-            None => self.fault(link, UNREADABLE),
+        let Some(frame) = Frame::decode(header) else {
+            return self.fault(link, UNREADABLE);
+        };
+        if !frame.is_handshake() {
+            self.count_frame(link, Frame::asks_for_confirmation(header));
+        }
+        self.dispatch(link, frame, payload);
+    }
+
+    #[inline]
+    pub(super) fn count_frame(&mut self, link: LinkId, confirm: bool) {
+        if self.open_peer(link).is_some() {
+            self.links[link].received += 1;
+            if confirm {
+                self.confirm(link);
+            }
         }
     }
 
@@ -115,6 +129,17 @@ impl State {
             } => self.on_gpu_copy(peer, (region, address, length), op, payload)?,
             Frame::Sync { count } => self.tell(peer, Frame::Synced { count }),
             Frame::Synced { count } => self.on_synced(peer, count),
+            Frame::Confirmed { link, count } => self.on_confirmed(peer, link, count),
+            Frame::Severed {
+                link: name,
+                count,
+                opened,
+            } => self.on_severed(link, peer, (name, count, opened))?,
+            Frame::Striped {
+                tag,
+                length,
+                sender_op,
+            } => self.on_striped(peer, tag, length, sender_op)?,
             Frame::Goodbye {} => self.peers[peer].said_goodbye = true,
             // Both ends may choose a link at once, and a choice can cross the last `Welcome`.
             Frame::Select { .. } | Frame::Welcome { .. } => {}
@@ -151,7 +176,11 @@ impl State {
                 header_length: header_length as usize,
                 offer_length: offer_length.into(),
             },
-            _ => return Ok(()),
+            _ => {
+                let assembly = &mut self.links[link].assembly;
+                *assembly = assembly.or_else(|| self.peers[peer].interrupted.take());
+                return Ok(());
+            }
         };
         self.open_envelope(link, peer, envelope)
     }
@@ -161,7 +190,7 @@ impl State {
         self.try_locate(link, header, length)
             .unwrap_or_else(|fault| {
                 self.fault(link, fault);
-                (Span::EMPTY, Purpose::Nothing)
+                (Span::EMPTY, Purpose::Discard)
             })
     }
 
@@ -182,6 +211,13 @@ impl State {
         {
             return Err("it sent an oversized frame");
         }
+        if peer.is_some() {
+            self.links[link].placing = Some(Placing {
+                counts: !frame.is_handshake(),
+                confirm: Frame::asks_for_confirmation(header),
+                opened: matches!(frame, Frame::Tag { .. } | Frame::Envelope { .. }),
+            });
+        }
         let direct = match (peer, frame) {
             (Some(peer), Frame::Tag { .. } | Frame::Envelope { .. } | Frame::More {}) => {
                 self.open_if_envelope(link, peer, frame, length)?;
@@ -194,7 +230,7 @@ impl State {
                         .buffer
                         .span(offset as usize, length)
                         .map(|span| (span, Purpose::Data { op, length })),
-                    None => Some((Span::EMPTY, Purpose::Nothing)),
+                    None => Some((Span::EMPTY, Purpose::Discard)),
                 }
             }
             (
@@ -266,6 +302,12 @@ impl State {
 
     #[cold]
     fn fault(&mut self, link: LinkId, fault: Fault) {
-        self.lose_link(link, format!("the peer broke the protocol: {fault}"));
+        let reason = format!("the peer broke the protocol: {fault}");
+        // Another rail would only carry the same fault.
+        if let Some(peer) = self.open_peer(link) {
+            let name = self.locals[self.links[link].port].name();
+            self.start_dying(peer, &format!("{name}: {reason}"));
+        }
+        self.lose_link(link, reason);
     }
 }

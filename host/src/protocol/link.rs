@@ -1,5 +1,6 @@
 //! One connection of one interface.
 
+use super::journal::Journal;
 use super::{Chore, MessageId, OpId, PeerId, State, Ticket};
 use crate::stat::LaneMeter;
 use crate::wire::Frame;
@@ -58,7 +59,18 @@ pub(crate) struct Assembly {
     pub total: usize,
 }
 
+/// A frame whose payload a plugin is writing in place.
+#[derive(Clone, Copy)]
+pub(crate) struct Placing {
+    pub counts: bool,
+    pub confirm: bool,
+    /// Its header began a message.
+    pub opened: bool,
+}
+
 pub(crate) struct Link {
+    /// What both ends call it.
+    pub name: u64,
     pub port: usize,
     pub peer: Option<PeerId>,
     pub phase: Phase,
@@ -76,12 +88,33 @@ pub(crate) struct Link {
     pub heard: bool,
     /// The system has forbidden its get.
     pub get_denied: bool,
+    /// The frames each way, handshakes aside.
+    pub sent: u64,
+    pub received: u64,
+    pub placing: Option<Placing>,
+    /// Whether it has a journal, or had one until it was lost.
+    pub protected: bool,
+    pub journal: Option<Box<Journal>>,
     pub meter: LaneMeter,
+}
+
+impl Link {
+    /// The frames that must leave before any new one.
+    pub fn backlog(&self) -> usize {
+        self.greetings.len() + self.journal.as_ref().map_or(0, |journal| journal.unsent())
+    }
 }
 
 impl State {
     pub fn add_link(&mut self, port: usize, peer: Option<PeerId>, phase: Phase) -> LinkId {
+        self.last_link_name = self.last_link_name.wrapping_add(1);
         let id = self.links.insert(Link {
+            name: self.last_link_name,
+            sent: 0,
+            received: 0,
+            placing: None,
+            protected: false,
+            journal: None,
             port,
             peer: None,
             phase,
@@ -119,6 +152,9 @@ impl State {
 
     /// Forgets a link that no plugin knows any more.
     pub fn remove_link(&mut self, id: LinkId) -> Link {
+        if let Some(peer) = self.links[id].peer {
+            self.sever(id, peer, "");
+        }
         let link = self.links.remove(id);
         self.meter.retire(link.port, &link.meter);
         match link.peer {
@@ -133,6 +169,15 @@ impl State {
         // The id may be used again before these come up.
         self.chores.retain(|chore| !matches!(chore, Chore::Greet(link) | Chore::Drop(link) | Chore::Announce(link) if *link == id));
         link
+    }
+
+    /// The candidate that joins the same two devices as a link.
+    pub fn candidate_of(&self, peer: PeerId, link: LinkId) -> Option<usize> {
+        let (plan, link) = (self.peers[peer].plan.as_ref()?, &self.links[link]);
+        plan.selection.candidates.iter().position(|candidate| {
+            candidate.local == link.port
+                && Some(plan.address.entries()[candidate.remote].resource) == link.remote_resource
+        })
     }
 
     pub fn greet(&mut self, link: LinkId, frame: Frame, payload: Vec<u8>) {

@@ -1,6 +1,6 @@
 //! What each token that a plugin holds stands for.
 
-use super::{Block, Completion, Event, LinkId, OpId, Outcome, State};
+use super::{Block, Completion, Event, LinkId, OpId, Outcome, Phase, State};
 use crate::memory::Backing;
 use crate::wire::Frame;
 use crate::{Error, ErrorKind};
@@ -31,11 +31,21 @@ pub(crate) enum Purpose {
     },
     /// A payload that has no place of its own, to be handled once it is whole.
     Bounce { frame: Frame, bytes: Block },
-    /// Nothing waits for it.
+    /// A payload that is dropped.
+    Discard,
+    /// A frame that nothing waits for.
     Nothing,
 }
 
 impl Purpose {
+    fn is_placement(&self) -> bool {
+        use Purpose::*;
+        matches!(
+            self,
+            Filling { .. } | Data { .. } | Put { .. } | Bounce { .. } | Discard
+        )
+    }
+
     fn op(&self) -> Option<OpId> {
         match *self {
             Self::Piece(op)
@@ -94,15 +104,47 @@ impl State {
             }
         }
         match result {
+            // The link has said what it got, and this was not among it.
+            Ok(_) if purpose.is_placement() && matches!(self.links[link].phase, Phase::Broken) => {}
             Ok(value) => self.loan_succeeded(link, purpose, value),
+            Err(error) if error.status() != Status::DENIED && self.may_fail_over(link) => {
+                self.loan_interrupted(link, purpose, &error);
+            }
             Err(error) => self.loan_failed(link, purpose, &error, false),
         }
-        if let Some(op) = op {
+        if let Some(op) = op.filter(|&op| self.ops.contains_key(op)) {
+            self.redo_if_due(op);
             self.settle(op);
         }
     }
 
+    /// A link has broken, and another will do what it did not.
+    #[cold]
+    fn loan_interrupted(&mut self, link: LinkId, purpose: Purpose, cause: &driver::Error) {
+        if !matches!(
+            purpose,
+            Purpose::Quick { .. } | Purpose::Piece(_) | Purpose::Control(_) | Purpose::Nothing
+        ) {
+            self.lose_link(link, cause.to_string());
+        }
+        match purpose {
+            Purpose::Transfer { op, .. } => self.ops[op].redo = true,
+            // Nobody can tell whether it was applied.
+            Purpose::Atomic(_) => self.loan_failed(link, purpose, cause, false),
+            Purpose::Bounce { bytes, .. } => self.pool.give(bytes),
+            _ if purpose.is_placement() => {}
+            // The journal has the frame.
+            _ => self.loan_succeeded(link, purpose, 0),
+        }
+    }
+
     fn loan_succeeded(&mut self, link: LinkId, purpose: Purpose, value: u64) {
+        if purpose.is_placement()
+            && let Some(placing) = self.links[link].placing.take()
+            && placing.counts
+        {
+            self.count_frame(link, placing.confirm);
+        }
         match purpose {
             Purpose::Quick { cookie, order } => self.end_quick(
                 link,
@@ -132,7 +174,7 @@ impl State {
                 self.pool.give(bytes);
             }
             Purpose::Control(payload) => drop(payload),
-            Purpose::Piece(_) | Purpose::Nothing => {}
+            Purpose::Piece(_) | Purpose::Discard | Purpose::Nothing => {}
         }
     }
 
@@ -191,6 +233,9 @@ impl State {
             return;
         }
         let cause = driver::Error::failed("the plugin did not hand the buffer back");
+        if let Some(peer) = self.links[link].peer.filter(|_| self.may_fail_over(link)) {
+            self.start_dying(peer, cause.message());
+        }
         let kept = self
             .loans
             .iter_mut()

@@ -6,7 +6,7 @@ use super::{
     Completion, Envelope, Event, Kind, LinkId, MAX_ACTIVE_HEADER, MessageId, Op, OpId, Outcome,
     PeerId, State, cost,
 };
-use crate::memory::Buffer;
+use crate::memory::{Buffer, Span};
 use crate::wire::{Class, Offer};
 use crate::{Error, lanes};
 use polyrail_loader::abi::Flow;
@@ -125,6 +125,56 @@ impl State {
         Ok(())
     }
 
+    /// Pulls a long eager message over the rails, into its receive or else into a buffer of its own.
+    pub(super) fn on_striped(
+        &mut self,
+        peer: PeerId,
+        tag: u64,
+        length: u64,
+        sender_op: u64,
+    ) -> Result<(), Fault> {
+        if length > lanes::MAX_EAGER as u64 || sender_op == 0 {
+            return Err("it announced an oversized message");
+        }
+        let envelope = Envelope::tagged(tag, length as usize);
+        if !self.charge(peer, cost(envelope.length)) {
+            return Err(OVERSPENT);
+        }
+        let waiting = Envelope {
+            sender_op,
+            ..envelope
+        };
+        let op = match self.posted.take(tag) {
+            Some(receive) => self.add_receive(peer, &waiting, receive),
+            None => {
+                let message = self.add_arrival(peer, envelope, 1);
+                self.unexpected.push(tag, message);
+                // An arrival keeps its bytes until it is whole, which the operation's end makes it.
+                let bytes = self.arrivals[message].bytes.as_mut_ptr();
+                let buffer = Buffer::of_span(Span::new(bytes, envelope.length));
+                let op = self.add_receive(peer, &waiting, Receive { buffer, cookie: 0 });
+                (self.ops[op].cookie, self.ops[op].fills) = (None, Some(message));
+                op
+            }
+        };
+        self.fetch_payload(op, None);
+        self.replenish(peer);
+        Ok(())
+    }
+
+    /// Ends a receive with bytes that the program already has.
+    pub fn receive_bytes(&mut self, bytes: &[u8], receive: Receive) -> OpId {
+        let id = self.add_receive(
+            PeerId::default(),
+            &Envelope::tagged(0, bytes.len()),
+            receive,
+        );
+        self.ops[id].starting = true;
+        self.ops[id].buffer.write(0, bytes);
+        self.finish(id, Ok(()));
+        id
+    }
+
     pub(super) fn add_receive(
         &mut self,
         peer: PeerId,
@@ -193,9 +243,13 @@ impl State {
             ..
         }) = self.links[link].assembly
         {
-            let fresh = self.pool.take(self.arrivals[id].bytes.len());
-            std::mem::forget(std::mem::replace(&mut self.arrivals[id].bytes, fresh));
+            self.leak_arrival(id);
         }
+    }
+
+    pub(super) fn leak_arrival(&mut self, id: MessageId) {
+        let fresh = self.pool.take(self.arrivals[id].bytes.len());
+        std::mem::forget(std::mem::replace(&mut self.arrivals[id].bytes, fresh));
     }
 
     pub(super) fn arrival_is_whole(&mut self, id: MessageId) {

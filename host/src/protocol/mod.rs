@@ -9,11 +9,13 @@ mod arrival;
 mod credit;
 mod endpoint;
 mod event;
+mod failover;
 mod failure;
 mod flush;
 mod gpu;
 mod handshake;
 mod inbound;
+mod journal;
 mod link;
 mod loan;
 mod matching;
@@ -34,6 +36,8 @@ pub use endpoint::EndpointId;
 pub(crate) use endpoint::EndpointState;
 pub(crate) use event::Waiting;
 pub use event::{Completion, Event, Operation, Outcome, Started};
+pub(crate) use failover::REDIAL_PERIOD;
+pub(crate) use journal::{Entry, Kept, Pace};
 pub(crate) use link::{Link, LinkId, Phase};
 pub(crate) use loan::{Loan, Purpose};
 pub(crate) use messages::Receive;
@@ -63,7 +67,7 @@ pub const MAX_ACTIVE_HEADER: usize = 60 << 10;
 
 /// Work that needs an interface, which a plugin's callback may not touch.
 pub(crate) enum Chore {
-    /// Send the link's greetings.
+    /// Send the link's greetings, and what it has taken over from a lost link.
     Greet(LinkId),
     /// Disconnect the link.
     Drop(LinkId),
@@ -104,6 +108,8 @@ pub(crate) struct State {
     pub endpoints: SlotMap<EndpointId, EndpointState>,
     pub ready_streams: VecDeque<EndpointId>,
     pub strangers: usize,
+    /// Counts on from the worker's random id, so that the peer's links have other names.
+    pub last_link_name: u64,
 
     pub ops: SlotMap<OpId, Op>,
     pub loans: Slab<Loan>,
@@ -143,6 +149,7 @@ impl State {
             shown_busy: Vec::new(),
             budget: Budget::new(context.tuning().unexpected_budget),
             gpus: gpu::Gpus::new(&context),
+            last_link_name: identity.worker,
             context,
             identity,
             locals,

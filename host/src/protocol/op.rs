@@ -1,6 +1,6 @@
 //! An operation that did not end in the call that started it.
 
-use super::{Block, Completion, EndpointId, Event, Outcome, PeerId, State};
+use super::{Block, Completion, EndpointId, Event, MessageId, Outcome, PeerId, State};
 use crate::memory::{Atomic, Backing, Buffer, Lease, RemoteKey};
 use crate::wire::{Class, Offer};
 use crate::{Error, Result};
@@ -113,6 +113,10 @@ pub(crate) struct Op {
     pub order: Option<u64>,
     /// Whether it counts in its peer's `overtakable`.
     pub overtakable: bool,
+    /// A device lost a piece of it with a rail.
+    pub redo: bool,
+    /// The unexpected message whose bytes it fetches.
+    pub fills: Option<MessageId>,
     /// The call that started it is still running, and will report its end.
     pub starting: bool,
 }
@@ -146,6 +150,8 @@ impl Op {
             buffer_lost: false,
             order: None,
             overtakable: false,
+            redo: false,
+            fills: None,
             starting: false,
         }
     }
@@ -205,6 +211,13 @@ impl State {
             error: op.error.clone(),
             buffer_lost: op.buffer_lost,
         });
+        if let Some(message) = op.fills {
+            if op.buffer_lost {
+                self.leak_arrival(message);
+            }
+            self.arrivals[message].error = op.error.take();
+            self.arrival_is_whole(message);
+        }
         match op.kind {
             _ if op.buffer_lost => std::mem::forget(op),
             Kind::Send(outgoing) => self.pool.give(outgoing.prefix),
@@ -224,6 +237,7 @@ impl State {
         op.motion = motion;
         let peer = op.peer;
         self.peers[peer].bulk.push_back(id);
+        self.consider_redial(peer);
         self.wake(peer);
     }
 }

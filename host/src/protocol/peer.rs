@@ -1,8 +1,10 @@
 //! A remote worker, and all that is queued for it.
 
 use super::credit::Credit;
+use super::failover::Severed;
+use super::link::Assembly;
 use super::{EndpointId, LinkId, OpId, State, Ticket};
-use crate::lanes::{Protocols, Selection};
+use crate::lanes::{Gpu, Protocols, Selection};
 use crate::stat::PeerMeter;
 use crate::wire::Frame;
 use crate::{Address, Error};
@@ -19,6 +21,13 @@ pub(crate) struct Plan {
     pub selection: Selection,
     /// Candidates that were tried in vain, with the cause.
     pub failures: Vec<(usize, String)>,
+}
+
+impl Plan {
+    pub fn note_failure(&mut self, candidate: usize, cause: String) {
+        self.failures.retain(|failure| failure.0 != candidate);
+        self.failures.push((candidate, cause));
+    }
 }
 
 /// The search for a lane.
@@ -67,10 +76,21 @@ pub(crate) struct Peer {
     pub rails: Vec<LinkId>,
     /// Whose turn it is to take a piece.
     pub next_rail: usize,
+    /// The GPU whose memory was last moved, which has rails of its own.
+    pub gpu: Option<Gpu>,
     pub protocols: Protocols,
     pub said_goodbye: bool,
     /// Tells the listening worker if this one fails to reach the client.
     pub ticket: Option<Ticket>,
+
+    /// Whether its links keep journals.
+    pub protected: bool,
+    pub severed: Vec<Severed>,
+    /// A message that a lost link was in the middle of.
+    pub interrupted: Option<Assembly>,
+    /// When to dial lost rails again, and how many lanes there were before.
+    pub redial: Option<Instant>,
+    pub most_carriers: usize,
 
     /// Whether it is in the worker's list of peers with something to send.
     pub busy: bool,
@@ -102,6 +122,12 @@ pub(crate) struct Peer {
 }
 
 impl Peer {
+    /// Whether a payload is shared out over the rails.
+    #[inline]
+    pub fn stripes(&self, length: usize) -> bool {
+        !self.rails.is_empty() && length >= self.protocols.striped_from()
+    }
+
     /// Whether a one-sided operation may bypass the queues.
     #[inline]
     pub fn is_unfenced(&self) -> bool {
@@ -123,6 +149,12 @@ impl State {
             protocols: Protocols::default(),
             said_goodbye: false,
             ticket: None,
+            gpu: None,
+            protected: false,
+            severed: Vec::new(),
+            interrupted: None,
+            redial: None,
+            most_carriers: 0,
             busy: false,
             control: VecDeque::new(),
             ordered: VecDeque::new(),

@@ -17,6 +17,7 @@ impl State {
 
     /// Registers a send's buffer wherever the receiver might read it from.
     pub fn make_offer(&mut self, id: OpId) -> Vec<u8> {
+        self.note_gpu(id);
         let op = &self.ops[id];
         let peer = &self.peers[op.peer];
         let worthwhile = peer
@@ -95,21 +96,26 @@ impl State {
         }
     }
 
-    /// Asks for a receive's whole payload in pieces.
+    /// Asks for the whole payload of a receive or a get in pieces.
     pub fn pull(&mut self, id: OpId) {
         let op = &mut self.ops[id];
-        if let Kind::Receive { sender_op, .. } = op.kind {
-            (op.motion, op.issued, op.landed) = (Motion::Still, 0, 0);
-            let (peer, length) = (op.peer, op.length as u64);
-            self.tell(
-                peer,
-                Frame::Pull {
-                    sender_op,
-                    receiver_op: wire_id(id),
-                    length,
-                },
-            );
-        }
+        (op.motion, op.issued, op.landed) = (Motion::Still, 0, 0);
+        let (peer, length) = (op.peer, op.length as u64);
+        let frame = match op.kind {
+            Kind::Receive { sender_op, .. } => Frame::Pull {
+                sender_op,
+                receiver_op: wire_id(id),
+                length,
+            },
+            Kind::Get(ref target) => Frame::Get {
+                region: target.key.region_id(),
+                address: target.address,
+                length,
+                op: wire_id(id),
+            },
+            _ => return,
+        };
+        self.tell(peer, frame);
     }
 
     pub(super) fn on_pull(

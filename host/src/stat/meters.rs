@@ -121,6 +121,12 @@ impl WorkerMeter {
         });
     }
 
+    /// The frames sent and received by an interface's lanes that have ended.
+    pub fn frames(&self, port: usize) -> (u64, u64) {
+        let traffic = Traffic::from_words(self.interfaces[port].values(0));
+        (traffic.sent_frames, traffic.received_frames)
+    }
+
     pub fn note_failure(&mut self, peer: u64, endpoints: usize, cause: &Error) {
         if self.failures.len() == FAILURES {
             self.failures.pop_front();

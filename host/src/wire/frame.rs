@@ -1,8 +1,8 @@
 //! The headers of the messages that workers exchange.
 //!
-//! A header starts with a word whose low byte is its kind. The other seven bytes are zero, and are
-//! kept for sequence numbers that both ends agree on by feature bit. A reader ignores bytes after
-//! the fields it knows.
+//! A header starts with a word whose low byte is its kind. Its next bit asks for a `Confirmed`.
+//! The others are zero, and are kept for uses that both ends agree on by feature bit. A reader
+//! ignores bytes after the fields it knows.
 
 use super::codec::{Field, Sink};
 use polyrail_loader::abi::MAX_HEADER;
@@ -11,6 +11,8 @@ use polyrail_loader::abi::MAX_HEADER;
 pub(crate) const PROTOCOL_VERSION: u16 = 1;
 /// The `channel` of an envelope whose sender wants no reply.
 pub(crate) const NO_REPLY: u64 = u64::MAX;
+
+const CONFIRM: u64 = 1 << 8;
 
 /// An encoded frame.
 #[derive(Clone, Copy)]
@@ -85,11 +87,11 @@ macro_rules! frames {
 
         impl Frame {
             #[inline(always)]
-            pub fn encode(&self) -> Header {
+            pub fn encode(&self, confirm: bool) -> Header {
                 let mut header = Header { bytes: [0; MAX_HEADER], length: 0 };
                 match self {
                     $(Self::$variant { $($field),* } => {
-                        <u64 as Field>::write(&$code, &mut header);
+                        ($code | if confirm { CONFIRM } else { 0 }).write(&mut header);
                         $($field.write(&mut header);)*
                     })*
                 }
@@ -99,7 +101,7 @@ macro_rules! frames {
             #[inline(always)]
             pub fn decode(mut bytes: &[u8]) -> Option<Self> {
                 let input = &mut bytes;
-                match u64::read(input)? {
+                match u64::read(input)? & !CONFIRM {
                     $($code => Some(Self::$variant { $($field: Field::read(input)?),* }),)*
                     _ => None,
                 }
@@ -110,7 +112,7 @@ macro_rules! frames {
 
 frames! {
     /// Opens a connection made by worker address. With `chosen`, it stands for `Select` too.
-    1 => Hello { version: u16, features: u32, secret: u128, sender: u64, session: u64, resource: u16, chosen: bool },
+    1 => Hello { version: u16, features: u32, secret: u128, sender: u64, session: u64, link: u64, resource: u16, chosen: bool },
     /// Answers `Hello`. With `wait`, the sender is dialling too and its choice should serve both.
     2 => Welcome { version: u16, features: u32, resource: u16, wait: bool },
     /// The sender will use this connection, for messages or as an extra rail.
@@ -152,16 +154,37 @@ frames! {
     20 => Sync { count: u64 },
     /// Answers `Sync`.
     21 => Synced { count: u64 },
+    /// The sender has got `count` frames, handshakes aside, on the link that `Hello` named so.
+    22 => Confirmed { link: u64, count: u64 },
+    /// The same for a link that it has lost. With `opened`, it got the next frame's header too.
+    23 => Severed { link: u64, count: u64, opened: bool },
+    /// Starts a tagged message that needs no receive, but whose payload is to be pulled over the rails.
+    24 => Striped { tag: u64, length: u64, sender_op: u64 },
     /// Asks to have the GPU memory that the payload shares copied to a region or, with no payload,
     /// for leave to copy from the region. `Done` answers 1 if so, and 0 to ask for frames instead.
-    32 => GpuCopy { region: u64, address: u64, length: u64, op: u64 },
+    25 => GpuCopy { region: u64, address: u64, length: u64, op: u64 },
 }
 
 impl Frame {
+    /// Whether it concerns only its own connection, and so is neither counted nor sent again.
+    #[inline(always)]
+    pub fn is_handshake(&self) -> bool {
+        use Frame::*;
+        matches!(
+            self,
+            Hello { .. } | Welcome { .. } | Select { .. } | Request { .. } | Reject {}
+        )
+    }
+
+    #[inline(always)]
+    pub fn asks_for_confirmation(mut header: &[u8]) -> bool {
+        u64::read(&mut header).is_some_and(|word| word & CONFIRM != 0)
+    }
+
     /// The tag, if this is a `Tag` frame: a shortcut past the other kinds.
     #[inline(always)]
     pub fn decode_tag(mut bytes: &[u8]) -> Option<u64> {
-        let kind = Frame::Tag { tag: 0 }.encode();
+        let kind = Frame::Tag { tag: 0 }.encode(false);
         bytes = bytes.strip_prefix(&kind.bytes[..size_of::<u64>()])?;
         u64::read(&mut bytes)
     }

@@ -73,8 +73,8 @@ impl OneSided for Shm {
         }
         OneSidedInfo {
             max_get: MAX_GET,
-            latency_ns: 1_000,
-            bandwidth: 10_000_000_000,
+            latency_ns: self.cma_cost.0,
+            bandwidth: self.cma_cost.1,
             ..OneSidedInfo::default()
         }
     }

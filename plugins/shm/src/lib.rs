@@ -47,7 +47,19 @@ const SETTINGS: &[Setting] = &[
         "true",
         "Spare busy senders a fence for each message; off, this process never interrupts other CPUs",
     ),
+    Setting::duration(
+        "latency",
+        "80 ns",
+        "The time of a small message. `polyrail tune` measures this and the next three",
+    ),
+    Setting::size("bandwidth", "28 GiB", "Bytes each second through a window"),
+    Setting::duration("cma_latency", "1 us", "The time of a short read by CMA"),
+    Setting::size("cma_bandwidth", "9 GiB", "Bytes each second by CMA"),
 ];
+
+fn nanoseconds(settings: &Settings, name: &str) -> u64 {
+    settings.duration(name).as_nanos() as u64
+}
 
 /// Describes the plugin.
 pub fn module() -> Module {
@@ -63,6 +75,9 @@ struct Shm {
     cma: bool,
     /// This process can both issue and receive [`barrier::heavy`].
     membarrier: bool,
+    /// Nanoseconds, and bytes each second.
+    window_cost: (u64, u64),
+    cma_cost: (u64, u64),
 }
 
 impl Transport for Shm {
@@ -75,14 +90,22 @@ impl Transport for Shm {
             pool: settings.size("pool"),
             cma: settings.bool("cma"),
             membarrier: settings.bool("membarrier") && barrier::register(),
+            window_cost: (
+                nanoseconds(settings, "latency"),
+                settings.size("bandwidth") as u64,
+            ),
+            cma_cost: (
+                nanoseconds(settings, "cma_latency"),
+                settings.size("cma_bandwidth") as u64,
+            ),
         })
     }
 
     fn devices(&self) -> Vec<Device> {
         let costs = Costs {
-            latency_ns: 80,
+            latency_ns: self.window_cost.0,
             overhead_ns: 15,
-            bandwidth: 30_000_000_000,
+            bandwidth: self.window_cost.1,
             poll_ns: 5,
             peer_latency_ps: 0,
         };

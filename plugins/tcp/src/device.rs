@@ -10,7 +10,6 @@ use std::{collections::BTreeMap, io, net::IpAddr, os::fd::BorrowedFd, path::Path
 const ADDRESSES_PER_VERSION: usize = 2;
 /// Assumed where the driver gives no link speed.
 const DEFAULT_MEGABITS: u64 = 1000;
-const LOOPBACK_BYTES_PER_SECOND: u64 = 5_000_000_000;
 
 /// How container and VM managers name their bridges, for when sysfs cannot tell.
 const GUEST_BRIDGES: &[&str] = &[
@@ -95,18 +94,11 @@ impl Link {
     }
 
     /// Any socket serves for asking the driver.
-    pub fn describe(&self, socket: Option<BorrowedFd>) -> Device {
+    pub fn describe(&self, socket: Option<BorrowedFd>, loopback: Costs) -> Device {
         if let Some(reason) = self.unusable() {
             return Device::unusable(&self.name, reason);
         }
-        let costs = Costs {
-            latency_ns: 4_000,
-            overhead_ns: 2_000,
-            bandwidth: LOOPBACK_BYTES_PER_SECOND,
-            poll_ns: 200,
-            peer_latency_ps: 0,
-        };
-        let mut device = Device::new(&self.name, MAX_PAYLOAD, costs);
+        let mut device = Device::new(&self.name, MAX_PAYLOAD, loopback);
         if self.is_loopback() {
             device.flags = DeviceFlags::INTRA_NODE;
             return device;

@@ -57,7 +57,7 @@ impl Transport for Tcp {
         self.0
             .links
             .iter()
-            .map(|link| link.describe(socket))
+            .map(|link| link.describe(socket, self.0.options.loopback))
             .collect()
     }
 

@@ -2,7 +2,7 @@
 
 use crate::liveness::Patience;
 use crate::socket;
-use polyrail_plugin_api::{Error, Result, Setting, Settings};
+use polyrail_plugin_api::{Costs, Error, Result, Setting, Settings};
 use std::{ops::RangeInclusive, time::Duration};
 
 pub const SETTINGS: &[Setting] = &[
@@ -36,6 +36,16 @@ pub const SETTINGS: &[Setting] = &[
         "true",
         "Tie each connection to its network interface. Turn it off where replies come back by another one.",
     ),
+    Setting::duration(
+        "loopback_latency",
+        "6 us",
+        "The time of a small message within a machine. `polyrail tune` measures this and the next.",
+    ),
+    Setting::size(
+        "loopback_bandwidth",
+        "5 GiB",
+        "Bytes each second within a machine.",
+    ),
 ];
 
 pub struct Options {
@@ -46,6 +56,7 @@ pub struct Options {
     pub congestion: Option<String>,
     pub socket_buffer: usize,
     pub bind_device: bool,
+    pub loopback: Costs,
 }
 
 impl Options {
@@ -55,7 +66,16 @@ impl Options {
         if let Some(name) = &congestion {
             socket::check_congestion(name)?;
         }
+        let time = settings.duration("loopback_latency").as_nanos() as u64;
         Ok(Self {
+            // The sender's system call takes about a third.
+            loopback: Costs {
+                latency_ns: time - time / 3,
+                overhead_ns: time / 3,
+                bandwidth: settings.size("loopback_bandwidth") as u64,
+                poll_ns: 200,
+                peer_latency_ps: 0,
+            },
             ports: port_range(settings.text("port_range"))?,
             patience: Patience::new(settings.duration("timeout"))?,
             linger: settings.duration("linger"),

@@ -1,6 +1,7 @@
-//! The simulated transports keep the ABI's rules, and their faults stay in their own network.
+//! The simulated transports keep the ABI's rules, and the host survives what they do to it.
 
 mod faults;
+mod simulation;
 
 use polyrail_conformance::{Outcome, Suite};
 use polyrail_plugin_api::entry;

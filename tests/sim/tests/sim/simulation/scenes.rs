@@ -1,0 +1,124 @@
+//! Short fixed stories, each for one promise about rails.
+
+use super::messages::Style;
+use super::setup::Setup;
+use super::world::{Pair, World};
+use std::time::Duration;
+
+const OUT: Pair = (0, 1);
+const LONG: usize = 600_000;
+const MOMENT: Duration = Duration::from_millis(50);
+
+fn two_rails(transport: &'static str, threshold: &'static str) -> World {
+    let mut setup = Setup::calm(transport, 2);
+    setup.network = vec![("max_payload", "8k"), ("place", "50"), ("defer", "50")];
+    setup.host = vec![("rendezvous.threshold", threshold)];
+    let mut world = World::new(setup);
+    world.open_rails();
+    assert_eq!(world.devices_of(OUT).len(), 2);
+    world
+}
+
+fn bytes_by_device(world: &World) -> [u64; 2] {
+    [0, 1].map(|device| {
+        let counters = world.network.counters(device);
+        counters.message_bytes + counters.one_sided_bytes
+    })
+}
+
+#[track_caller]
+fn assert_shared(world: &mut World, start: impl Fn(&mut World)) {
+    let before = bytes_by_device(world);
+    for _ in 0..4 {
+        start(world);
+        world.settle(MOMENT);
+        world.fence(0);
+    }
+    let after = bytes_by_device(world);
+    let shares = [0, 1].map(|device| after[device] - before[device]);
+    assert!(
+        shares.iter().all(|&share| share > LONG as u64 / 2),
+        "{shares:?}"
+    );
+}
+
+fn send_and_receive(world: &mut World) {
+    world.receive_any(1, LONG);
+    world.send(world.first_end(OUT), Style::Plain, LONG);
+}
+
+#[test]
+fn every_long_transfer_uses_both_rails() {
+    for transport in ["sim", "simrdma"] {
+        let mut world = two_rails(transport, "auto");
+        assert_shared(&mut world, send_and_receive);
+        assert_shared(&mut world, |world| _ = world.put(OUT, 4, LONG));
+        assert_shared(&mut world, |world| _ = world.get(OUT, 4, LONG));
+        world.finish();
+    }
+}
+
+#[test]
+fn a_long_eager_message_uses_both_rails_and_needs_no_receive() {
+    let mut world = two_rails("sim", "1m");
+    assert_shared(&mut world, |world| {
+        _ = world.send(world.first_end(OUT), Style::Plain, LONG)
+    });
+    assert!(world.pending.is_empty());
+    world.finish();
+}
+
+#[test]
+fn either_rail_can_be_cut_at_any_moment() {
+    for (transport, rail) in [("sim", 0), ("sim", 1), ("simrdma", 0), ("simrdma", 1)] {
+        for moment in 0..24 {
+            let mut world = two_rails(transport, "auto");
+            for pair in [OUT, (1, 0)] {
+                for length in [8, 30_000, LONG, 0, 20_000] {
+                    world.receive_any(pair.1, length);
+                    world.send(world.first_end(pair), Style::Plain, length);
+                    world.count(pair, length == 8);
+                }
+                world.send_stream(pair, 100_000);
+                world.put(pair, 4, LONG);
+            }
+            (0..moment).for_each(|step| _ = world.progress(step % 2));
+            world.cut(world.devices_of(OUT)[rail]);
+            assert!(!world.is_broken(OUT));
+            world.settle(MOMENT);
+            assert!(world.pending.is_empty());
+            world.finish();
+        }
+    }
+}
+
+#[test]
+fn a_rail_that_returns_is_used_again_and_can_then_stand_alone() {
+    for transport in ["sim", "simrdma"] {
+        let mut world = two_rails(transport, "auto");
+        for _ in 0..3 {
+            world.cut(world.devices_of(OUT)[0]);
+            for _ in 0..3 {
+                send_and_receive(&mut world);
+                world.settle(Duration::from_secs(1));
+                assert_eq!(world.devices_of(OUT).len(), 1);
+            }
+            world.heal();
+            send_and_receive(&mut world);
+            world.settle(Duration::from_secs(1));
+            assert_shared(&mut world, send_and_receive);
+        }
+        assert!(!world.is_broken(OUT));
+        world.finish();
+    }
+}
+
+#[test]
+fn the_loss_of_the_last_rail_fails_the_endpoint() {
+    let mut world = two_rails("sim", "auto");
+    world.send(world.first_end(OUT), Style::Synchronous, LONG);
+    [0, 1].into_iter().for_each(|device| world.cut(device));
+    world.settle(Duration::from_secs(1));
+    assert!(world.ends[world.first_end(OUT)].failed && world.pending.is_empty());
+    world.finish();
+}

@@ -2,13 +2,18 @@
 
 mod check;
 mod config;
+mod doctor;
 mod info;
+mod lanes;
 mod manuals;
 mod modules;
 mod output;
 mod perf;
+mod run;
 mod stat;
 mod topo;
+mod trial;
+mod tune;
 
 use std::process::ExitCode;
 
@@ -24,13 +29,17 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    Topo(topo::Args),
     Modules(modules::Args),
     Info(info::Args),
-    Perf(Box<perf::Args>),
     Config(config::Args),
-    Check(check::Args),
+    Topo(topo::Args),
+    Lanes(lanes::Args),
+    Doctor(doctor::Args),
+    Run(run::Args),
+    Perf(Box<perf::Args>),
+    Tune(tune::Args),
     Stat(stat::Args),
+    Check(check::Args),
     #[command(hide = true)]
     Manuals(manuals::Args),
 }
@@ -44,6 +53,10 @@ fn main() -> ExitCode {
         Command::Config(args) => config::run(args),
         Command::Stat(args) => stat::run(args),
         Command::Topo(args) => topo::run(args),
+        Command::Lanes(args) => lanes::run(args),
+        Command::Doctor(args) => doctor::run(args),
+        Command::Run(args) => run::run(args),
+        Command::Tune(args) => tune::run(args),
         Command::Manuals(args) => manuals::run(args),
     };
     outcome.unwrap_or_else(|error| {

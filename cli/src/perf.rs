@@ -13,9 +13,11 @@ mod options;
 mod pattern;
 mod report;
 mod session;
+mod soak;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use polyrail::Context;
@@ -38,6 +40,12 @@ pub struct Args {
     /// Run each line of a file: a name, then test options. Several files multiply
     #[arg(short, long, value_name = "FILE")]
     batch: Vec<PathBuf>,
+    /// In place of a test, check mixed traffic with local peers that are killed and restarted, for this long
+    #[arg(long, value_name = "DURATION", value_parser = soak::duration, conflicts_with_all = ["host", "loopback", "batch", "test", "csv"])]
+    soak: Option<Duration>,
+    /// Be a peer that --soak starts
+    #[arg(long, hide = true)]
+    soak_peer: bool,
     #[command(flatten)]
     options: options::Options,
     #[command(flatten)]
@@ -45,6 +53,12 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
+    if let Some(duration) = args.soak {
+        return soak::run(duration, args.format.json).map(|()| ExitCode::SUCCESS);
+    }
+    if args.soak_peer {
+        return soak::serve().map(|()| ExitCode::SUCCESS);
+    }
     let role = args.meeting.role();
     let cases = match role {
         Role::Server => Vec::new(),

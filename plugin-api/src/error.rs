@@ -38,6 +38,12 @@ impl Error {
         Self::new(Status::INVALID, message)
     }
 
+    /// The interface no longer knows which memory its device is using. As after a panic, it gets no
+    /// further call and is never dropped, and the host leaks the buffers that it holds.
+    pub fn broken(message: impl fmt::Display) -> Self {
+        Self::new(Status::PANICKED, message)
+    }
+
     /// The operation's connection closed first.
     pub fn cancelled() -> Self {
         Self::new(Status::CANCELLED, "the connection was closed")

@@ -39,7 +39,10 @@ pub const PARTS: &[Part] = &[
     Part { name: "tcp", crates: &["plugins/tcp/dylib"], needs: &[], files: &[
         Built("libpolyrail_tcp.so", "lib/polyrail/libpolyrail_tcp.so"),
     ] },
-    Part { name: "ucx", crates: &["compat"], needs: &[], files: &[
+    Part { name: "ucx", crates: &["compat", "compat/ucs", "compat/ucm", "compat/uct"], needs: &[], files: &[
+        Built("libucs.so", "lib/polyrail/ucx/libucs.so.0"),
+        Built("libucm.so", "lib/polyrail/ucx/libucm.so.0"),
+        Built("libuct.so", "lib/polyrail/ucx/libuct.so.0"),
         Built("libucp.so", "lib/polyrail/ucx/libucp.so.0"),
     ] },
     Part { name: "dev", crates: &[], needs: &[], files: &[

@@ -15,7 +15,7 @@ pub struct Format {
     percentile: Option<f64>,
     /// Print JSON when all tests have ended
     #[arg(long, conflicts_with = "csv")]
-    json: bool,
+    pub json: bool,
     /// Print ucx_perftest's CSV columns
     #[arg(short = 'v', long)]
     csv: bool,

@@ -1,0 +1,164 @@
+//! `polyrail doctor`: what stops or slows a job here, each with its fix.
+
+mod machine;
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use polyrail::{Config, Context};
+use polyrail_loader::abi::DeviceFlags;
+use polyrail_loader::{Modules, State};
+use serde::Serialize;
+
+use crate::output::{self, Table};
+use crate::trial;
+
+const TRANSFER_LIMIT: Duration = Duration::from_secs(60);
+
+/// Show what stops or slows a job on this machine, and end with a real transfer
+///
+/// The exit status is 1 if something would stop a job.
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print JSON instead of a table
+    #[arg(long)]
+    json: bool,
+    /// Only try to read this address in the parent process
+    #[arg(long, hide = true)]
+    read_parent: Option<usize>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Level {
+    Ok,
+    /// Worth knowing, and harmless for most jobs.
+    Note,
+    Slow,
+    Broken,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    level: Level,
+    topic: String,
+    text: String,
+}
+
+#[derive(Default)]
+struct Findings(Vec<Finding>);
+
+impl Findings {
+    fn add(&mut self, level: Level, topic: &str, text: impl ToString) {
+        let (topic, text) = (topic.to_owned(), text.to_string());
+        self.0.push(Finding { level, topic, text });
+    }
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    if let Some(address) = args.read_parent {
+        return Ok(machine::read_parent(address));
+    }
+    let mut findings = Findings::default();
+    if let Err(error) = examine(&mut findings) {
+        findings.add(Level::Broken, "settings", format!("{error:#}"));
+    }
+    if args.json {
+        output::json(&findings.0)?;
+    } else {
+        let mut table = Table::new(["", "TOPIC", "FINDING"]);
+        for Finding { level, topic, text } in &findings.0 {
+            let level = ["ok", "note", "SLOW", "BROKEN"][*level as usize];
+            table.row([level, topic, text]);
+        }
+        output::line(table)?;
+    }
+    let broken = findings.0.iter().any(|it| it.level == Level::Broken);
+    Ok(u8::from(broken).into())
+}
+
+fn examine(findings: &mut Findings) -> Result<()> {
+    let mut config = Config::load()?;
+    let mut quiet = config.clone();
+    quiet.set("log", "error")?;
+    let modules = crate::modules::find(&mut config)?;
+    settings(findings, &config, &modules);
+    let topology = crate::topo::load(None, None)?;
+    machine::modules(findings, &modules, &topology);
+    machine::topology(findings, &topology);
+    machine::limits(findings, &modules);
+    machine::cross_memory(findings, &config);
+    let context = Context::with_config(quiet)?;
+    match context.registration_cache() {
+        Ok(()) => findings.add(Level::Ok, "registration", "the cache is on"),
+        Err(cause) => {
+            let level = if machine::pins_memory(&modules) {
+                Level::Slow
+            } else {
+                Level::Note
+            };
+            findings.add(level, "registration", format!("the cache is off: {cause}"));
+        }
+    }
+    transfers(findings, &modules);
+    Ok(())
+}
+
+fn settings(findings: &mut Findings, config: &Config, modules: &Modules) {
+    let before = findings.0.len();
+    let warnings = config.warnings();
+    let rejections = modules
+        .reports()
+        .iter()
+        .filter(|it| it.state == State::Rejected);
+    let is_new = |text: &&String| !rejections.clone().any(|it| text.ends_with(&it.reason));
+    for warning in warnings
+        .iter()
+        .chain(modules.warnings().iter().filter(is_new))
+    {
+        findings.add(Level::Note, "settings", warning);
+    }
+    for unused in config.unused() {
+        if !warnings
+            .iter()
+            .any(|warning| warning.contains(&unused.reason))
+        {
+            let (name, origin, reason) = (unused.name, unused.origin, unused.reason);
+            let text = format!("{name} has no effect: {reason}; remove it from {origin}");
+            findings.add(Level::Note, "settings", text);
+        }
+    }
+    if findings.0.len() == before {
+        findings.add(Level::Ok, "settings", "each one has an effect");
+    }
+}
+
+fn transfers(findings: &mut Findings, modules: &Modules) {
+    let resources = modules.resources().iter();
+    let carriers = resources.filter(|it| !it.device.flags.contains(DeviceFlags::MANAGER_ONLY));
+    let mut names = Vec::from_iter(carriers.map(|it| it.transport.name()));
+    names.dedup();
+    if names.is_empty() {
+        let text = "no transport is left; `polyrail modules` says what left each one out";
+        findings.add(Level::Broken, "transfer", text);
+    }
+    for name in names {
+        let only = [("POLYRAIL_TRANSPORTS", name)];
+        match trial::run(
+            "-t tag_bw -s 1M -n 8 -w 2 -O 2 --verify",
+            &only,
+            TRANSFER_LIMIT,
+        ) {
+            Ok(_) => {
+                let text =
+                    format!("two processes moved 8 MiB over {name}, with every byte checked");
+                findings.add(Level::Ok, "transfer", text);
+            }
+            Err(cause) => {
+                let text = format!("{name} fails: {cause:#}; `transports = \"^{name}\"` avoids it");
+                findings.add(Level::Broken, "transfer", text);
+            }
+        }
+    }
+}

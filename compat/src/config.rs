@@ -1,0 +1,66 @@
+//! Settings.
+
+use crate::abi::*;
+use crate::barrier::{barrier, status};
+use crate::pointer::{File, Handle, Out, Text};
+use crate::status::Code;
+use parking_lot::Mutex;
+use polyrail_config::{Config, Origin, Sources, ucx_counterparts};
+
+pub struct Settings(pub Mutex<Config>);
+
+/// Reads Polyrail's files, `UCX_*`, `<prefix>_UCX_*` and `POLYRAIL_*`. The file name is ignored.
+#[unsafe(no_mangle)]
+extern "C" fn ucp_config_read(prefix: Text, _file: Text, out: Out<Handle<Settings>>) -> Code {
+    status(|| {
+        let sources = match prefix.optional().filter(|prefix| !prefix.is_empty()) {
+            Some(prefix) => Sources::system().with_ucx_prefix(&prefix),
+            None => Sources::system(),
+        };
+        out.put(|| Ok(Handle::new(Settings(Config::load_from(&sources)?.into()))))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_config_release(settings: Handle<Settings>) {
+    // SAFETY: the program gives the handle up.
+    barrier(|| unsafe { settings.take() }.map(drop))
+}
+
+/// A name with no counterpart is accepted, and has no effect.
+#[unsafe(no_mangle)]
+extern "C" fn ucp_config_modify(settings: Handle<Settings>, name: Text, value: Text) -> Code {
+    status(|| Ok((settings.get()?.0.lock()).set_ucx(&name.get()?, &value.get()?)?))
+}
+
+/// Prints the `UCX_` settings that have a counterpart, then Polyrail's own.
+#[unsafe(no_mangle)]
+extern "C" fn ucp_config_print(settings: Handle<Settings>, file: File, title: Text, flags: u32) {
+    barrier(|| {
+        let config = settings.get()?.0.lock();
+        let mut text = String::new();
+        if flags & UCS_CONFIG_PRINT_HEADER != 0 {
+            text += &format!("#\n# {}\n#\n", title.optional().unwrap_or_default());
+        }
+        if flags & UCS_CONFIG_PRINT_CONFIG == 0 {
+            return file.write(&text);
+        }
+        let theirs = ucx_counterparts()
+            .filter_map(|(name, key)| Some((format!("UCX_{name}"), config.entry(key)?)));
+        let ours = config.entries().into_iter();
+        for (name, entry) in theirs.chain(ours.map(|entry| (entry.setting.variable(), entry))) {
+            if flags & UCS_CONFIG_PRINT_DOC != 0 {
+                text += &format!("\n# {}\n", entry.setting.help);
+            }
+            if flags & UCS_CONFIG_PRINT_COMMENT_DEFAULT != 0 && entry.origin == Origin::Default {
+                text += "# ";
+            }
+            text += &format!("{name}={}\n", entry.value);
+        }
+        for unused in config.unused() {
+            let (name, value, reason) = (unused.name, unused.value, unused.reason);
+            text += &format!("# {name}={value:?} has no effect: {reason}\n");
+        }
+        file.write(&text)
+    })
+}

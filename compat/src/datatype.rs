@@ -1,0 +1,304 @@
+//! Datatypes: from a pointer and a count to the engine's buffer.
+
+use crate::abi::*;
+use crate::barrier::{barrier, status};
+use crate::operation::{Call, Elements};
+use crate::pointer::{Data, Masked, Opaque, Out};
+use crate::status::{Code, Result, fail, invalid};
+use parking_lot::RwLock;
+use polyrail::raw::{Buffer, MemoryType};
+use slab::Slab;
+use std::alloc::{self, Layout};
+use std::ptr::NonNull;
+
+/// `ucp_dt_make_contig(1)`, the default.
+pub const BYTE: u64 = 1 << UCP_DATATYPE_SHIFT | UCP_DATATYPE_CONTIG;
+/// Shorter buffers are copied, so their registration is of no use.
+const MIN_REGISTERED: usize = 1 << 10;
+
+/// A handle is an index here, since MPICH takes one with bit 31 set for no datatype.
+static GENERIC: RwLock<Slab<Generic>> = RwLock::new(Slab::new());
+
+/// What an operation does with its buffer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    Read,
+    Write,
+}
+
+/// The size of an element, if the datatype is contiguous.
+#[inline(always)]
+pub fn element_size(datatype: u64) -> Option<usize> {
+    (datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_CONTIG)
+        .then_some((datatype >> UCP_DATATYPE_SHIFT) as usize)
+}
+
+/// The value of `UCS_MEMORY_TYPE_UNKNOWN` differs between versions, and is above all of these.
+#[inline(always)]
+pub fn memory_type(code: u32) -> MemoryType {
+    match code {
+        UCS_MEMORY_TYPE_HOST => MemoryType::Host,
+        UCS_MEMORY_TYPE_CUDA => MemoryType::Device("cuda"),
+        UCS_MEMORY_TYPE_CUDA_MANAGED => MemoryType::Managed("cuda"),
+        UCS_MEMORY_TYPE_ROCM => MemoryType::Device("rocm"),
+        UCS_MEMORY_TYPE_ROCM_MANAGED => MemoryType::Managed("rocm"),
+        _ => MemoryType::Unknown,
+    }
+}
+
+pub fn memory_code(kind: MemoryType) -> u32 {
+    let mut codes = UCS_MEMORY_TYPE_HOST..=UCS_MEMORY_TYPE_ROCM_MANAGED;
+    (codes.find(|&code| memory_type(code) == kind)).unwrap_or(UCS_MEMORY_TYPE_HOST)
+}
+
+/// The buffer of a call that asks for nothing unusual.
+#[inline(always)]
+pub fn plain(call: Call, elements: Elements) -> Option<Buffer> {
+    let length = element_size(call.datatype().or(BYTE))?.checked_mul(elements.count)?;
+    let stated = call.memory_type().get();
+    if (elements.data.0.is_null() && length > 0)
+        || call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+        || (call.memh().is_present() && length >= MIN_REGISTERED)
+        || matches!(
+            stated,
+            Some(UCS_MEMORY_TYPE_CUDA..=UCS_MEMORY_TYPE_ROCM_MANAGED)
+        )
+    {
+        return None;
+    }
+    // SAFETY: the program keeps the buffer until the operation ends.
+    let buffer = unsafe { Buffer::new(elements.data.0, length) };
+    Some(match stated {
+        Some(UCS_MEMORY_TYPE_HOST) => buffer.of_type(MemoryType::Host),
+        _ => buffer,
+    })
+}
+
+/// The buffer of any call, and what must live as long as it does.
+pub fn any(call: Call, elements: Elements) -> Result<(Buffer, Option<Box<Staging>>)> {
+    let datatype = call.datatype().or(BYTE);
+    let buffer = match datatype & UCP_DATATYPE_CLASS_MASK {
+        UCP_DATATYPE_CONTIG => {
+            let length = contiguous_length(datatype, elements.count)?;
+            if elements.data.0.is_null() && length > 0 {
+                return Err(invalid(format_args!("a buffer of {length} bytes is NULL")));
+            }
+            // SAFETY: the program keeps the buffer until the operation ends.
+            unsafe { Buffer::new(elements.data.0, length) }
+        }
+        // SAFETY: the program gave `count` pieces, and keeps them until the operation ends.
+        UCP_DATATYPE_IOV => unsafe {
+            let pieces = elements.data.slice::<Iov>(elements.count)?.iter();
+            Buffer::gather(pieces.map(|piece| (piece.buffer.0.cast_const(), piece.length)))
+        },
+        _ => {
+            let staging = Staging::new(Generic::of(datatype)?, elements)?;
+            // SAFETY: the caller keeps the staging until the operation ends.
+            return Ok((unsafe { staging.block.buffer() }, Some(Box::new(staging))));
+        }
+    };
+    let stated = call.memory_type().get().map(memory_type);
+    let buffer = buffer.of_type(stated.unwrap_or_default());
+    let handle = call.memh().get();
+    Ok(match handle.as_ref().and_then(|handle| handle.optional()) {
+        Some(mapping) => (buffer.within(&mapping.memory), None),
+        None => (buffer, None),
+    })
+}
+
+fn contiguous_length(datatype: u64, count: usize) -> Result<usize> {
+    let length = element_size(datatype).and_then(|size| size.checked_mul(count));
+    length.ok_or_else(|| invalid(format_args!("{count} elements exceed the address space")))
+}
+
+/// Bytes that start unset, at an address of their own.
+pub struct Block {
+    pub data: NonNull<u8>,
+    pub length: usize,
+    layout: Layout,
+}
+
+impl Block {
+    pub fn new(length: usize, alignment: usize) -> Result<Self> {
+        let layout = Layout::from_size_align(length.max(1), alignment).ok();
+        // SAFETY: the size is not zero.
+        let data = layout.and_then(|layout| NonNull::new(unsafe { alloc::alloc(layout) }));
+        let Some((data, layout)) = data.zip(layout) else {
+            let cause = format_args!("out of memory for a message of {length} bytes");
+            return Err(fail(UCS_ERR_NO_MEMORY, cause));
+        };
+        Ok(Self {
+            data,
+            length,
+            layout,
+        })
+    }
+
+    /// # Safety
+    /// The block must outlive the operation.
+    pub unsafe fn buffer(&self) -> Buffer {
+        // SAFETY: the caller's promise.
+        unsafe { Buffer::new(self.data.as_ptr(), self.length) }.of_type(MemoryType::Host)
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // SAFETY: it came from `new`.
+        unsafe { alloc::dealloc(self.data.as_ptr(), self.layout) }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Generic {
+    ops: GenericOps,
+    context: Opaque,
+}
+
+impl Generic {
+    fn of(datatype: u64) -> Result<Self> {
+        let found = Self::index(datatype).and_then(|index| GENERIC.read().get(index).copied());
+        found.ok_or_else(|| invalid(format_args!("this call takes no datatype {datatype:#x}")))
+    }
+
+    fn index(datatype: u64) -> Option<usize> {
+        (datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_GENERIC)
+            .then_some((datatype >> UCP_DATATYPE_SHIFT) as usize)
+    }
+
+    fn start(self, elements: Elements) -> Result<Packing> {
+        let start = match elements.direction {
+            Direction::Read => self.ops.start_pack,
+            Direction::Write => self.ops.start_unpack,
+        };
+        Ok(Packing {
+            ops: self.ops,
+            state: needed(start)?(self.context, elements.data, elements.count),
+        })
+    }
+}
+
+fn needed<F>(callback: Option<F>) -> Result<F> {
+    callback.ok_or_else(|| invalid("a generic datatype lacks a callback that this call needs"))
+}
+
+/// The program's state for one use of a generic datatype.
+struct Packing {
+    ops: GenericOps,
+    state: Opaque,
+}
+
+impl Packing {
+    fn size(&self) -> Result<usize> {
+        Ok(needed(self.ops.packed_size)?(self.state))
+    }
+}
+
+impl Drop for Packing {
+    fn drop(&mut self) {
+        if let Some(finish) = self.ops.finish {
+            finish(self.state);
+        }
+    }
+}
+
+/// The packed form of a generic datatype's elements.
+pub struct Staging {
+    block: Block,
+    packing: Packing,
+    direction: Direction,
+}
+
+impl Staging {
+    fn new(generic: Generic, elements: Elements) -> Result<Self> {
+        let packing = generic.start(elements)?;
+        let block = Block::new(packing.size()?, 16)?;
+        let mut done = 0;
+        while elements.direction == Direction::Read && done < block.length {
+            let (target, room) = (block.data.as_ptr().wrapping_add(done), block.length - done);
+            let packed = needed(packing.ops.pack)?(packing.state, done, target, room);
+            if packed == 0 || packed > room {
+                return Err(invalid(format_args!(
+                    "a generic datatype packed {packed} bytes where {room} were left"
+                )));
+            }
+            done += packed;
+        }
+        Ok(Self {
+            block,
+            packing,
+            direction: elements.direction,
+        })
+    }
+
+    /// Unpacks what was received, and gives the operation's status. `length` is the message's.
+    #[cold]
+    pub fn end(self: Box<Self>, mut code: Code, length: usize, buffer_lost: bool) -> Code {
+        let length = length.min(self.block.length);
+        if self.direction == Direction::Write
+            && length > 0
+            && matches!(code, UCS_OK | UCS_ERR_MESSAGE_TRUNCATED)
+        {
+            let unpacked = needed(self.packing.ops.unpack)
+                .map(|unpack| unpack(self.packing.state, 0, self.block.data.as_ptr(), length));
+            if code == UCS_OK {
+                code = unpacked.unwrap_or_else(|failure| failure.0);
+            }
+        }
+        if buffer_lost {
+            std::mem::forget(self.block);
+        }
+        code
+    }
+}
+
+/// A message is packed whole before it is sent, and unpacked whole when it has arrived.
+#[unsafe(no_mangle)]
+extern "C" fn ucp_dt_create_generic(
+    ops: Option<&GenericOps>,
+    context: Opaque,
+    out: Out<u64>,
+) -> Code {
+    status(|| {
+        let ops = *needed(ops)?;
+        out.put(|| {
+            let index = GENERIC.write().insert(Generic { ops, context });
+            Ok((index as u64) << UCP_DATATYPE_SHIFT | UCP_DATATYPE_GENERIC)
+        })
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_dt_destroy(datatype: u64) {
+    barrier(|| {
+        if let Some(index) = Generic::index(datatype) {
+            let mut all = GENERIC.write();
+            if all.try_remove(index).is_some() && all.is_empty() {
+                *all = Slab::new();
+            }
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_dt_query(datatype: u64, attr: Masked<DatatypeAttr>) -> Code {
+    status(|| {
+        if !attr.packed_size().is_present() {
+            return Ok(());
+        }
+        let count = attr.count().or(1);
+        let data = || -> Result<Data> { attr.buffer().required("UCP_DATATYPE_ATTR_FIELD_BUFFER") };
+        let size = match datatype & UCP_DATATYPE_CLASS_MASK {
+            UCP_DATATYPE_CONTIG => contiguous_length(datatype, count)?,
+            UCP_DATATYPE_IOV => {
+                // SAFETY: the program gave `count` pieces.
+                let pieces = unsafe { data()?.slice::<Iov>(count)? };
+                pieces.iter().map(|piece| piece.length).sum()
+            }
+            _ => (Generic::of(datatype)?.start(Elements::source(data()?, count))?).size()?,
+        };
+        attr.packed_size().set(size);
+        Ok(())
+    })
+}

@@ -1,0 +1,180 @@
+//! Put and get.
+
+use crate::abi::*;
+use crate::barrier::barrier;
+use crate::datatype::BYTE;
+use crate::endpoint::Endpoint;
+use crate::operation::{Call, Elements};
+use crate::pointer::{Data, Handle};
+use crate::request::{Callback, Kind, Request};
+use crate::status::{Code, Failure, Result, invalid, unsupported};
+use polyrail::RemoteKey;
+use polyrail::raw::{Buffer, Started};
+
+/// The cookie of an operation that nobody waits for.
+const UNWATCHED: u64 = 0;
+
+#[inline(always)]
+fn class(call: Call) -> u64 {
+    call.datatype().or(BYTE) & UCP_DATATYPE_CLASS_MASK
+}
+
+/// Takes contiguous, IOV and SGL datatypes, the last without strides.
+#[unsafe(no_mangle)]
+extern "C" fn ucp_put_nbx(
+    endpoint: Handle<Endpoint>,
+    data: Data,
+    count: usize,
+    address: u64,
+    key: Handle<RemoteKey>,
+    call: Call,
+) -> Request {
+    barrier(|| {
+        if class(call) == UCP_DATATYPE_SGL {
+            return put_list(endpoint, data, count, call);
+        }
+        if count == 0 && key.optional().is_none() {
+            return Ok(Request::DONE);
+        }
+        let ((worker, id), key) = (endpoint.parts()?, key.get()?);
+        worker.send(call, data, count, move |engine, buffer, cookie| {
+            engine.put(id, buffer, address, key, cookie)
+        })
+    })
+}
+
+/// Starts a put for each element, and ends with a flush behind them.
+#[cold]
+fn put_list(endpoint: Handle<Endpoint>, local: Data, count: usize, call: Call) -> Result<Request> {
+    let (worker, id) = endpoint.parts()?;
+    if call.remote_datatype().get() != Some(UCP_DATATYPE_SGL)
+        || call.remote_count().or(count) != count
+    {
+        return Err(invalid("an SGL needs a remote SGL of as many elements"));
+    }
+    let remote = call.remote().required("UCP_OP_ATTR_FIELD_REMOTE")?;
+    // SAFETY: with these datatypes, the program gave these descriptors.
+    let (local, remote) = unsafe { (local.masked::<LocalList>(), remote.masked::<RemoteList>()) };
+    if local.counts().is_present() || local.strides().is_present() {
+        return Err(unsupported("an SGL with counts or strides"));
+    }
+    // SAFETY: each array has `count` entries.
+    let (buffers, lengths, addresses, remote_lengths, keys) = unsafe {
+        let lengths = local.lengths().or(Data::NULL);
+        (
+            local.buffers().or(Data::NULL).slice::<Data>(count)?,
+            lengths.slice::<usize>(count)?,
+            remote.remote_addrs().or(Data::NULL).slice::<u64>(count)?,
+            remote.lengths().or(lengths).slice::<usize>(count)?,
+            (remote.rkeys().or(Data::NULL)).slice::<Handle<RemoteKey>>(count)?,
+        )
+    };
+    if lengths != remote_lengths {
+        return Err(invalid("the local and remote SGL differ in their lengths"));
+    }
+    let keys = keys.iter().map(Handle::get).collect::<Result<Vec<_>>>()?;
+    // All are checked first, so that a failed call has left no put under way.
+    for (index, key) in keys.iter().enumerate() {
+        let offset = addresses[index].checked_sub(key.address());
+        let end = offset.and_then(|offset| offset.checked_add(lengths[index] as u64));
+        if lengths[index] > 0 && end.is_none_or(|end| end > key.len() as u64) {
+            let cause = format_args!("element {index} of an SGL is outside its remote memory");
+            return Err(invalid(cause));
+        }
+    }
+    if call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+        return Err(Failure(UCS_ERR_NO_RESOURCE));
+    }
+    worker.start(call, Kind::Send, |engine, cookie| {
+        let mut failure = None;
+        for (index, key) in keys.iter().enumerate() {
+            // SAFETY: the program keeps the buffers until the flush ends.
+            let buffer = unsafe { Buffer::new(buffers[index].0, lengths[index]) };
+            if let Started::Ended(ended) = engine.put(id, buffer, addresses[index], key, UNWATCHED)
+            {
+                failure = failure.or(ended.error);
+            }
+        }
+        match (engine.flush(id, cookie), failure) {
+            (Started::Ended(mut flushed), failure) => {
+                flushed.error = failure.or(flushed.error);
+                Started::Ended(flushed)
+            }
+            (pending, failure) => {
+                failure.into_iter().for_each(|error| _ = Failure::from(error));
+                pending
+            }
+        }
+    })
+}
+
+/// Takes contiguous and IOV datatypes.
+#[unsafe(no_mangle)]
+extern "C" fn ucp_get_nbx(
+    endpoint: Handle<Endpoint>,
+    data: Data,
+    count: usize,
+    address: u64,
+    key: Handle<RemoteKey>,
+    call: Call,
+) -> Request {
+    barrier(|| {
+        if class(call) == UCP_DATATYPE_GENERIC {
+            return Err(unsupported("a get into a generic datatype"));
+        }
+        if count == 0 && key.optional().is_none() {
+            return Ok(Request::DONE);
+        }
+        let ((worker, id), key) = (endpoint.parts()?, key.get()?);
+        worker.transfer(
+            call,
+            Kind::Send,
+            Elements::target(data, count),
+            |_| {},
+            move |engine, buffer, cookie| engine.get(id, buffer, address, key, cookie),
+        )
+    })
+}
+
+/// Defines the older forms of a put or a get.
+macro_rules! older_forms {
+    ($nbx:ident: $nb:ident, $nbi:ident, $blocking:ident) => {
+        #[unsafe(no_mangle)]
+        extern "C" fn $nb(
+            endpoint: Handle<Endpoint>,
+            data: Data,
+            length: usize,
+            address: u64,
+            key: Handle<RemoteKey>,
+            callback: Callback,
+        ) -> Request {
+            let mut params = RequestParams::calling(callback);
+            $nbx(endpoint, data, length, address, key, params.masked())
+        }
+
+        #[unsafe(no_mangle)]
+        extern "C" fn $nbi(
+            endpoint: Handle<Endpoint>,
+            data: Data,
+            length: usize,
+            address: u64,
+            key: Handle<RemoteKey>,
+        ) -> Code {
+            barrier(|| $nbx(endpoint, data, length, address, key, Call::NONE).detach())
+        }
+
+        #[unsafe(no_mangle)]
+        extern "C" fn $blocking(
+            endpoint: Handle<Endpoint>,
+            data: Data,
+            length: usize,
+            address: u64,
+            key: Handle<RemoteKey>,
+        ) -> Code {
+            barrier(|| $nbx(endpoint, data, length, address, key, Call::NONE).block())
+        }
+    };
+}
+
+older_forms!(ucp_put_nbx: ucp_put_nb, ucp_put_nbi, ucp_put);
+older_forms!(ucp_get_nbx: ucp_get_nb, ucp_get_nbi, ucp_get);

@@ -1,0 +1,482 @@
+//! Requests. A program holds the address of its own area, and this library's state lies just before.
+
+use crate::abi::*;
+use crate::barrier::{Returned, barrier, status};
+use crate::datatype::Staging;
+use crate::pointer::{Data, Handle, Masked, Opaque, Out};
+use crate::status::{Code, Failure, Result, fail, invalid};
+use crate::worker::Worker;
+use polyrail::raw::{Completion, Operation};
+use std::cell::{Cell, RefCell};
+use std::ffi::c_void;
+use std::mem::transmute;
+use std::sync::atomic::{AtomicI8, Ordering};
+
+/// Keeps the program's area aligned as `malloc` would.
+pub const STATE_SIZE: usize = size_of::<State>().next_multiple_of(16);
+/// The room that `ucp_request_query` needs for its text.
+pub const INFO_SIZE: usize = 32;
+
+/// `ucs_status_ptr_t`: null for success, a status, or a request.
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+pub struct Request(*mut u8);
+
+/// A completion callback of the type that its [`Kind`] says, or null.
+///
+/// The older calls' callbacks lack the last argument. They get it anyway, which every C calling
+/// convention that UCX supports allows.
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+pub struct Callback(*const c_void);
+
+impl Callback {
+    pub const NONE: Self = Self(std::ptr::null());
+}
+
+/// What an operation reports when it ends.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// Only a status.
+    Send,
+    Tag,
+    Length,
+    Fetch32,
+    Fetch64,
+}
+
+pub struct State {
+    /// Another thread may poll it, and free a request of its own as soon as it changes.
+    status: AtomicI8,
+    kind: Kind,
+    released: Cell<bool>,
+    worker: Handle<Worker>,
+    callback: Cell<Callback>,
+    user_data: Opaque,
+    /// Where an atomic's result goes.
+    reply: Data,
+    info: Cell<TagInfo>,
+    staging: Cell<Option<Box<Staging>>>,
+    operation: Cell<Option<Operation>>,
+    next_free: Cell<Request>,
+}
+
+impl Returned for Request {
+    fn failed(failure: Failure) -> Self {
+        Self::ended(failure.0)
+    }
+}
+
+impl Request {
+    pub const DONE: Self = Self::ended(UCS_OK);
+
+    #[inline(always)]
+    pub const fn ended(code: Code) -> Self {
+        Self(std::ptr::without_provenance_mut(code as usize))
+    }
+
+    /// The status that this is, unless it is a request.
+    #[inline(always)]
+    pub fn as_status(self) -> Option<Code> {
+        let number = self.0.addr() as isize;
+        ((UCS_ERR_LAST.into()..=0).contains(&number)).then_some(number as Code)
+    }
+
+    #[inline(always)]
+    pub fn cookie(self) -> u64 {
+        self.0.expose_provenance() as u64
+    }
+
+    /// # Safety
+    /// The cookie must be that of a request whose operation has not been reported.
+    #[inline(always)]
+    pub unsafe fn from_cookie(cookie: u64) -> Self {
+        Self(std::ptr::with_exposed_provenance_mut(cookie as usize))
+    }
+
+    #[inline(always)]
+    fn place(self) -> *mut State {
+        self.0.wrapping_sub(STATE_SIZE).cast()
+    }
+
+    /// Only for a request that has been set up.
+    #[inline(always)]
+    fn state(&self) -> &State {
+        // SAFETY: a request stays valid until it has both ended and been freed.
+        unsafe { &*self.place() }
+    }
+
+    #[inline(always)]
+    fn checked(&self) -> Result<&State> {
+        match self.as_status() {
+            None => Ok(self.state()),
+            Some(_) => Err(invalid("a status was passed in place of a request")),
+        }
+    }
+
+    /// Sets up a request for an operation.
+    #[inline(always)]
+    pub fn begin(self, worker: &Worker, kind: Kind, params: Masked<RequestParams>) {
+        let state = State {
+            status: UCS_INPROGRESS.into(),
+            kind,
+            released: false.into(),
+            worker: Handle::of(worker),
+            callback: params.cb().or(Callback::NONE).into(),
+            user_data: params.user_data().or(Opaque(0)),
+            reply: match kind {
+                Kind::Fetch32 | Kind::Fetch64 => params.reply_buffer().or(Data::NULL),
+                _ => Data::NULL,
+            },
+            info: Cell::new(TagInfo {
+                sender_tag: 0,
+                length: 0,
+            }),
+            staging: None.into(),
+            operation: None.into(),
+            next_free: Self::DONE.into(),
+        };
+        // SAFETY: it is from the pool, or the program left `STATE_SIZE` bytes before it.
+        unsafe { self.place().write(state) }
+    }
+
+    #[inline(always)]
+    pub fn wait_for(self, operation: Operation, staging: Option<Box<Staging>>) {
+        // Nothing is there to be dropped.
+        std::mem::forget(self.state().staging.replace(staging));
+        self.state().operation.set(Some(operation));
+    }
+
+    #[inline(always)]
+    pub fn status(self) -> Code {
+        self.state().status.load(Ordering::Acquire)
+    }
+
+    /// Records the end of an operation that was pending, and tells the program.
+    #[inline(always)]
+    pub fn complete(self, worker: &Worker, completion: Completion) {
+        let state = self.state();
+        let ending = Ending::new(
+            worker,
+            completion,
+            state.kind,
+            state.reply,
+            state.staging.take(),
+        );
+        let released = state.released.get();
+        self.announce(ending);
+        if released {
+            worker.requests.give(self);
+        }
+    }
+
+    /// Stores an ending for the program to poll.
+    #[inline(always)]
+    pub fn record(self, ending: Ending) {
+        self.state().info.set(ending.info);
+        self.state().status.store(ending.code, Ordering::Release);
+    }
+
+    /// Stores an ending and calls back. The program may free the request meanwhile.
+    #[inline(always)]
+    pub fn announce(self, ending: Ending) {
+        let state = self.state();
+        let (kind, Callback(callback), data) = (state.kind, state.callback.get(), state.user_data);
+        self.record(ending);
+        if callback.is_null() {
+            return;
+        }
+        type Pointer = *const c_void;
+        let Ending { code, mut info } = ending;
+        // SAFETY: the program gave a callback of the type that goes with the call.
+        unsafe {
+            match kind {
+                Kind::Tag => transmute::<Pointer, extern "C" fn(Self, Code, &mut TagInfo, Opaque)>(
+                    callback,
+                )(self, code, &mut info, data),
+                Kind::Length => transmute::<Pointer, extern "C" fn(Self, Code, usize, Opaque)>(
+                    callback,
+                )(self, code, info.length, data),
+                _ => transmute::<Pointer, extern "C" fn(Self, Code, Opaque)>(callback)(
+                    self, code, data,
+                ),
+            }
+        }
+    }
+
+    /// Gives a request back, now or when its operation ends.
+    #[inline(always)]
+    pub fn release(self, keep_callback: bool) -> Result {
+        let state = self.checked()?;
+        let worker = state.worker;
+        let worker = worker.get()?;
+        let _lock = worker.lock();
+        if state.released.replace(true) {
+            return Err(invalid("a request was freed twice"));
+        }
+        if self.status() != UCS_INPROGRESS {
+            worker.requests.give(self);
+        } else if !keep_callback {
+            state.callback.set(Callback::NONE);
+        }
+        Ok(())
+    }
+
+    /// For the calls that give no request: the operation goes on unwatched.
+    #[inline(always)]
+    pub fn detach(self) -> Result<Code> {
+        match self.as_status() {
+            Some(code) => Ok(code),
+            None => self.release(false).map(|()| UCS_INPROGRESS),
+        }
+    }
+
+    /// For the blocking calls.
+    #[inline(always)]
+    pub fn block(self) -> Result<Code> {
+        if let Some(code) = self.as_status() {
+            return Ok(code);
+        }
+        while self.status() == UCS_INPROGRESS {
+            self.state().worker.get()?.progress();
+        }
+        let code = self.status();
+        self.release(false).map(|()| code)
+    }
+
+    /// The status, and what was received if it has ended.
+    #[inline(always)]
+    fn test(self, report: impl FnOnce(&State)) -> Code {
+        barrier(|| {
+            let (state, code) = (self.checked()?, self.status());
+            if code != UCS_INPROGRESS {
+                report(state);
+            }
+            Ok(code)
+        })
+    }
+}
+
+/// How an operation ended, in UCP's terms.
+#[derive(Clone, Copy)]
+pub struct Ending {
+    pub code: Code,
+    pub info: TagInfo,
+}
+
+impl Ending {
+    /// Also delivers what the engine could not: an atomic's result, or a generic datatype's bytes.
+    #[inline(always)]
+    pub fn new(
+        worker: &Worker,
+        completion: Completion,
+        kind: Kind,
+        reply: Data,
+        staging: Option<Box<Staging>>,
+    ) -> Self {
+        let (length, value) = (completion.outcome.length, completion.outcome.value);
+        let mut code = (completion.error).map_or(UCS_OK, |error| Failure::from(error).0);
+        if let Some(staging) = staging {
+            code = staging.end(code, length, completion.buffer_lost);
+        }
+        if matches!(kind, Kind::Fetch32 | Kind::Fetch64) && code == UCS_OK {
+            let (mut short, mut long) = (value as u32, value);
+            // SAFETY: the program keeps a reply buffer of the atomic's width until it ends.
+            let stored = unsafe {
+                match kind {
+                    Kind::Fetch32 => worker.copy_word::<4>(reply, Data((&raw mut short).cast())),
+                    _ => worker.copy_word::<8>(reply, Data((&raw mut long).cast())),
+                }
+            };
+            code = stored.map_or_else(|failure| failure.0, |()| UCS_OK);
+        }
+        let info = TagInfo {
+            sender_tag: value,
+            length,
+        };
+        Self { code, info }
+    }
+}
+
+/// The program's part of each request.
+#[derive(Clone, Copy)]
+pub struct UserArea {
+    pub size: usize,
+    pub init: Option<RequestHook>,
+    pub cleanup: Option<RequestHook>,
+}
+
+/// A worker's requests. The program's areas are set up once and kept, as Open MPI needs.
+pub struct Pool {
+    free: Cell<Request>,
+    all: RefCell<Vec<Request>>,
+    user_area: UserArea,
+}
+
+impl Pool {
+    pub fn new(user_area: UserArea) -> Self {
+        Self {
+            free: Request::DONE.into(),
+            all: RefCell::default(),
+            user_area,
+        }
+    }
+
+    /// The request that [`take`](Self::take) would give. Most operations end without needing it.
+    #[inline(always)]
+    pub fn peek(&self, worker: &Worker) -> Result<Request> {
+        if self.free.get().0.is_null() {
+            self.grow(worker)?;
+        }
+        Ok(self.free.get())
+    }
+
+    /// Removes the request that [`peek`](Self::peek) has just given.
+    #[inline(always)]
+    pub fn take(&self, request: Request) {
+        self.free.set(request.state().next_free.get());
+    }
+
+    #[inline(always)]
+    fn give(&self, request: Request) {
+        request.state().next_free.set(self.free.replace(request));
+    }
+
+    #[cold]
+    fn grow(&self, worker: &Worker) -> Result {
+        // SAFETY: any size may be asked for.
+        let block = unsafe { libc::calloc(1, self.user_area.size.saturating_add(STATE_SIZE)) };
+        if block.is_null() {
+            return Err(fail(UCS_ERR_NO_MEMORY, "out of memory for requests"));
+        }
+        let request = Request(block.cast::<u8>().wrapping_add(STATE_SIZE));
+        request.begin(worker, Kind::Send, Masked::NONE);
+        self.all.borrow_mut().push(request);
+        if let Some(init) = self.user_area.init {
+            init(request);
+        }
+        self.give(request);
+        Ok(())
+    }
+}
+
+impl Request {
+    /// Lets go of what an operation holds, without telling the program.
+    pub fn abandon(self, buffer_lost: bool) {
+        if let Some(staging) = self.state().staging.take() {
+            staging.end(UCS_ERR_CANCELED, 0, buffer_lost);
+        }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        for request in self.all.take() {
+            if let Some(cleanup) = self.user_area.cleanup {
+                cleanup(request);
+            }
+            // SAFETY: it came from `grow`, and requests end with their worker.
+            unsafe { libc::free(request.place().cast()) }
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_request_alloc(worker: Handle<Worker>) -> usize {
+    barrier(|| {
+        let worker = worker.get()?;
+        let _lock = worker.lock();
+        let request = worker.requests.peek(worker)?;
+        worker.requests.take(request);
+        request.begin(worker, Kind::Send, Masked::NONE);
+        request.state().status.store(UCS_OK, Ordering::Release);
+        Ok(request.0.expose_provenance())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_request_free(request: Request) {
+    barrier(|| request.release(false))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_request_release(request: Request) {
+    barrier(|| request.release(true))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_request_check_status(request: Request) -> Code {
+    request.test(|_| {})
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_request_is_completed(request: Request) -> std::ffi::c_int {
+    (request.test(|_| {}) != UCS_INPROGRESS).into()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_request_test(request: Request, info: Out<TagInfo>) -> Code {
+    request.test(|state| {
+        if state.kind == Kind::Tag {
+            info.put_if_wanted(state.info.get());
+        }
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_tag_recv_request_test(request: Request, info: Out<TagInfo>) -> Code {
+    request.test(|state| info.put_if_wanted(state.info.get()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_stream_recv_request_test(request: Request, length: Out<usize>) -> Code {
+    request.test(|state| length.put_if_wanted(state.info.get().length))
+}
+
+/// Cancels tagged and stream receives. Other operations go on.
+#[unsafe(no_mangle)]
+extern "C" fn ucp_request_cancel(worker: Handle<Worker>, request: Request) {
+    barrier(|| {
+        let (worker, state) = (worker.get()?, request.checked()?);
+        let _lock = worker.lock();
+        if request.status() == UCS_INPROGRESS
+            && matches!(state.kind, Kind::Tag | Kind::Length)
+            && let Some(operation) = state.operation.get()
+        {
+            worker.engine().cancel(operation);
+            let completion = worker.engine().take_completion(request.cookie());
+            if let Some(completion) = completion {
+                request.complete(worker, completion);
+            }
+        }
+        Ok(())
+    })
+}
+
+/// The text names only the kind of operation, and the memory type is always `HOST`.
+#[unsafe(no_mangle)]
+extern "C" fn ucp_request_query(request: Request, attr: Masked<RequestAttr>) -> Code {
+    status(|| {
+        let text: &[u8] = match request.checked()?.kind {
+            Kind::Send => b"send, one-sided or flush",
+            Kind::Tag => b"tagged receive",
+            Kind::Length => b"stream or message receive",
+            Kind::Fetch32 | Kind::Fetch64 => b"fetching atomic",
+        };
+        attr.status().set(request.status());
+        attr.mem_type().set(UCS_MEMORY_TYPE_HOST);
+        if let Some(Data(target)) = attr.debug_string().get() {
+            let room =
+                (attr.debug_string_size()).required("UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE")?;
+            if room > 0 && !target.is_null() {
+                let length = text.len().min(room - 1);
+                // SAFETY: the program gave `room` bytes.
+                unsafe {
+                    target.copy_from_nonoverlapping(text.as_ptr(), length);
+                    target.add(length).write(0);
+                }
+            }
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,133 @@
+//! Streams of bytes.
+
+use crate::abi::*;
+use crate::barrier::barrier;
+use crate::datatype::{BYTE, element_size};
+use crate::endpoint::Endpoint;
+use crate::operation::{Call, Elements};
+use crate::pointer::{Data, Handle, Out};
+use crate::request::{Callback, Kind, Request};
+use crate::status::invalid;
+use crate::worker::Worker;
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_stream_send_nbx(
+    endpoint: Handle<Endpoint>,
+    data: Data,
+    count: usize,
+    call: Call,
+) -> Request {
+    barrier(|| {
+        let (worker, id) = endpoint.parts()?;
+        worker.send(call, data, count, move |engine, buffer, cookie| {
+            engine.send_stream(id, buffer, cookie)
+        })
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_stream_send_nb(
+    endpoint: Handle<Endpoint>,
+    data: Data,
+    count: usize,
+    datatype: u64,
+    callback: Callback,
+    flags: u32,
+) -> Request {
+    let mut params = RequestParams::old(datatype, callback, flags);
+    ucp_stream_send_nbx(endpoint, data, count, params.masked())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_stream_recv_nbx(
+    endpoint: Handle<Endpoint>,
+    data: Data,
+    count: usize,
+    length: Out<usize>,
+    call: Call,
+) -> Request {
+    barrier(|| {
+        let (worker, id) = endpoint.parts()?;
+        let wait_all = call.flags().or(0) & UCP_STREAM_RECV_FLAG_WAITALL != 0;
+        let unit = element_size(call.datatype().or(BYTE)).unwrap_or(1).max(1);
+        worker.transfer(
+            call,
+            Kind::Length,
+            Elements::target(data, count),
+            |info: TagInfo| length.put_if_wanted(info.length),
+            move |engine, buffer, cookie| {
+                let started = engine.receive_stream(id, buffer, wait_all, unit, cookie);
+                engine.behind_events(started)
+            },
+        )
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_stream_recv_nb(
+    endpoint: Handle<Endpoint>,
+    data: Data,
+    count: usize,
+    datatype: u64,
+    callback: Callback,
+    length: Out<usize>,
+    flags: u32,
+) -> Request {
+    let mut params = RequestParams::old(datatype, callback, flags);
+    ucp_stream_recv_nbx(endpoint, data, count, length, params.masked())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_stream_recv_data_nb(endpoint: Handle<Endpoint>, length: Out<usize>) -> isize {
+    barrier(|| {
+        let (worker, id) = endpoint.parts()?;
+        let _lock = worker.lock();
+        let Some(chunk) = worker.engine().take_stream_chunk(id)? else {
+            return Ok(0);
+        };
+        let address = chunk.as_ptr().expose_provenance();
+        length.put_if_wanted(chunk.len());
+        worker.chunks.borrow_mut().insert(address, chunk);
+        Ok(address as isize)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_stream_data_release(endpoint: Handle<Endpoint>, data: Data) {
+    barrier(|| {
+        let (worker, _) = endpoint.parts()?;
+        let _lock = worker.lock();
+        let chunk = worker.chunks.borrow_mut().remove(&data.0.addr());
+        (chunk.map(drop)).ok_or_else(|| invalid("the released data is not a stream's"))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_stream_worker_poll(
+    worker: Handle<Worker>,
+    list: Data,
+    room: usize,
+    _flags: u32,
+) -> isize {
+    barrier(|| {
+        let worker = worker.get()?;
+        let _lock = worker.lock();
+        let mut count = 0;
+        while count < room
+            && let Some(id) = worker.with(|engine| engine.next_ready_stream())
+        {
+            let ep = worker.endpoint(id);
+            let ready = ReadyStream {
+                ep,
+                user_data: ep.get()?.user_data.get(),
+                flags: 0,
+                reserved: Default::default(),
+            };
+            let place = Data(list.0.wrapping_add(count * size_of::<ReadyStream>()));
+            // SAFETY: the list has `room` entries.
+            unsafe { place.out() }.put(|| Ok(ready))?;
+            count += 1;
+        }
+        Ok(count as isize)
+    })
+}

@@ -1,0 +1,197 @@
+//! Tagged messages.
+
+use crate::abi::*;
+use crate::barrier::barrier;
+use crate::endpoint::Endpoint;
+use crate::operation::{Call, Elements};
+use crate::pointer::{Data, Handle, Out};
+use crate::request::{Callback, Kind, Request};
+use crate::status::Code;
+use crate::worker::Worker;
+use polyrail::raw::MessageId;
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_tag_send_nbx(
+    endpoint: Handle<Endpoint>,
+    data: Data,
+    count: usize,
+    tag: u64,
+    call: Call,
+) -> Request {
+    barrier(|| {
+        let (worker, id) = endpoint.parts()?;
+        worker.send(call, data, count, move |engine, buffer, cookie| {
+            engine.send(id, tag, buffer, cookie)
+        })
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_tag_send_nb(
+    endpoint: Handle<Endpoint>,
+    data: Data,
+    count: usize,
+    datatype: u64,
+    tag: u64,
+    callback: Callback,
+) -> Request {
+    let mut params = RequestParams::old(datatype, callback, 0);
+    ucp_tag_send_nbx(endpoint, data, count, tag, params.masked())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_tag_send_nbr(
+    endpoint: Handle<Endpoint>,
+    data: Data,
+    count: usize,
+    datatype: u64,
+    tag: u64,
+    request: Request,
+) -> Code {
+    let mut params = RequestParams::old(datatype, Callback::NONE, 0).in_request(request);
+    let started = ucp_tag_send_nbx(endpoint, data, count, tag, params.masked());
+    started.as_status().unwrap_or(UCS_INPROGRESS)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_tag_send_sync_nbx(
+    endpoint: Handle<Endpoint>,
+    data: Data,
+    count: usize,
+    tag: u64,
+    call: Call,
+) -> Request {
+    if call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+        return Request::ended(UCS_ERR_NO_RESOURCE);
+    }
+    barrier(|| {
+        let (worker, id) = endpoint.parts()?;
+        worker.send(call, data, count, move |engine, buffer, cookie| {
+            engine.send_sync(id, tag, buffer, cookie)
+        })
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_tag_send_sync_nb(
+    endpoint: Handle<Endpoint>,
+    data: Data,
+    count: usize,
+    datatype: u64,
+    tag: u64,
+    callback: Callback,
+) -> Request {
+    let mut params = RequestParams::old(datatype, callback, 0);
+    ucp_tag_send_sync_nbx(endpoint, data, count, tag, params.masked())
+}
+
+#[inline(always)]
+fn report(call: Call) -> impl FnOnce(TagInfo) {
+    // SAFETY: for a tagged receive, the field points to a `ucp_tag_recv_info_t`.
+    move |info| unsafe { call.recv_info().or(Data::NULL).out() }.put_if_wanted(info)
+}
+
+/// A truncated receive gets the start of its message.
+#[unsafe(no_mangle)]
+extern "C" fn ucp_tag_recv_nbx(
+    worker: Handle<Worker>,
+    data: Data,
+    count: usize,
+    tag: u64,
+    mask: u64,
+    call: Call,
+) -> Request {
+    barrier(|| {
+        worker.get()?.transfer(
+            call,
+            Kind::Tag,
+            Elements::target(data, count),
+            report(call),
+            move |engine, buffer, cookie| engine.receive(tag, mask, buffer, cookie),
+        )
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_tag_recv_nb(
+    worker: Handle<Worker>,
+    data: Data,
+    count: usize,
+    datatype: u64,
+    tag: u64,
+    mask: u64,
+    callback: Callback,
+) -> Request {
+    let mut params = RequestParams::old(datatype, callback, 0).never_immediate();
+    ucp_tag_recv_nbx(worker, data, count, tag, mask, params.masked())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_tag_recv_nbr(
+    worker: Handle<Worker>,
+    data: Data,
+    count: usize,
+    datatype: u64,
+    tag: u64,
+    mask: u64,
+    request: Request,
+) -> Code {
+    let params = RequestParams::old(datatype, Callback::NONE, 0);
+    let mut params = params.in_request(request).never_immediate();
+    let started = ucp_tag_recv_nbx(worker, data, count, tag, mask, params.masked());
+    started.as_status().unwrap_or(UCS_OK)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_tag_probe_nb(
+    worker: Handle<Worker>,
+    tag: u64,
+    mask: u64,
+    remove: std::ffi::c_int,
+    info: Out<TagInfo>,
+) -> u64 {
+    barrier(|| {
+        let probed = (worker.get()?).with(|engine| engine.probe(tag, mask, remove != 0));
+        Ok(probed.map_or(0, |probed| {
+            info.put_if_wanted(TagInfo {
+                sender_tag: probed.tag,
+                length: probed.length,
+            });
+            probed.message.to_bits()
+        }))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_tag_msg_recv_nbx(
+    worker: Handle<Worker>,
+    data: Data,
+    count: usize,
+    message: u64,
+    call: Call,
+) -> Request {
+    barrier(|| {
+        worker.get()?.transfer(
+            call,
+            Kind::Tag,
+            Elements::target(data, count),
+            report(call),
+            move |engine, buffer, cookie| {
+                engine.fetch(MessageId::from_bits(message), buffer, cookie)
+            },
+        )
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_tag_msg_recv_nb(
+    worker: Handle<Worker>,
+    data: Data,
+    count: usize,
+    datatype: u64,
+    message: u64,
+    callback: Callback,
+) -> Request {
+    let mut params = RequestParams::old(datatype, callback, 0).never_immediate();
+    ucp_tag_msg_recv_nbx(worker, data, count, message, params.masked())
+}

@@ -25,6 +25,7 @@ type Keeper = Option<Arc<dyn Debug + Send + Sync>>;
 #[derive(Debug)]
 struct Flight {
     token: Token,
+    /// The start of the piece that it is part of, which is ready only as a whole.
     offset: usize,
     keeper: Keeper,
 }
@@ -187,7 +188,7 @@ impl Staged {
             match unsafe { self.copier.start(copy) } {
                 Ok(token) => flights.running.push(Flight {
                     token,
-                    offset,
+                    offset: range.start,
                     keeper: keeper.clone(),
                 }),
                 Err(cause) => flights.error = Some(self.vendor.error(&cause)),

@@ -197,12 +197,13 @@ impl State {
         if let Some(journal) = &mut link.journal {
             entries.into_iter().for_each(|entry| journal.adopt(entry));
         }
+        let port = link.port;
         if severed.was_lane {
             link.phase = Phase::Open { rail: false };
             peer.lane = Some(survivor);
-            peer.rails.retain(|&rail| rail != survivor);
+            peer.rails.retain(|&rail| self.links[rail].port != port);
         }
-        let name = self.locals[link.port].name();
+        let name = self.locals[port].name();
         let text = format!("a rail was lost, and {name} carries on: {}", severed.cause);
         tracing::info!("{text}");
         self.warn_once("failover", text);

@@ -527,7 +527,7 @@ typedef struct PolyrailPlacement {
 
 /**
  * Callbacks that are valid only during the call that received them, on its thread.
- * They never call back into the plugin.
+ * They make no call on an interface, but may deregister, release or detach memory, or use device memory.
  */
 typedef struct PolyrailEvents {
   /** The first argument of each callback. */

@@ -15,14 +15,12 @@ pub fn start(changes: &[(&str, &str)]) -> Arc<Transport> {
     let entry = polyrail_plugin_api::entry!(polyrail_shm_transport::module);
     // SAFETY: the entry is made by the plugin API and linked into this program.
     let plugin = unsafe { Plugin::new(entry) }.unwrap();
-    let values = plugin.settings.iter().map(|setting| {
-        match changes.iter().find(|(name, _)| *name == setting.name) {
-            Some((_, value)) => value.to_string(),
-            None if setting.name == "pool" => (8 << 20).to_string(),
-            None => setting.default.clone(),
-        }
-    });
-    plugin.start(0, &Vec::from_iter(values)).unwrap()
+    let mut config = polyrail_config::Config::defaults();
+    for (name, value) in changes {
+        config.set(&format!("shm.{name}"), value).unwrap();
+    }
+    let values = polyrail_loader::plugin_settings(&mut config, &plugin).unwrap();
+    plugin.start(0, &values).unwrap()
 }
 
 #[track_caller]

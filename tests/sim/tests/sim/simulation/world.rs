@@ -293,21 +293,23 @@ impl World {
         }
     }
 
-    /// Lets the living workers progress until they have been idle for `time`.
+    /// Lets the living workers progress for at least `time`, and then until they are idle.
     pub fn settle(&mut self, time: Duration) {
-        let mut idle = Duration::ZERO;
+        // The network refuses sends at random, so one quiet round proves nothing.
+        const QUIET_ROUNDS: u32 = 30;
+        let (mut passed, mut quiet) = (Duration::ZERO, 0);
         for _ in 0..200_000 {
             self.steps += 1;
-            let mut moved = false;
+            quiet += 1;
             for node in 0..self.nodes.len() {
-                if self.nodes[node].alive {
-                    moved |= self.progress(node);
+                if self.nodes[node].alive && self.progress(node) {
+                    quiet = 0;
                 }
             }
-            let pause = Duration::from_micros(if moved { 300 } else { 10_000 });
+            let pause = Duration::from_micros(if quiet < QUIET_ROUNDS { 300 } else { 10_000 });
             clock::advance(pause);
-            idle += pause;
-            if idle >= time && !moved {
+            passed += pause;
+            if passed >= time && quiet >= QUIET_ROUNDS {
                 return;
             }
         }

@@ -101,7 +101,9 @@ fn put_list(endpoint: Handle<Endpoint>, local: Data, count: usize, call: Call) -
                 Started::Ended(flushed)
             }
             (pending, failure) => {
-                failure.into_iter().for_each(|error| _ = Failure::from(error));
+                failure
+                    .into_iter()
+                    .for_each(|error| _ = Failure::from(error));
                 pending
             }
         }

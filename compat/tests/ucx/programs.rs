@@ -1,0 +1,128 @@
+//! C programs that were built against Debian's UCX, and `polyrail run` itself.
+
+use super::*;
+use std::os::unix::process::ExitStatusExt;
+
+fn build(prefix: &Prefix, name: &str) -> std::path::PathBuf {
+    prefix.compile("cc -lucp", &format!("compat/tests/c/{name}.c"))
+}
+
+fn run(prefix: &Prefix, program: impl AsRef<OsStr>) -> Command {
+    let mut command = prefix.polyrail("run --");
+    command.arg(program);
+    command
+}
+
+#[test]
+#[ignore = "needs UCX's headers: cargo xtask test ucp"]
+fn what_clients_count_on_holds_here_as_on_ucx() {
+    let prefix = Prefix::with(&[]);
+    let program = build(&prefix, "clients");
+    let mut on_ucx = Command::new(&program);
+    on_ucx
+        .envs([("UCX_TLS", "tcp"), ("UCX_NET_DEVICES", "lo")])
+        .succeeds_within(120);
+    for (allowed, used) in [("sm,tcp", "shm"), ("tcp", "tcp")] {
+        let mut command = run(&prefix, &program);
+        let log = command
+            .envs([("UCX_TLS", allowed), ("UCX_LOG_LEVEL", "info")])
+            .succeeds_within(120);
+        assert_eq!(carriers(&log, used), 2, "{log}");
+    }
+}
+
+#[test]
+#[ignore = "needs UCX's headers: cargo xtask test ucp"]
+fn valgrind_finds_no_error_or_leak() {
+    let prefix = Prefix::with(&[]);
+    let program = build(&prefix, "hello");
+    for transport in ["sm", "tcp"] {
+        let mut command = run(&prefix, "valgrind");
+        command
+            .args("--error-exitcode=9 --leak-check=full".split(' '))
+            .arg(&program);
+        let log = command.env("UCX_TLS", transport).succeeds_within(600);
+        assert!(
+            log.contains("\nhello\n") && log.contains(" 0 errors from 0 "),
+            "{log}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs UCX's headers: cargo xtask test ucp"]
+fn bad_input_gets_an_error_and_its_cause_is_logged() {
+    let prefix = Prefix::with(&[]);
+    let (program, foreign) = (build(&prefix, "bad_input"), prefix.path("address"));
+    Command::new(&program)
+        .arg(&foreign)
+        .env("UCX_NET_DEVICES", "lo")
+        .succeeds_within(120);
+    let mut command = run(&prefix, program);
+    command.arg(foreign).envs([
+        ("UCX_MAX_RNDV_RAILS", "3"),
+        ("MINE_UCX_MAX_RNDV_RAILS", "4"),
+    ]);
+    let log = command.succeeds_within(120);
+    for line in [
+        "if it came from UCX, run both ends on Polyrail",
+        "the worker address is damaged: its checksum is wrong",
+        "the remote key is damaged: its length is wrong",
+        "\"soon\"",
+        "\nUCX_RNDV_THRESH=12 KiB\n",
+        "\nUCX_MAX_RNDV_RAILS=4\n",
+        "UCX_ZCOPY_THRESH=\"1\" has no effect",
+    ] {
+        assert!(log.contains(line), "no {line:?} in:\n{log}");
+    }
+}
+
+#[test]
+#[ignore = "needs UCX's headers: cargo xtask test ucp"]
+fn the_library_is_a_quiet_guest() {
+    let prefix = Prefix::with(&[]);
+    let program = build(&prefix, "guest");
+    for transport in ["sm", "tcp"] {
+        let mut command = run(&prefix, "sh");
+        command
+            .args(["-c", "exec \"$0\" 2>/dev/null"])
+            .arg(&program);
+        assert_eq!(command.env("UCX_TLS", transport).succeeds_within(120), "");
+    }
+}
+
+#[test]
+#[ignore = "needs libucp built: cargo xtask test ucp"]
+fn run_passes_on_arguments_statuses_and_signals() {
+    let prefix = Prefix::with(&[]);
+    let shell = |script: &str| {
+        let mut command = run(&prefix, "sh");
+        command
+            .args(["-c", script, "two words; $HOME"])
+            .env("OMPI_MCA_pml", "ob1");
+        command.env("LD_PRELOAD", "libm.so.6").ends_within(60)
+    };
+    let library = prefix.path("lib/polyrail/ucx/libucp.so.0");
+    let expected = format!("two words; $HOME|{}:libm.so.6|ob1\n", library.display());
+    assert_eq!(
+        shell("echo \"$0|$LD_PRELOAD|$OMPI_MCA_pml\"").text,
+        expected
+    );
+    assert_eq!(shell("exit 7").status.code(), Some(7));
+    assert_eq!(shell("kill -TERM $$").status.signal(), Some(15));
+    assert_eq!(
+        run(&prefix, "no-such-program")
+            .ends_within(60)
+            .status
+            .code(),
+        Some(127)
+    );
+
+    std::fs::remove_file(library).unwrap();
+    let ended = shell("true");
+    assert!(
+        !ended.status.success() && ended.text.contains("polyrail-ucx"),
+        "{}",
+        ended.text
+    );
+}

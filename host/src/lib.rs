@@ -1,5 +1,28 @@
 //! Tagged messages, active messages, remote memory access, atomics and streams over whatever
 //! transports the machine has.
+//!
+//! A [`Context`] loads the settings and the transport modules. A [`Worker`] sends and receives for
+//! one thread, and an [`Endpoint`] is its way to one peer. Each operation gives a [`Request`], which
+//! owns its buffer until it ends; wait for it, or await it.
+//!
+//! ```
+//! # fn main() -> polyrail::Result<()> {
+//! let context = polyrail::Context::new()?;
+//! let worker = polyrail::Worker::new(&context)?;
+//! // A peer's address comes by any means, as bytes. Here the worker is its own peer.
+//! let endpoint = worker.connect(worker.address())?;
+//!
+//! let receive = worker.receive(7, u64::MAX, vec![0; 5]);
+//! endpoint.send(7, "hello").wait()?;
+//! assert_eq!(receive.wait()?.buffer, b"hello");
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! | Feature | Default | Effect |
+//! |---|---|---|
+//! | `builtin` | on | Links shm and tcp in, so that a program works with no plugin files |
+//! | `tokio` | off | Adds `Worker::drive_on_tokio` |
 
 mod api;
 mod context;

@@ -1,7 +1,7 @@
 //! `cargo xtask install`: builds the parts and lays them out under a prefix.
 
 use std::fs::{self, Permissions};
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf, absolute};
 use std::process::Command;
 
@@ -84,12 +84,11 @@ impl Build {
     }
 
     /// The parts that were asked for, or else those that this machine can build.
-    pub fn choose(&self, workspace: &Workspace) -> Result<Vec<&'static Part>> {
+    pub fn choose(&self) -> Result<Vec<&'static Part>> {
         let mut parts = Vec::new();
         for part in PARTS {
             let named = self.parts.iter().any(|name| name == part.name);
-            let absent = workspace.at(part.crates).len() < part.crates.len();
-            if absent || !(named || self.parts.is_empty()) {
+            if !(named || self.parts.is_empty()) {
                 continue;
             }
             match needs::require(part.name, part.needs) {
@@ -102,7 +101,7 @@ impl Build {
     }
 
     pub fn run(&self, workspace: &Workspace, libdir: &Path) -> Result<Built> {
-        let parts = self.choose(workspace)?;
+        let parts = self.choose()?;
         let members: Vec<_> = parts.iter().flat_map(|p| workspace.at(p.crates)).collect();
         if !members.is_empty() {
             // Without default features the host has no built-in plugins, and loads the dylibs.
@@ -143,10 +142,7 @@ impl Built {
     /// Puts one part under `top`.
     pub fn place(&self, part: &Part, top: &Path) -> Result<()> {
         for file in part.files {
-            let (File::Built(_, to)
-            | File::Source(_, to)
-            | File::Template(_, to)
-            | File::Link(_, to)) = *file;
+            let (File::Built(_, to) | File::Source(_, to) | File::Template(_, to)) = *file;
             let path = match to.strip_prefix("lib/") {
                 Some(rest) => top.join(&self.libdir).join(rest),
                 None => top.join(to),
@@ -171,7 +167,6 @@ impl Built {
                     .replace("@LIBDIR@", &self.libdir.to_string_lossy());
                 (text.into_bytes(), 0o644)
             }
-            File::Link(target, _) => return symlink(target, vacate(path)?),
         };
         fs::write(vacate(path)?, content)?;
         fs::set_permissions(path, Permissions::from_mode(mode))

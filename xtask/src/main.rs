@@ -3,6 +3,7 @@
 
 mod bench;
 mod demo;
+mod gpu_bundle;
 mod install;
 mod installed;
 mod licences;
@@ -34,6 +35,8 @@ enum Task {
     Setup(setup::Args),
     Install(install::Args),
     Package(package::Args),
+    /// Make target/gpu-bundle, which checks and measures a GPU on a machine with no Rust
+    GpuBundle,
     /// Generate plugin.h from the Rust tables
     Abi {
         /// Also replace the frozen v1 copy. Never do this once v1 is released
@@ -51,6 +54,7 @@ fn run(task: Task) -> Result<()> {
             .args(["-ppolyrail-vendor", "--"])
             .args(freeze.then_some("--freeze"))
             .run(),
+        Task::GpuBundle => gpu_bundle::run(&workspace),
         Task::Demo => demo::run(&workspace),
         Task::Bench(args) => bench::run(&workspace, &args),
         Task::Setup(args) => setup::run(&args),

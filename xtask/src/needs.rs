@@ -1,5 +1,4 @@
 //! What a suite or a part needs from the machine.
-#![allow(dead_code)]
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -21,6 +20,8 @@ pub enum Need {
     File(&'static [&'static str], &'static str),
     /// An installed Debian package.
     Debian(&'static str),
+    /// An environment variable.
+    Variable(&'static str),
     /// A path inside the `shared` folder beside the repository. Its absence never fails a run.
     Shared(&'static str),
 }
@@ -36,6 +37,7 @@ impl Need {
                 .args(["--show", "--showformat=${db:Status-Status}", package])
                 .output()
                 .is_ok_and(|output| output.stdout.starts_with(b"installed")),
+            Self::Variable(name) => env::var_os(name).is_some(),
             Self::Shared(path) => root().join("../shared").join(path).exists(),
         }
     }
@@ -45,7 +47,7 @@ impl Need {
             Self::Program(_, package) | Self::File(_, package) | Self::Debian(package) => {
                 Some(package)
             }
-            Self::Root | Self::Tool(_) | Self::Shared(_) => None,
+            Self::Root | Self::Tool(_) | Self::Variable(_) | Self::Shared(_) => None,
         }
     }
 }
@@ -59,6 +61,7 @@ impl fmt::Display for Need {
             | Self::Tool(name)
             | Self::File(_, name)
             | Self::Debian(name) => f.write_str(name),
+            Self::Variable(name) => write!(f, "${name}"),
             Self::Shared(path) => write!(f, "../shared/{path}"),
         }
     }

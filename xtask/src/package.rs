@@ -35,7 +35,7 @@ pub fn run(workspace: &Workspace, args: &Args) -> Result<()> {
         }
     }
     if args.rpm {
-        rpm::build(workspace, &args.build, &out)?;
+        rpm::build(&args.build, &out)?;
     } else {
         debian::build(workspace, args, &out)?;
     }

@@ -1,5 +1,4 @@
 //! Everything that is installed. `package/debian.rs` and the RPM spec group the parts into packages.
-#![allow(dead_code)]
 
 use crate::needs::Need::{self, File as Header, Program};
 use File::{Built, Source, Template};
@@ -13,8 +12,6 @@ pub enum File {
     Source(&'static str, &'static str),
     /// A file of the repository, with `@VERSION@` and `@LIBDIR@` filled in.
     Template(&'static str, &'static str),
-    /// A symbolic link with this content.
-    Link(&'static str, &'static str),
 }
 
 pub struct Part {

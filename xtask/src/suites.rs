@@ -6,14 +6,13 @@
 //! ```text
 //! Suite::new("rdma", &[Ignored("plugins/ib", "vm::")]).needs(&[Need::Root]).long(),
 //! ```
-#![allow(dead_code)]
 
 use anyhow::Result;
 
 use crate::installed;
-use crate::needs::Need;
+use crate::needs::Need::{self, Debian, Program};
 use crate::workspace::Workspace;
-use Step::{Call, Doctests, Rest, Tests};
+use Step::{Call, Command, Doctests, Ignored, Rest, Tests};
 
 /// One thing that a suite runs. Crates are named by their folder in the repository.
 pub enum Step {
@@ -76,31 +75,59 @@ impl Suite {
     }
 }
 
+/// Tests that install into a prefix of their own find libucp and its companions built.
+const LIBUCP: &[&str] = &["compat"];
+const ROOT: Need = Need::Root;
+const IP: Need = Debian("iproute2");
+const MPICH: Need = Debian("libmpich-dev");
+const OPEN_MPI: Need = Debian("libopenmpi-dev");
+const PIP: Need = Debian("python3-pip");
+const MPI4PY: Need = Debian("python3-mpi4py");
+const UCX: Need = Debian("libucx-dev");
+
+/// What `tests/rdma-vm` needs, and these too.
+macro_rules! vm {
+    ($($more:expr),*) => {
+        &[
+            Debian("qemu-system-x86"), Debian("busybox-static"), Debian("cpio"), Debian("kmod"),
+            Debian("xz-utils"), IP, Debian("ibverbs-providers"), $($more),*
+        ]
+    };
+}
+
 #[rustfmt::skip]
 pub const SUITES: &[Suite] = &[
     Suite::new("unit", &[Rest]),
     Suite::new("doc", &[Doctests]),
     Suite::new("cli", &[Tests("cli")]),
-    Suite::new("plugin-files", &[Step::Ignored("cli", "manual::"), Step::Ignored("cli", "exports::")]).builds(&["plugins", "compat"]),
-    Suite::new("topologies", &[Step::Ignored("host/topology", "real_machines::")]).needs(&[Need::Shared("topologies"), Need::Program("bzip2", "bzip2")]),
-    Suite::new("topology-vm", &[Step::Ignored("host/topology", "vm::")])
-        .needs(&[Need::Program("lstopo-no-graphics", "hwloc-nox"), Need::Debian("qemu-system-x86"), Need::Debian("busybox-static"), Need::Debian("cpio"), Need::Debian("kmod"), Need::Debian("xz-utils"), Need::Debian("iproute2"), Need::Debian("ibverbs-providers")]).long(),
-    Suite::new("ib", &[Tests("plugins/ib")]),
-    Suite::new("rdma", &[Step::Ignored("plugins/ib", "vm::")])
-        .needs(&[Need::Debian("qemu-system-x86"), Need::Debian("busybox-static"), Need::Debian("cpio"), Need::Debian("kmod"), Need::Debian("xz-utils"), Need::Debian("iproute2"), Need::Debian("ibverbs-providers")]).long(),
-    Suite::new("tcp-links", &[Step::Ignored("plugins/tcp", "namespaces::")]).needs(&[Need::Root, Need::Debian("iproute2")]),
-    Suite::new("cuda", &[Tests("tests/gpu")]),
-    Suite::new("rocm", &[Step::Ignored("tests/gpu", "rocm::")]).builds(&["plugins/rocm"]),
+    Suite::new("plugin-files", &[Ignored("cli", "manual::"), Ignored("cli", "exports::")]).builds(&["plugins", "compat"]),
+    Suite::new("topologies", &[Ignored("host/topology", "real_machines::")]).needs(&[Need::Shared("topologies"), Program("bzip2", "bzip2")]),
     Suite::new("shm-loom", &[Tests("plugins/shm/model")]),
-    Suite::new("shm-isolation", &[Step::Ignored("plugins/shm", "isolation::")]).needs(&[Need::Root]),
+    Suite::new("shm-isolation", &[Ignored("plugins/shm", "isolation::")]).needs(&[ROOT]),
+    Suite::new("tcp-links", &[Ignored("plugins/tcp", "namespaces::")]).needs(&[ROOT, IP]),
+    Suite::new("survival", &[Ignored("tests/survival", "machines::")]).needs(&[ROOT, IP, Debian("nftables")]),
+    Suite::new("ucp", &[Ignored("compat", "layout::"), Ignored("compat", "programs::"), Ignored("compat", "manual::")])
+        .needs(&[UCX, Debian("valgrind")]).builds(&["compat", "plugins/cuda"]),
+    Suite::new("mpi", &[Ignored("compat", "jobs::")]).needs(&[ROOT, IP, MPICH, OPEN_MPI]).builds(LIBUCP),
+    Suite::new("mpi4py", &[Ignored("compat", "debian_shm::")]).needs(&[ROOT, IP, MPICH, OPEN_MPI, PIP, MPI4PY]).builds(LIBUCP),
+    Suite::new("ib", &[Tests("plugins/ib")]),
+    Suite::new("rdma", &[Ignored("plugins/ib", "vm::")]).needs(vm![MPICH]).builds(LIBUCP),
+    Suite::new("cuda", &[Tests("tests/gpu")]).builds(&["plugins/cuda"]),
+    Suite::new("rocm", &[Ignored("tests/gpu", "rocm::")]).builds(&["plugins/rocm"]),
+    Suite::new("gni", &[Ignored("tests/gni", "commands::"), Ignored("tests/gni", "counts::")]).builds(&["plugins/gni", "compat"]),
+    Suite::new("gni-header", &[Ignored("plugins/gni", "header::")]).needs(&[Need::Variable("GNI_HEADER")]).may_skip(),
     Suite::new("licences", &[Call(crate::licences::check)]),
-    Suite::new("bench", &[Call(crate::bench::check)]).needs(&[Need::Debian("libucx-dev")]).long(),
+
+    Suite::new("topology-vm", &[Ignored("host/topology", "vm::")]).needs(vm![Program("lstopo-no-graphics", "hwloc-nox")]).long(),
+    Suite::new("ucx-clients", &[Ignored("compat", "long::")])
+        .needs(&[ROOT, IP, MPICH, OPEN_MPI, PIP, MPI4PY, Debian("hpcc"), Debian("netpipe-mpich2"), Need::Tool("micromamba")]).builds(LIBUCP).long(),
+    Suite::new("bench", &[Call(crate::bench::check)]).needs(&[UCX]).long(),
     Suite::new("moved-prefix", &[Call(installed::moved_prefix)]).long(),
-    Suite::new("build-files", &[Call(installed::build_files)]).needs(&[Need::Program("cmake", "cmake"), Need::Program("pkg-config", "pkg-config"), Need::Program("make", "make")]).long(),
+    Suite::new("build-files", &[Call(installed::build_files)]).needs(&[Program("cmake", "cmake"), Program("pkg-config", "pkg-config"), Program("make", "make")]).long(),
     Suite::new("cargo-install", &[Call(installed::cargo_install)]).long(),
     Suite::new("crates", &[Call(installed::crates)]).long(),
-    Suite::new("debs", &[Step::Command(&["cargo", "xtask", "package"]), Step::Command(&["packaging/check-debs", "target/packages"])])
-        .needs(&[Need::Root, Need::Debian("dpkg-dev"), Need::Debian("iproute2"), Need::Debian("lintian"), Need::Debian("mmdebstrap")]).long(),
-    Suite::new("rpms", &[Step::Command(&["cargo", "xtask", "package", "--rpm", "--profile=dev"]), Step::Command(&["packaging/check-rpms", "target/packages"])])
-        .needs(&[Need::Program("rpmbuild", "rpm"), Need::Program("cpio", "cpio")]).long(),
+    Suite::new("debs", &[Command(&["cargo", "xtask", "package"]), Command(&["packaging/check-debs", "target/packages"])])
+        .needs(&[ROOT, IP, Debian("dpkg-dev"), Debian("lintian"), Debian("mmdebstrap")]).long(),
+    Suite::new("rpms", &[Command(&["cargo", "xtask", "package", "--rpm", "--profile=dev"]), Command(&["packaging/check-rpms", "target/packages"])])
+        .needs(&[Program("rpmbuild", "rpm"), Program("cpio", "cpio")]).long(),
 ];

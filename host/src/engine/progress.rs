@@ -13,7 +13,11 @@ const COOLING: Duration = Duration::from_millis(10);
 /// The most calls between two looks at the clock.
 const MAX_STRIDE: u32 = 128;
 /// A program whose calls take this long on average is doing work of its own between them.
-const SPINNING_CALL: Duration = Duration::from_micros(2);
+const SPINNING_CALL: Duration = Duration::from_micros(20);
+/// A yield that takes this long has let another thread run.
+const TAKEN_YIELD: Duration = Duration::from_micros(10);
+/// The most calls between two yields while other threads want this core.
+const SHARED_STRIDE: u32 = 4;
 
 pub(super) struct Schedule {
     /// Counts progress calls.
@@ -28,6 +32,8 @@ pub(super) struct Schedule {
     moved: bool,
     idle_since: Instant,
     yield_after: Duration,
+    /// Whether the last yield let another thread run.
+    shares_core: bool,
 }
 
 impl Schedule {
@@ -43,6 +49,7 @@ impl Schedule {
             moved: false,
             idle_since: now,
             yield_after,
+            shares_core: false,
         }
     }
 
@@ -132,13 +139,21 @@ impl Engine {
             16..1000 => schedule.stride.div_ceil(2),
             _ => 1,
         };
+        if schedule.shares_core {
+            schedule.stride = schedule.stride.min(SHARED_STRIDE);
+        }
         schedule.countdown = schedule.stride;
+        let patience = match schedule.shares_core && schedule.yield_after != Duration::MAX {
+            true => Duration::ZERO,
+            false => schedule.yield_after,
+        };
         if std::mem::take(&mut schedule.moved) {
             schedule.idle_since = now;
-        } else if spinning && now - schedule.idle_since >= schedule.yield_after {
+        } else if spinning && now - schedule.idle_since >= patience {
             // The peer that this worker waits for may need this very core.
             std::thread::yield_now();
             schedule.last_look = Instant::now();
+            schedule.shares_core = schedule.last_look - now > TAKEN_YIELD;
         }
         schedule
             .last_housekeeping

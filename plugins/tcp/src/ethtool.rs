@@ -13,12 +13,9 @@ const DRIVER: (u32, usize) = (3, 196);
 fn ask(socket: BorrowedFd, name: &str, (command, length): (u32, usize)) -> Option<Vec<u8>> {
     let mut answer = vec![0; length];
     answer[..4].copy_from_slice(&command.to_ne_bytes());
-    let mut request = libc::ifreq {
-        ifr_name: [0; libc::IFNAMSIZ],
-        ifr_ifru: libc::__c_anonymous_ifr_ifru {
-            ifru_data: answer.as_mut_ptr().cast(),
-        },
-    };
+    // SAFETY: zeros are a valid `ifreq`. The kernel reads the whole union, not only the pointer.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    request.ifr_ifru.ifru_data = answer.as_mut_ptr().cast();
     for (target, byte) in request.ifr_name.iter_mut().zip(name.bytes()) {
         *target = byte as libc::c_char;
     }

@@ -13,6 +13,7 @@ mod partner;
 mod plugin;
 mod routes;
 mod side;
+mod speed;
 
 use std::process::{Command, ExitCode};
 use std::time::Duration;
@@ -24,6 +25,7 @@ const PATIENCE: Duration = Duration::from_secs(240);
 enum Needs {
     Nothing,
     Cuda,
+    CudaHardware,
     Double,
 }
 
@@ -37,6 +39,7 @@ fn checks() -> impl Iterator<Item = &'static Check> {
         operations::CHECKS,
         routes::CHECKS,
         failures::CHECKS,
+        speed::CHECKS,
     ]
     .into_iter()
     .flatten()
@@ -75,8 +78,10 @@ fn run_here(module: &str, name: &str) -> ExitCode {
 fn run_all(module: &str, prefix: &str) -> ExitCode {
     let (mut passed, mut failed) = (0, 0);
     for &(name, needs, _) in checks().filter(|check| check.0.starts_with(prefix)) {
-        if needs == Needs::Cuda && module != "cuda" {
+        if matches!(needs, Needs::Cuda | Needs::CudaHardware) && module != "cuda" {
             println!("n/a   {name}: it is about CUDA");
+        } else if needs == Needs::CudaHardware && double::Double::of(module).is_some() {
+            println!("n/a   {name}: it times a real GPU");
         } else if needs == Needs::Double && double::Double::of(module).is_none() {
             println!("n/a   {name}: it needs a double of the driver");
         } else {

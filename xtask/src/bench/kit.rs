@@ -198,7 +198,7 @@ fn build_polyrail(workspace: &Workspace, args: &Args) -> Result<[PathBuf; 2]> {
         build(&["core"])?.install(&prefix)?;
     }
     if args.wants(Table::Modules) {
-        let every = Build::of(&[], &args.profile).choose(workspace)?;
+        let every = Build::of(&[], &args.profile).choose()?;
         let names = every.iter().map(|part| part.name);
         let others = Vec::from_iter(names.filter(|n| ["ib", "cuda", "rocm", "gni"].contains(n)));
         let built = Build::of(&others, &args.profile).run(workspace, "lib".as_ref())?;

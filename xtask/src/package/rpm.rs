@@ -8,9 +8,9 @@ use anyhow::Result;
 use crate::install::Build;
 use crate::needs::{self, Need::Program};
 use crate::process::Checked;
-use crate::workspace::{VERSION, Workspace, cargo, root};
+use crate::workspace::{VERSION, cargo, root};
 
-pub fn build(workspace: &Workspace, build: &Build, out: &Path) -> Result<()> {
+pub fn build(build: &Build, out: &Path) -> Result<()> {
     needs::require(
         "--rpm",
         &[Program("rpmbuild", "rpm"), Program("git", "git")],
@@ -45,7 +45,7 @@ pub fn build(workspace: &Workspace, build: &Build, out: &Path) -> Result<()> {
     ] {
         rpmbuild.args(["--define", &format!("{name} {}", value.display())]);
     }
-    let parts = build.choose(workspace)?;
+    let parts = build.choose()?;
     for optional in ["ib", "rocm"] {
         if parts.iter().all(|part| part.name != optional) {
             rpmbuild.args(["--without", optional]);

@@ -1,9 +1,12 @@
 //! Boots the guest.
 
+use polyrail_testkit::Prefix;
 use std::{env, path::Path, process::Command};
 
 /// Tells the guest's tests that they may reconfigure the machine.
 pub const MARK: &str = "POLYRAIL_TEST_IN_VM";
+/// Names an installation that also holds an MPI program.
+pub const PREFIX: &str = "POLYRAIL_TEST_PREFIX";
 
 #[test]
 #[ignore = "needs QEMU and Debian's kernel package"]
@@ -26,9 +29,13 @@ fn the_guests_tests_pass() {
     // In a folder of its own, so that the host finds no other plugin.
     std::fs::copy(crate::library(), scratch.path().join("libpolyrail_ib.so")).unwrap();
 
+    let prefix = Prefix::with(&["ib"]);
+    prefix.compile("mpicc.mpich", "compat/tests/c/mpi_job.c");
+
     let filters = env::var("POLYRAIL_TEST_GUEST").unwrap_or("guest::".into());
     let status = Command::new(here.join("../../tests/rdma-vm"))
         .env("RDMA_VM_TIMEOUT", "1500")
+        .env(PREFIX, prefix.path(""))
         .env("POLYRAIL_PLUGIN_PATH", scratch.path())
         .args([
             "env",

@@ -3,6 +3,7 @@
 mod bad_machines;
 mod conformance;
 mod faults;
+mod mpi;
 mod rig;
 mod selection;
 mod spy;

@@ -81,7 +81,10 @@ impl From<io::Error> for Error {
             AddrInUse => Status::ADDRESS_IN_USE,
             ConnectionRefused | HostUnreachable | NetworkUnreachable => Status::UNREACHABLE,
             InvalidInput | InvalidData | AddrNotAvailable => Status::INVALID,
-            OutOfMemory => Status::EXHAUSTED,
+            OutOfMemory => {
+                let limits = "see `ulimit -v`, `ulimit -l` and vm.max_map_count";
+                return Self::new(Status::EXHAUSTED, format!("{error}; {limits}"));
+            }
             PermissionDenied => Status::DENIED,
             _ => Status::FAILED,
         };

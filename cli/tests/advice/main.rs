@@ -48,7 +48,8 @@ fn lanes_names_the_winner_the_protocols_and_the_losers() {
     let local = json(folder.path(), "lanes", &[]);
     assert_eq!(column(&local["lanes"], "transport"), ["shm"]);
     assert_eq!(column(&local["protocols"], "protocol")[0], "eager");
-    assert_eq!(column(&local["rejected"], "transport"), ["tcp"]);
+    let losers = column(&local["rejected"], "device");
+    assert!(losers.contains(&"lo"), "{local:#}");
     assert_fails(
         polyrail(folder.path(), "lanes --remote", &[]),
         "no transport leads",

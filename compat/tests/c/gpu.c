@@ -2,7 +2,7 @@
 #include "pair.h"
 
 int cuInit(unsigned), cuDevicePrimaryCtxRetain(void **, int), cuCtxPushCurrent_v2(void *);
-int cuMemAlloc_v2(void **, size_t);
+int cuDeviceGet(int *, int), cuMemAlloc_v2(void **, size_t);
 
 enum { LONGEST = 3 << 20 };
 static char sent[LONGEST], got[LONGEST];
@@ -17,7 +17,9 @@ static void move(void *to, const ucp_request_param_t *into, void *from, const uc
 int main(void)
 {
     void *primary, *first, *second;
-    CHECK(!cuInit(0) && !cuDevicePrimaryCtxRetain(&primary, 0) && !cuCtxPushCurrent_v2(primary));
+    int device;
+    CHECK(!cuInit(0) && !cuDeviceGet(&device, 0));
+    CHECK(!cuDevicePrimaryCtxRetain(&primary, device) && !cuCtxPushCurrent_v2(primary));
     CHECK(!cuMemAlloc_v2(&first, LONGEST) && !cuMemAlloc_v2(&second, LONGEST));
     start();
     ucp_context_attr_t offered = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};

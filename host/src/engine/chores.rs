@@ -15,6 +15,8 @@ const LAST_WORDS: Duration = Duration::from_millis(100);
 /// With more unproven connections than this, the slow ones are dropped.
 const STRANGER_CROWD: usize = 128;
 const STRANGER_PATIENCE: Duration = Duration::from_secs(1);
+/// With fewer, they get this many times `connect.timeout`: a real peer may compute before it speaks.
+const UNCROWDED_TIMEOUTS: u32 = 20;
 
 fn is_connecting(link: &Link) -> bool {
     matches!(link.phase, Phase::Dialed { .. }) && !link.greetings.is_empty()
@@ -200,7 +202,11 @@ impl Engine {
     }
 
     fn check_strangers(&mut self, now: Instant) {
-        let crowded = self.state.strangers > STRANGER_CROWD;
+        let timeout = self.state.context.tuning().connect_timeout;
+        let patience = match self.state.strangers > STRANGER_CROWD {
+            true => STRANGER_PATIENCE,
+            false => timeout.saturating_mul(UNCROWDED_TIMEOUTS),
+        };
         for link in Vec::from_iter(
             self.state
                 .links
@@ -209,7 +215,7 @@ impl Engine {
                 .map(|(id, _)| id),
         ) {
             match &mut self.state.links[link].phase {
-                Phase::Stranger { since, .. } if crowded && now - *since > STRANGER_PATIENCE => {
+                Phase::Stranger { since, .. } if now - *since > patience => {
                     self.state.lose_link(link, "it stayed silent".to_owned());
                 }
                 // The client closes the link once it has read this.

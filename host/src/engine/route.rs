@@ -294,6 +294,14 @@ impl Engine {
             let text =
                 format!("using {taken} to a peer because {best}, which is faster, failed: {cause}");
             self.state.warn_once("fallback", text);
+        } else if let Some((local, cause)) = &plan.selection.kept_apart
+            && local != taken
+            && !self.state.locals[self.state.links[lane].port].has(DeviceFlags::INTRA_NODE)
+        {
+            let text = format!(
+                "using {taken} to a peer on this machine because {local} cannot reach it: {cause}"
+            );
+            self.state.warn_once("fallback", text);
         }
     }
 }

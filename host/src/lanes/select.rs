@@ -45,6 +45,8 @@ impl Candidate {
 pub(crate) struct Selection {
     pub candidates: Vec<Candidate>,
     pub rejections: Vec<Rejection>,
+    /// A transport made for peers on one machine that cannot reach this one, and the reason.
+    pub kept_apart: Option<(String, String)>,
 }
 
 /// Pairs every local interface with the peer's. `reach` gives a plugin's verdict on an address.
@@ -92,6 +94,13 @@ pub(crate) fn select(
                     intra_node,
                 }),
                 Err(reason) => {
+                    if same_host
+                        && local.has(DeviceFlags::INTRA_NODE)
+                        && entry.has(DeviceFlags::INTRA_NODE)
+                    {
+                        (selection.kept_apart)
+                            .get_or_insert_with(|| (local.transport.to_string(), reason.clone()));
+                    }
                     selection
                         .rejections
                         .push(Rejection::new(Some(local), Some(entry), reason))

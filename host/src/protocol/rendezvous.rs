@@ -191,13 +191,17 @@ impl State {
     /// A device's put, get or atomic failed, which need not have broken its link.
     pub fn device_failed(&mut self, link: LinkId, id: OpId, cause: &driver::Error, error: Error) {
         let op = &self.ops[id];
-        let Kind::Receive { sender_op, .. } = op.kind else {
-            return self.finish(id, Err(error));
-        };
         if op.finished {
             return;
         }
-        if cause.status() == Status::DENIED && op.loans == 0 {
+        let may_ask = cause.status() == Status::DENIED && op.loans == 0;
+        let sender_op = match op.kind {
+            Kind::Receive { sender_op, .. } => sender_op,
+            // Only the owner knows whether it is the memory or this way to it that is forbidden.
+            Kind::Get(_) if may_ask => return self.pull(id),
+            _ => return self.finish(id, Err(error)),
+        };
+        if may_ask {
             tracing::info!("large messages will come in pieces: {error}");
             self.links[link].get_denied = true;
             return self.pull(id);

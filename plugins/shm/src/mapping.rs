@@ -73,9 +73,8 @@ impl Mapping {
         };
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the caller's promise.
-        let start = unsafe { mm::mmap(hint, length, access, flags, file, offset as u64) }.context(
-            format_args!("cannot map {length} bytes (see `ulimit -v` and vm.max_map_count)"),
-        )?;
+        let start = unsafe { mm::mmap(hint, length, access, flags, file, offset as u64) }
+            .context(format_args!("cannot map {length} bytes"))?;
         let start = NonNull::new(start.cast()).expect("mmap never chooses address 0");
         Ok(Self { start, length })
     }

@@ -135,6 +135,8 @@ struct Side {
     endpoints: Vec<Endpoint>,
     messages: Rc<RefCell<Vec<ActiveMessage>>>,
     worker: Worker,
+    /// Whether it has accepted a client, which may be itself.
+    accepted: bool,
 }
 
 struct Session {
@@ -165,6 +167,7 @@ impl Session {
                 endpoints: Vec::new(),
                 messages,
                 worker,
+                accepted: false,
             }
         });
         let memory = context
@@ -195,7 +198,10 @@ impl Session {
     fn meet(&mut self, input: &mut Input) {
         let index = input.below(2);
         let Side {
-            worker, endpoints, ..
+            worker,
+            endpoints,
+            accepted,
+            ..
         } = &mut self.sides[index];
         match input.below(4) {
             0 => self.connect(index),
@@ -203,7 +209,8 @@ impl Session {
             2 => endpoints.extend(
                 self.listener
                     .try_next()
-                    .and_then(|it| worker.accept(it).ok()),
+                    .and_then(|it| worker.accept(it).ok())
+                    .inspect(|_| *accepted = true),
             ),
             _ => drop(self.listener.try_next()),
         }
@@ -226,6 +233,7 @@ impl Session {
             worker,
             endpoints,
             messages,
+            ..
         } = &mut self.sides[input.below(2)];
         let (kind, tag) = (input.below(18), input.below(2) as u64);
         let (bytes, key) = (vec![7; input.pick(SIZES)], &self.key);
@@ -317,6 +325,14 @@ impl Session {
         let start = Instant::now();
         while !self.tally.take_ended(&mut self.tied) {
             self.run(1);
+            // A worker that met itself keeps that lane, so its sends end only when they are taken.
+            for side in self.sides.iter().filter(|side| side.accepted) {
+                while side.worker.claim(0, 0).is_some() {}
+                side.messages.take();
+                for endpoint in &side.endpoints {
+                    while let Ok(Some(_)) = endpoint.take_stream_chunk() {}
+                }
+            }
             assert!(
                 start.elapsed() < Duration::from_secs(30),
                 "a request outlived every connection"

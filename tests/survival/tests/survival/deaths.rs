@@ -43,8 +43,8 @@ fn mid_transfer_every_request_fails_and_other_peers_go_on() {
         assert_eq!(ends, ["PeerFailed"; 8].join(" "), "{transport}");
         assert!(survivor.ask("send victim 1 1 8").starts_with("error"));
         survivor.sends_to("other", &other);
-        assert_goes_on(&survivor, transport);
         assert_eq!(survivor.ask("handler-calls"), "1");
+        assert_goes_on(&survivor, transport);
     }
 }
 
@@ -57,8 +57,8 @@ fn during_wire_up() {
         survivor.does("start-large-send victim");
         let end = kill(transport, &victim, &survivor);
         assert!(["PeerFailed", "Unreachable"].contains(&&*end), "{end}");
-        assert_goes_on(&survivor, transport);
         assert_eq!(survivor.ask("handler-calls"), "1");
+        assert_goes_on(&survivor, transport);
     }
 }
 

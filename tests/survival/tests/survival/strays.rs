@@ -1,6 +1,6 @@
 //! Clients that are not Polyrail's knock at a worker that the test started.
 
-use crate::actor::{Actor, MIB};
+use crate::actor::{Actor, MIB, PROGRAM};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::io::{Read, Write};
 use std::{net::TcpStream, time::Duration};
@@ -8,7 +8,7 @@ use std::{net::TcpStream, time::Duration};
 #[track_caller]
 fn assert_dropped(mut stray: TcpStream) {
     stray
-        .set_read_timeout(Some(Duration::from_secs(90)))
+        .set_read_timeout(Some(Duration::from_secs(150)))
         .unwrap();
     if let Err(error) = stray.read_to_end(&mut Vec::new()) {
         assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset);
@@ -26,7 +26,13 @@ fn strays_are_dropped_unseen_and_real_peers_still_connect() {
         },
     )
     .unwrap();
-    let (server, client) = (Actor::local("tcp"), Actor::local("tcp"));
+    // On the defaults, the last few silent ones would be kept for five minutes.
+    let settings = [
+        ("POLYRAIL_DEVICES", "lo"),
+        ("POLYRAIL_CONNECT_TIMEOUT", "2s"),
+    ];
+    let server = Actor::start(std::process::Command::new(PROGRAM).envs(settings));
+    let client = Actor::local("tcp");
     let address = server.ask("listen");
     let knock = || TcpStream::connect(&address).unwrap();
     let before = server.resident_bytes();

@@ -312,8 +312,8 @@ extern "C" fn ucp_am_recv_data_nbx(
             call,
             Kind::Length,
             Elements::target(data, count),
-            // SAFETY: for this call, the field points to a length.
             |info: TagInfo| {
+                // SAFETY: for this call, the field points to a length.
                 unsafe { call.recv_info().or(Data::NULL).out() }.put_if_wanted(info.length)
             },
             |engine, buffer, cookie| match &payload {

@@ -233,6 +233,10 @@ impl Staging {
 
     /// Unpacks what was received, and gives the operation's status. `length` is the message's.
     #[cold]
+    #[expect(
+        clippy::boxed_local,
+        reason = "it keeps the box's release out of the inlined callers"
+    )]
     pub fn end(self: Box<Self>, mut code: Code, length: usize, buffer_lost: bool) -> Code {
         let length = length.min(self.block.length);
         if self.direction == Direction::Write

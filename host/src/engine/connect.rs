@@ -77,6 +77,7 @@ impl Engine {
             intra_node: true,
         };
         let selection = Selection {
+            kept_apart: None,
             candidates: vec![only],
             rejections: Vec::new(),
         };

@@ -65,7 +65,10 @@ fn number(item: &str) -> Option<u32> {
 mod tests {
     use super::*;
 
-    fn read_from(variables: &[(&str, &str)]) -> Result<Vec<(u32, Option<u8>, Option<u32>)>> {
+    /// The cookie, the tag and the device.
+    type Parts = (u32, Option<u8>, Option<u32>);
+
+    fn read_from(variables: &[(&str, &str)]) -> Result<Vec<Parts>> {
         let find = |name: &str| Some(variables.iter().find(|it| it.0 == name)?.1.to_owned());
         let parts = |it: Credential| (it.cookie, it.tag, it.device);
         Ok(read(find)?.into_iter().map(parts).collect())

@@ -226,11 +226,10 @@ impl Queue {
     #[inline]
     pub fn arrival(&self) -> Result<Option<Event>> {
         self.next(|entry, code| match code {
-            // SAFETY: it only decodes the entry.
             GNI_RC_SUCCESS => {
-                Ok(Event::Written(
-                    unsafe { (self.domain.library.gni_cq_get_inst_id)(entry) } as u32,
-                ))
+                // SAFETY: it only decodes the entry.
+                let writer = unsafe { (self.domain.library.gni_cq_get_inst_id)(entry) };
+                Ok(Event::Written(writer as u32))
             }
             // A damaged entry names no writer, which is as good as lost.
             _ => Ok(Event::Overrun),

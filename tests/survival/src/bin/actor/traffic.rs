@@ -49,7 +49,7 @@ pub fn send(peer: &Endpoint, channel: u64, count: u64, size: usize) -> Result<()
     pipeline(
         count,
         |number| peer.send(tag(number), message(tag(number), size)),
-        |_, send| Ok(drop(send.wait()?)),
+        |_, send| Ok(send.wait().map(drop)?),
     )
 }
 

@@ -1,12 +1,13 @@
 //! Atomics.
 
 use crate::abi::*;
-use crate::barrier::barrier;
+use crate::barrier::{barrier, shortcut};
 use crate::datatype::element_size;
 use crate::endpoint::Endpoint;
 use crate::operation::Call;
 use crate::pointer::{Data, Handle};
 use crate::request::{Callback, Kind, Request};
+use crate::shortcuts;
 use crate::status::{Code, Result, invalid};
 use crate::worker::Worker;
 use polyrail::raw::Buffer;
@@ -104,6 +105,26 @@ impl Word {
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_atomic_op_nbx(
+    endpoint: Handle<Endpoint>,
+    opcode: u32,
+    data: Data,
+    count: usize,
+    address: u64,
+    key: Handle<RemoteKey>,
+    call: Call,
+) -> Request {
+    shortcut(
+        #[inline(always)]
+        || match (opcode, count) {
+            (UCP_ATOMIC_OP_ADD, 1) => shortcuts::add(endpoint, data, address, key, call),
+            _ => None,
+        },
+        || atomic(endpoint, opcode, data, count, address, key, call),
+    )
+}
+
+#[inline(never)]
+extern "C" fn atomic(
     endpoint: Handle<Endpoint>,
     opcode: u32,
     data: Data,

@@ -19,6 +19,16 @@ pub fn barrier<T: Returned>(body: impl FnOnce() -> Result<T>) -> T {
     }
 }
 
+/// Tries a shortcut, and else makes the `full` call, which has a barrier of its own.
+#[inline(always)]
+pub fn shortcut<T: Returned>(short: impl FnOnce() -> Option<T>, full: impl FnOnce() -> T) -> T {
+    match catch_unwind(AssertUnwindSafe(short)) {
+        Ok(Some(value)) => value,
+        Ok(None) => full(),
+        Err(_) => T::failed(Failure(UCS_ERR_IO_ERROR)),
+    }
+}
+
 /// Runs the body of an entry point that returns only a status.
 #[inline(always)]
 pub fn status(body: impl FnOnce() -> Result) -> Code {

@@ -14,7 +14,7 @@ use std::ptr::NonNull;
 /// `ucp_dt_make_contig(1)`, the default.
 pub const BYTE: u64 = 1 << UCP_DATATYPE_SHIFT | UCP_DATATYPE_CONTIG;
 /// Shorter buffers are copied, so their registration is of no use.
-const MIN_REGISTERED: usize = 1 << 10;
+pub const MIN_REGISTERED: usize = 1 << 10;
 
 /// A handle is an index here, since MPICH takes one with bit 31 set for no datatype.
 static GENERIC: RwLock<Slab<Generic>> = RwLock::new(Slab::new());

@@ -14,8 +14,8 @@ use std::cell::{Cell, RefCell};
 use std::ffi::{CString, c_char};
 
 pub struct Endpoint {
-    worker: Handle<Worker>,
-    id: EndpointId,
+    pub worker: Handle<Worker>,
+    pub id: EndpointId,
     pub user_data: Cell<Opaque>,
     on_error: Cell<Option<extern "C" fn(Opaque, Handle<Endpoint>, Code)>>,
     pub name: RefCell<String>,

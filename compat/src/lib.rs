@@ -20,6 +20,7 @@ mod operation;
 mod pointer;
 mod print;
 mod request;
+mod shortcuts;
 mod status;
 mod stream;
 mod tag;

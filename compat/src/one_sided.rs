@@ -1,12 +1,13 @@
 //! Put and get.
 
 use crate::abi::*;
-use crate::barrier::barrier;
+use crate::barrier::{barrier, shortcut};
 use crate::datatype::BYTE;
 use crate::endpoint::Endpoint;
 use crate::operation::{Call, Elements};
 use crate::pointer::{Data, Handle};
 use crate::request::{Callback, Kind, Request};
+use crate::shortcuts;
 use crate::status::{Code, Failure, Result, invalid, unsupported};
 use polyrail::RemoteKey;
 use polyrail::raw::{Buffer, Started};
@@ -22,6 +23,31 @@ fn class(call: Call) -> u64 {
 /// Takes contiguous, IOV and SGL datatypes, the last without strides.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_put_nbx(
+    endpoint: Handle<Endpoint>,
+    data: Data,
+    count: usize,
+    address: u64,
+    key: Handle<RemoteKey>,
+    call: Call,
+) -> Request {
+    shortcut(
+        #[inline(always)]
+        || {
+            shortcuts::copy(
+                endpoint,
+                (data, count),
+                key,
+                call,
+                #[inline(always)]
+                |engine, id, buffer, key| engine.try_put(id, buffer, address, key),
+            )
+        },
+        || put(endpoint, data, count, address, key, call),
+    )
+}
+
+#[inline(never)]
+extern "C" fn put(
     endpoint: Handle<Endpoint>,
     data: Data,
     count: usize,
@@ -113,6 +139,31 @@ fn put_list(endpoint: Handle<Endpoint>, local: Data, count: usize, call: Call) -
 /// Takes contiguous and IOV datatypes.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_get_nbx(
+    endpoint: Handle<Endpoint>,
+    data: Data,
+    count: usize,
+    address: u64,
+    key: Handle<RemoteKey>,
+    call: Call,
+) -> Request {
+    shortcut(
+        #[inline(always)]
+        || {
+            shortcuts::copy(
+                endpoint,
+                (data, count),
+                key,
+                call,
+                #[inline(always)]
+                |engine, id, buffer, key| engine.try_get(id, buffer, address, key),
+            )
+        },
+        || get(endpoint, data, count, address, key, call),
+    )
+}
+
+#[inline(never)]
+extern "C" fn get(
     endpoint: Handle<Endpoint>,
     data: Data,
     count: usize,

@@ -206,12 +206,7 @@ impl Worker {
             Some(request) => request,
             None => self.requests.peek(self)?,
         };
-        let claim = || {
-            if own.is_none() {
-                self.requests.take(request);
-            }
-            request.begin(self, kind, call);
-        };
+        let claim = || self.claim(request, kind, call);
         let started = begin(&mut self.engine(), request.cookie());
         let completion = match started {
             Started::Ended(completion) => completion,
@@ -247,6 +242,15 @@ impl Worker {
         }
         report(ending.info);
         Ok(Request::ended(ending.code))
+    }
+
+    /// Sets up the call's own request, or else the pool's first, for an operation.
+    #[inline(always)]
+    pub fn claim(&self, request: Request, kind: Kind, call: Call) {
+        if !call.request().is_present() {
+            self.requests.take(request);
+        }
+        request.begin(self, kind, call);
     }
 
     /// Takes an operation back, or else gives it one chance to end. `None` if it is under way.

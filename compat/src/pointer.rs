@@ -114,6 +114,12 @@ impl<'a, T: 'static> Masked<'a, T> {
         }
     }
 
+    /// Itself, unless it is null. Each later use is then one test shorter.
+    #[inline(always)]
+    pub fn given(self) -> Option<Self> {
+        (!self.0.is_null()).then_some(self)
+    }
+
     #[inline(always)]
     pub fn of(structure: &'a mut T) -> Self {
         Self(structure, PhantomData)

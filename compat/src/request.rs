@@ -6,7 +6,7 @@ use crate::datatype::Staging;
 use crate::pointer::{Data, Handle, Masked, Opaque, Out};
 use crate::status::{Code, Failure, Result, fail, invalid};
 use crate::worker::Worker;
-use polyrail::raw::{Completion, Operation};
+use polyrail::raw::{Completion, Operation, Outcome};
 use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
 use std::mem::transmute;
@@ -50,6 +50,8 @@ pub struct State {
     status: AtomicI8,
     kind: Kind,
     released: Cell<bool>,
+    /// Whether its end leaves nothing to unpack or store.
+    is_plain: Cell<bool>,
     worker: Handle<Worker>,
     callback: Cell<Callback>,
     user_data: Opaque,
@@ -121,6 +123,7 @@ impl Request {
             status: UCS_INPROGRESS.into(),
             kind,
             released: false.into(),
+            is_plain: (!matches!(kind, Kind::Fetch32 | Kind::Fetch64)).into(),
             worker: Handle::of(worker),
             callback: params.cb().or(Callback::NONE).into(),
             user_data: params.user_data().or(Opaque(0)),
@@ -142,6 +145,9 @@ impl Request {
 
     #[inline(always)]
     pub fn wait_for(self, operation: Operation, staging: Option<Box<Staging>>) {
+        if staging.is_some() {
+            self.state().is_plain.set(false);
+        }
         // Nothing is there to be dropped.
         std::mem::forget(self.state().staging.replace(staging));
         self.state().operation.set(Some(operation));
@@ -153,17 +159,41 @@ impl Request {
     }
 
     /// Records the end of an operation that was pending, and tells the program.
-    #[inline(always)]
     pub fn complete(self, worker: &Worker, completion: Completion) {
+        let failure = completion.error.map(Failure::from);
+        self.end(worker, completion.outcome, failure, completion.buffer_lost);
+    }
+
+    /// The same, for one that succeeded.
+    #[inline(always)]
+    pub fn succeed(self, worker: &Worker, outcome: Outcome) {
+        if !self.state().is_plain.get() {
+            return self.end(worker, outcome, None, false);
+        }
+        let info = TagInfo {
+            sender_tag: outcome.value,
+            length: outcome.length,
+        };
+        self.conclude(worker, Ending { code: UCS_OK, info });
+    }
+
+    #[inline(never)]
+    fn end(self, worker: &Worker, outcome: Outcome, failure: Option<Failure>, buffer_lost: bool) {
         let state = self.state();
-        let ending = Ending::new(
+        let (kind, reply, staging) = (state.kind, state.reply, state.staging.take());
+        let ending = Ending::of_parts(
             worker,
-            completion,
-            state.kind,
-            state.reply,
-            state.staging.take(),
+            (outcome, failure, buffer_lost),
+            kind,
+            reply,
+            staging,
         );
-        let released = state.released.get();
+        self.conclude(worker, ending);
+    }
+
+    #[inline(always)]
+    fn conclude(self, worker: &Worker, ending: Ending) {
+        let released = self.state().released.get();
         self.announce(ending);
         if released {
             worker.requests.give(self);
@@ -222,6 +252,22 @@ impl Request {
         Ok(())
     }
 
+    /// Gives back a request that has ended, if its worker needs no lock, and says whether it did.
+    #[inline(always)]
+    fn recycle(self) -> bool {
+        if self.as_status().is_some() || self.status() == UCS_INPROGRESS {
+            return false;
+        }
+        let state = self.state();
+        match state.worker.optional() {
+            Some(worker) if !worker.is_shared() && !state.released.replace(true) => {
+                worker.requests.give(self);
+                true
+            }
+            _ => false,
+        }
+    }
+
     /// For the calls that give no request: the operation goes on unwatched.
     #[inline(always)]
     pub fn detach(self) -> Result<Code> {
@@ -274,10 +320,23 @@ impl Ending {
         reply: Data,
         staging: Option<Box<Staging>>,
     ) -> Self {
-        let (length, value) = (completion.outcome.length, completion.outcome.value);
-        let mut code = (completion.error).map_or(UCS_OK, |error| Failure::from(error).0);
+        let failure = completion.error.map(Failure::from);
+        let parts = (completion.outcome, failure, completion.buffer_lost);
+        Self::of_parts(worker, parts, kind, reply, staging)
+    }
+
+    #[inline(always)]
+    fn of_parts(
+        worker: &Worker,
+        (outcome, failure, buffer_lost): (Outcome, Option<Failure>, bool),
+        kind: Kind,
+        reply: Data,
+        staging: Option<Box<Staging>>,
+    ) -> Self {
+        let (length, value) = (outcome.length, outcome.value);
+        let mut code = failure.map_or(UCS_OK, |failure| failure.0);
         if let Some(staging) = staging {
-            code = staging.end(code, length, completion.buffer_lost);
+            code = staging.end(code, length, buffer_lost);
         }
         if matches!(kind, Kind::Fetch32 | Kind::Fetch64) && code == UCS_OK {
             let (mut short, mut long) = (value as u32, value);
@@ -329,6 +388,12 @@ impl Pool {
             self.grow(worker)?;
         }
         Ok(self.free.get())
+    }
+
+    /// The same, unless the pool would have to grow.
+    #[inline(always)]
+    pub fn first(&self) -> Option<Request> {
+        Some(self.free.get()).filter(|request| !request.0.is_null())
     }
 
     /// Removes the request that [`peek`](Self::peek) has just given.
@@ -396,6 +461,13 @@ extern "C" fn ucp_request_alloc(worker: Handle<Worker>) -> usize {
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_request_free(request: Request) {
+    if !request.recycle() {
+        free(request);
+    }
+}
+
+#[inline(never)]
+extern "C" fn free(request: Request) {
     barrier(|| request.release(false))
 }
 

@@ -1,17 +1,33 @@
 //! Tagged messages.
 
 use crate::abi::*;
-use crate::barrier::barrier;
+use crate::barrier::{barrier, shortcut};
 use crate::endpoint::Endpoint;
 use crate::operation::{Call, Elements};
 use crate::pointer::{Data, Handle, Out};
 use crate::request::{Callback, Kind, Request};
+use crate::shortcuts;
 use crate::status::Code;
 use crate::worker::Worker;
 use polyrail::raw::MessageId;
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_tag_send_nbx(
+    endpoint: Handle<Endpoint>,
+    data: Data,
+    count: usize,
+    tag: u64,
+    call: Call,
+) -> Request {
+    shortcut(
+        #[inline(always)]
+        || shortcuts::send(endpoint, data, count, tag, call),
+        || send(endpoint, data, count, tag, call),
+    )
+}
+
+#[inline(never)]
+extern "C" fn send(
     endpoint: Handle<Endpoint>,
     data: Data,
     count: usize,
@@ -94,6 +110,22 @@ fn report(call: Call) -> impl FnOnce(TagInfo) {
 /// A truncated receive gets the start of its message.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_tag_recv_nbx(
+    worker: Handle<Worker>,
+    data: Data,
+    count: usize,
+    tag: u64,
+    mask: u64,
+    call: Call,
+) -> Request {
+    shortcut(
+        #[inline(always)]
+        || shortcuts::receive(worker, data, count, [tag, mask], call),
+        || receive(worker, data, count, tag, mask, call),
+    )
+}
+
+#[inline(never)]
+extern "C" fn receive(
     worker: Handle<Worker>,
     data: Data,
     count: usize,

@@ -53,6 +53,16 @@ impl Worker {
         self.engine.borrow_mut()
     }
 
+    #[inline(always)]
+    pub fn try_engine(&self) -> Option<RefMut<'_, Engine>> {
+        self.engine.try_borrow_mut().ok()
+    }
+
+    #[inline(always)]
+    pub fn is_shared(&self) -> bool {
+        self.lock.is_some()
+    }
+
     /// Runs `action` on the engine, under the lock.
     #[inline(always)]
     pub fn with<T>(&self, action: impl FnOnce(&mut Engine) -> T) -> T {
@@ -68,21 +78,30 @@ impl Worker {
             return false;
         }
         loop {
-            let event = self.engine().next_event();
-            match event {
-                Some(Event::Completed(completion)) if completion.cookie > Active::COOKIE => {
+            let mut engine = self.engine();
+            match engine.next_success(|cookie| cookie > Active::COOKIE) {
+                Some((cookie, outcome)) => {
+                    drop(engine);
                     // SAFETY: every other cookie is a request's, and is reported once.
-                    unsafe { Request::from_cookie(completion.cookie) }.complete(self, completion);
+                    unsafe { Request::from_cookie(cookie) }.succeed(self, outcome);
                 }
-                Some(event) => self.on_other(event),
+                None if engine.has_events() => self.on_other(engine),
                 None => return true,
             }
         }
     }
 
     #[inline(never)]
-    fn on_other(&self, event: Event) {
+    fn on_other(&self, mut engine: RefMut<'_, Engine>) {
+        let Some(event) = engine.next_event() else {
+            return;
+        };
+        drop(engine);
         match event {
+            Event::Completed(completion) if completion.cookie > Active::COOKIE => {
+                // SAFETY: as in `progress`.
+                unsafe { Request::from_cookie(completion.cookie) }.complete(self, completion);
+            }
             Event::Completed(completion) if completion.cookie == Active::COOKIE => {
                 self.on_fetched(completion);
             }
@@ -179,7 +198,10 @@ extern "C" fn ucp_worker_destroy(worker: Handle<Worker>) {
 /// Gives 1 if anything happened, not a count.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_progress(worker: Handle<Worker>) -> u32 {
-    barrier(|| Ok(worker.get()?.progress().into()))
+    barrier(
+        #[inline(always)]
+        || Ok(worker.get()?.progress().into()),
+    )
 }
 
 #[unsafe(no_mangle)]

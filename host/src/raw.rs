@@ -5,6 +5,6 @@
 //! valid until the operation ends, which is in the call ([`Started::Ended`]), with its
 //! [`Event::Completed`], or when the engine stops.
 
-pub use crate::engine::{Engine, Held, ListenerId, Probed};
+pub use crate::engine::{Engine, Held, ListenerId, Probed, Tried};
 pub use crate::memory::{Buffer, MemoryType};
 pub use crate::protocol::{Completion, EndpointId, Event, MessageId, Operation, Outcome, Started};

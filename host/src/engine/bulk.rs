@@ -83,7 +83,11 @@ impl Engine {
         let (peer, left) = (&self.state.peers[op.peer], op.length - op.issued);
         let by_device = op.motion == Motion::Device;
         if !peer.stripes(op.length) {
-            return (by_device || peer.lane == Some(link)).then_some(left);
+            let most = match by_device || peer.bulk.len() > 1 {
+                true => left,
+                false => left.min(peer.protocols.lone_piece(op.length)),
+            };
+            return (by_device || peer.lane == Some(link)).then_some(most);
         }
         let even = op.length / (PIECES_PER_RAIL * (1 + peer.rails.len()));
         let piece = even.clamp(peer.protocols.least_piece, STRIPE).min(left);

@@ -207,7 +207,7 @@ impl Engine {
                 &error,
             ));
         }
-        self.schedule.stir(&mut self.ports, port);
+        self.schedule.stir(&mut self.ports[port], port);
         self.state.links[link].name = session;
         self.state.peers_by_session.insert(session, peer);
         let address = self.address.as_bytes();

@@ -1,6 +1,6 @@
 //! The calls for tagged messages, active messages and streams.
 
-use super::Engine;
+use super::{Engine, Tried};
 use crate::memory::Buffer;
 use crate::protocol::{
     Block, EndpointId, Kind, MAX_ACTIVE_HEADER, MessageId, Operation, Outgoing, Receive, Started,
@@ -85,7 +85,16 @@ fn tagged(tag: u64, waits: Option<bool>) -> Kind {
 impl Engine {
     /// Sends a tagged message. It ends when the buffer may be used again.
     #[inline]
-    pub fn send(
+    pub fn send(&mut self, endpoint: EndpointId, tag: u64, buffer: Buffer, cookie: u64) -> Started {
+        match self.try_send(endpoint, tag, &buffer, cookie) {
+            Tried::Done => Started::done().with_cookie(cookie),
+            Tried::Pending => Started::Pending(Operation::SENT),
+            Tried::Refused => self.send_any(endpoint, tag, buffer, cookie),
+        }
+    }
+
+    #[inline(never)]
+    fn send_any(
         &mut self,
         endpoint: EndpointId,
         tag: u64,

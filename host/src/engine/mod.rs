@@ -13,12 +13,14 @@ mod pump;
 mod rails;
 mod resend;
 mod route;
+mod shortcuts;
 mod sleep;
 mod staging;
 mod transmit;
 
 pub use listen::ListenerId;
 pub use messages::{ActiveOptions, Held, Probed};
+pub use shortcuts::Tried;
 pub use sleep::Signal;
 pub(crate) use sleep::wait_readable;
 

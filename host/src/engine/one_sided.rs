@@ -40,16 +40,6 @@ impl Engine {
         RemoteKey::unpack(&self.state.context, packed)
     }
 
-    /// Whether an access may be done here and now by plain instructions.
-    #[inline]
-    fn is_immediate(&self, endpoint: EndpointId, key: &RemoteKey, access: Use) -> bool {
-        key.is_direct(access)
-            && self
-                .state
-                .peer_of(endpoint)
-                .is_ok_and(|peer| self.state.peers[peer].is_unfenced())
-    }
-
     /// Sends a write that gets no answer as one frame, if it can go now.
     #[inline]
     fn write_quickly(

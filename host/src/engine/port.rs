@@ -136,6 +136,14 @@ pub(super) struct Ear<'a> {
 }
 
 impl Ear<'_> {
+    #[inline(never)]
+    fn any_message(&mut self, connection: ConnectionId, header: &[u8], payload: &[u8]) -> Flow {
+        self.link(connection).map_or(Flow::MORE, |link| {
+            self.state.links[link].meter.count_received(payload.len());
+            self.state.receive(link, header, payload)
+        })
+    }
+
     #[inline]
     fn link(&self, connection: ConnectionId) -> Option<LinkId> {
         let id = connection.0 as usize;
@@ -166,12 +174,10 @@ unsafe impl Handler for Ear<'_> {
         ))
     }
 
-    #[inline]
+    #[inline(always)]
     fn message(&mut self, connection: ConnectionId, header: &[u8], payload: &[u8]) -> Flow {
-        self.link(connection).map_or(Flow::MORE, |link| {
-            self.state.links[link].meter.count_received(payload.len());
-            self.state.receive(link, header, payload)
-        })
+        let quick = (self.state).receive_quickly(self.port, connection.0 as usize, header, payload);
+        quick.unwrap_or_else(|| self.any_message(connection, header, payload))
     }
 
     fn place(&mut self, connection: ConnectionId, header: &[u8], payload_len: usize) -> Placement {

@@ -63,16 +63,25 @@ impl Schedule {
         ) = (1, 1, None, true);
     }
 
+    #[inline(always)]
+    pub fn note_movement(&mut self) {
+        self.moved = true;
+    }
+
     /// Notes traffic on a port.
-    #[inline]
-    pub fn stir(&mut self, ports: &mut [Port], index: usize) {
-        let port = &mut ports[index];
+    #[inline(always)]
+    pub fn stir(&mut self, port: &mut Port, index: usize) {
         port.stirred = true;
         self.moved = true;
         if !port.hot {
-            port.hot = true;
-            self.hot.push(index);
+            self.heat(port, index);
         }
+    }
+
+    #[cold]
+    fn heat(&mut self, port: &mut Port, index: usize) {
+        port.hot = true;
+        self.hot.push(index);
     }
 
     pub fn cool(&mut self, ports: &mut [Port], index: usize) {
@@ -83,7 +92,7 @@ impl Schedule {
 
 impl Engine {
     /// Moves whatever can move without waiting, and says whether anything did or an event waits.
-    #[inline]
+    #[inline(always)]
     pub fn progress(&mut self) -> bool {
         self.schedule.epoch += 1;
         self.schedule.countdown -= 1;
@@ -119,7 +128,7 @@ impl Engine {
             housekeeping,
         ) {
             Ok(false) => return false,
-            Ok(true) => self.schedule.stir(&mut self.ports, port),
+            Ok(true) => self.schedule.stir(&mut self.ports[port], port),
             Err(error) => self.fail_port(port, &error),
         }
         true

@@ -64,37 +64,32 @@ impl Engine {
         cookie: u64,
     ) -> Option<Started> {
         let peer = &self.state.peers[id];
-        let lane = peer
-            .lane
-            .filter(|_| !peer.busy && peer.credit.available >= credit)?;
-        let span = buffer
-            .contiguous()
-            .filter(|span| span.length <= self.state.links[lane].max_payload)?;
+        let lane = (peer.lane).filter(|_| !peer.busy && peer.credit.available >= credit)?;
+        let link = &mut self.state.links[lane];
+        let span = (buffer.contiguous()).filter(|span| span.length <= link.max_payload)?;
+        if span.length > peer.protocols.overlap_piece && link.last_send != self.schedule.epoch {
+            return None;
+        }
+        let may_batch = link.note_send(self.schedule.epoch);
         let mut parts = Parts::new();
         parts.push(Bytes {
             data: span.data,
             length: span.length,
         });
-        let may_batch = self.sent_lately(lane);
         let started = match self.transmit(lane, frame, &parts, may_batch) {
             Posted::Done => Started::Ended(Completion::new(cookie, Outcome::default(), None)),
-            Posted::Pending => {
-                let order = self.state.track(id);
-                self.state.lend(lane, Purpose::Quick { cookie, order });
-                Started::Pending(Operation(Waiting::Sent))
-            }
+            Posted::Pending => Started::Pending(self.await_quick(id, lane, cookie)),
             Posted::WouldBlock => return None,
         };
         self.state.peers[id].credit.available -= credit;
         Some(started)
     }
 
-    /// Whether the program has already sent on a link since the last progress. Its first send
-    /// leaves at once, so that it travels while the program computes; later ones may wait.
-    #[inline(always)]
-    fn sent_lately(&mut self, link: LinkId) -> bool {
-        std::mem::replace(&mut self.state.links[link].last_send, self.schedule.epoch)
-            == self.schedule.epoch
+    /// Records a frame that has no operation, and whose token the plugin kept.
+    pub(super) fn await_quick(&mut self, id: PeerId, lane: LinkId, cookie: u64) -> Operation {
+        let order = self.state.track(id);
+        self.state.lend(lane, Purpose::Quick { cookie, order });
+        Operation::SENT
     }
 
     /// Queues one of the program's operations, and sends what can be sent.
@@ -124,7 +119,8 @@ impl Engine {
             &mut record.ordered
         }
         .push_back(id);
-        let may_batch = record.lane.is_some_and(|lane| self.sent_lately(lane));
+        let (lane, epoch) = (record.lane, self.schedule.epoch);
+        let may_batch = lane.is_some_and(|lane| self.state.links[lane].note_send(epoch));
         self.state.wake(peer);
         self.push(peer, may_batch);
         self.conclude(id)
@@ -283,7 +279,10 @@ impl Engine {
             outgoing.waits == Some(true),
             outgoing.sent.unwrap_or(0),
         );
-        let (prefix, room) = (&outgoing.prefix[..], self.state.links[lane].max_payload);
+        let (prefix, mut room) = (&outgoing.prefix[..], self.state.links[lane].max_payload);
+        if !may_batch {
+            room = room.min(self.state.peers[peer].protocols.lone_piece(op.length));
+        }
         let total = prefix.len() + if waits { 0 } else { op.length };
 
         let mut parts = Parts::new();

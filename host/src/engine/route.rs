@@ -222,7 +222,7 @@ impl Engine {
                 .note_failure(index, cause);
             return None;
         }
-        self.schedule.stir(&mut self.ports, port);
+        self.schedule.stir(&mut self.ports[port], port);
         self.state.links[link].remote_resource = Some(remote.resource);
         let hello = self.state.hello(link, id, address.identity().secret);
         self.state.greet(link, hello, Vec::new());

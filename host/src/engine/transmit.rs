@@ -58,7 +58,7 @@ impl Engine {
                 let link = &mut self.state.links[link];
                 link.sent += u64::from(!frame.is_handshake());
                 link.meter.count_sent(parts.len());
-                self.schedule.stir(&mut self.ports, port);
+                self.schedule.stir(&mut self.ports[port], port);
                 posted
             }
             Err(error) => self.send_failed(port, &error),
@@ -144,7 +144,7 @@ impl Engine {
         if matches!(posted, Ok(Posted::Done | Posted::Pending)) {
             (state.links[link].meter).count_transfer(matches!(op.kind, Kind::Put(_)), span.length);
         }
-        self.schedule.stir(&mut self.ports, port);
+        self.schedule.stir(&mut self.ports[port], port);
         posted
     }
 
@@ -178,7 +178,7 @@ impl Engine {
         };
         // SAFETY: the key outlives the call.
         let posted = unsafe { interface.atomic(ConnectionId(link as u32), &raw) };
-        self.schedule.stir(&mut self.ports, port);
+        self.schedule.stir(&mut self.ports[port], port);
         posted
     }
 }

@@ -33,6 +33,9 @@ pub(crate) struct Protocols {
     pub gpu_copy_from: usize,
     /// The shortest piece worth giving to a rail. Payloads are striped from twice this.
     pub least_piece: usize,
+    /// The shortest piece into which a lone payload is cut, so that both ends copy at once.
+    pub overlap_piece: usize,
+    pub xdiv: usize,
 }
 
 /// A time that grows in a line with size.
@@ -118,8 +121,20 @@ impl Protocols {
                 false => 0,
             },
             device_put: one_sided.max_put > 0,
+            xdiv: std::env::var("XDIV").map_or(8, |v| v.parse().unwrap()),
+            overlap_piece: match lane.has(DeviceFlags::INTRA_NODE) && piece < LEAST_PIECE.0 as f64 {
+                true => std::env::var("XMIN").map_or(8192, |v| v.parse().unwrap()),
+                false => usize::MAX,
+            },
             least_piece: (piece as usize).clamp(LEAST_PIECE.0, LEAST_PIECE.1),
         }
+    }
+
+    /// The longest frame of a payload that has the lane to itself.
+    pub fn lone_piece(&self, length: usize) -> usize {
+        (length / self.xdiv)
+            .next_multiple_of(4096)
+            .max(self.overlap_piece)
     }
 
     pub fn striped_from(&self) -> usize {

@@ -21,6 +21,8 @@ pub enum MemoryType {
 }
 
 /// What is known of a buffer's place, in an order that lets one comparison pass host memory.
+// A whole word, so that a buffer has no padding to copy.
+#[repr(usize)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Place {
     Host,
@@ -45,12 +47,13 @@ impl Span {
         length: 0,
     };
 
+    #[inline(always)]
     pub fn new(data: *mut u8, length: usize) -> Self {
         Self { data, length }
     }
 
     /// At most `length` bytes from `offset`.
-    #[inline]
+    #[inline(always)]
     fn window(self, offset: usize, length: usize) -> Span {
         let offset = offset.min(self.length);
         Span {
@@ -140,10 +143,12 @@ impl Buffer {
     }
 
     /// Host memory of the engine's own.
+    #[inline(always)]
     pub(crate) fn of_span(whole: Span) -> Self {
         Self {
             whole,
-            ..Self::empty()
+            extras: None,
+            place: Place::Host,
         }
     }
 
@@ -162,6 +167,15 @@ impl Buffer {
             extras: None,
             place: Place::Unknown,
         }
+    }
+
+    /// As [`new`](Self::new), for bytes that are known to be in host memory.
+    ///
+    /// # Safety
+    /// As for `new`.
+    #[inline(always)]
+    pub unsafe fn on_host(data: *const u8, length: usize) -> Self {
+        Self::of_span(Span::new(data.cast_mut(), length))
     }
 
     /// Several pieces, each a pointer and a length, that count as one run of bytes.
@@ -201,7 +215,7 @@ impl Buffer {
     }
 
     /// States where the bytes live, which saves asking.
-    #[inline]
+    #[inline(always)]
     pub fn of_type(mut self, memory_type: MemoryType) -> Self {
         self.place = match memory_type {
             MemoryType::Host => Place::Host,
@@ -271,7 +285,7 @@ impl Buffer {
         self.pieces().into_iter().flatten().copied().chain(only)
     }
 
-    #[inline]
+    #[inline(always)]
     fn pieces(&self) -> Option<&[(usize, Span)]> {
         self.extras
             .as_ref()
@@ -280,13 +294,13 @@ impl Buffer {
     }
 
     /// The whole buffer, if a plugin can use it as one piece.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn contiguous(&self) -> Option<Span> {
         (self.pieces().is_none() && self.staged().is_none()).then_some(self.whole)
     }
 
     /// The contiguous run at `offset`, of at most `length` bytes; empty past the end.
-    #[inline]
+    #[inline(always)]
     fn run(&self, offset: usize, length: usize) -> Span {
         let Some(pieces) = self.pieces() else {
             return self.whole.window(offset, length);
@@ -342,11 +356,26 @@ impl Buffer {
         });
     }
 
+    /// Whether it is one piece of host memory, and no more.
+    #[inline(always)]
+    pub(crate) fn is_bare(&self) -> bool {
+        self.extras.is_none()
+    }
+
+    /// Copies as much of `bytes` as fits to the start of a bare buffer.
+    #[inline(always)]
+    pub(crate) fn fill(&self, bytes: &[u8]) {
+        assert!(self.is_bare());
+        let length = bytes.len().min(self.len());
+        // SAFETY: the buffer's maker lent that much for writing.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.whole.data, length) }
+    }
+
     /// Fills the buffer from `source`.
     ///
     /// # Safety
     /// `source` must be readable for the buffer's length.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn copy_from(&self, source: *const u8) {
         if let Some(staged) = self.staged() {
             // SAFETY: the caller's promise.
@@ -362,7 +391,7 @@ impl Buffer {
     ///
     /// # Safety
     /// `target` must be writable for the buffer's length.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn copy_to(&self, target: *mut u8) {
         if let Some(staged) = self.staged() {
             // SAFETY: the caller's promise.
@@ -376,6 +405,9 @@ impl Buffer {
 
     #[inline(always)]
     fn each_run(&self, offset: usize, length: usize, mut visit: impl FnMut(usize, Span)) {
+        if self.is_bare() {
+            return visit(0, self.whole.window(offset, length));
+        }
         let mut done = 0;
         while done < length {
             let run = self.run(offset + done, length - done);

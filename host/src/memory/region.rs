@@ -41,7 +41,7 @@ pub(crate) struct Grant {
 
 impl Grant {
     /// The offset of an allowed access.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self, address: u64, length: u64, access: Use) -> Result<usize, Refusal> {
         let offset = address.wrapping_sub(self.address);
         if offset > self.length || length > self.length - offset {

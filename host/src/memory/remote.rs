@@ -81,14 +81,14 @@ impl RemoteKey {
     }
 
     /// Whether such an access is a plain instruction.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_direct(&self, access: Use) -> bool {
         let device_only =
             access == Use::Atomic && matches!(self.0.contents.atomics, AtomicDomain::Device(_));
         self.0.attachment.is_some() && !device_only
     }
 
-    #[inline]
+    #[inline(always)]
     fn locate(&self, address: u64, length: usize, access: Use) -> Result<*mut u8, Refusal> {
         let offset = self.0.grant.check(address, length as u64, access)?;
         let attachment = self
@@ -103,7 +103,7 @@ impl RemoteKey {
             .wrapping_add(offset))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn put_direct(&self, address: u64, source: &Buffer) -> Result<(), Refusal> {
         let target = self.locate(address, source.len(), Use::Write)?;
         // SAFETY: the range is within the grant, which `attach` checked against the mapping.
@@ -111,7 +111,7 @@ impl RemoteKey {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get_direct(&self, address: u64, target: &Buffer) -> Result<(), Refusal> {
         let source = self.locate(address, target.len(), Use::Read)?;
         // SAFETY: as in `put_direct`.
@@ -120,7 +120,7 @@ impl RemoteKey {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn atomic_direct(&self, address: u64, atomic: Atomic) -> Result<u64, Refusal> {
         let word = self.locate(address, atomic.width.into(), Use::Atomic)?;
         // SAFETY: as in `put_direct`; the address is aligned, and so is the word, since `attach`

@@ -79,7 +79,7 @@ impl Atomic {
     ///
     /// # Safety
     /// `word` must be writable and aligned for the width.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn apply(self, word: *mut u8) -> u64 {
         macro_rules! apply_as {
             ($atomic:ty, $integer:ty) => {{

@@ -65,6 +65,25 @@ pub(crate) struct Credit {
     owed: u64,
 }
 
+impl Credit {
+    /// Whether the peer may spend `cost` and still not be running low.
+    #[inline(always)]
+    pub fn is_ample(&self, cost: u64) -> bool {
+        (self.allowance.checked_sub(cost)).is_some_and(|left| left >= self.low_water())
+    }
+
+    /// Charges what [`is_ample`](Self::is_ample) has allowed.
+    #[inline(always)]
+    pub fn spend(&mut self, cost: u64) {
+        self.allowance -= cost;
+    }
+
+    #[inline(always)]
+    fn low_water(&self) -> u64 {
+        (self.window / 2).max(self.owed)
+    }
+}
+
 impl Default for Credit {
     fn default() -> Self {
         Self {
@@ -135,9 +154,11 @@ impl State {
     /// Grants more credit if the peer is running low.
     #[inline]
     pub(super) fn replenish(&mut self, id: PeerId) {
-        if self.peers.get(id).is_some_and(|peer| {
-            peer.credit.allowance < (peer.credit.window / 2).max(peer.credit.owed)
-        }) {
+        if self
+            .peers
+            .get(id)
+            .is_some_and(|peer| peer.credit.allowance < peer.credit.low_water())
+        {
             self.refill(id);
         }
     }

@@ -77,6 +77,13 @@ impl State {
         }
     }
 
+    /// The same, for a caller that needs no reason.
+    #[inline(always)]
+    pub fn live_peer_of(&self, id: EndpointId) -> Option<PeerId> {
+        let endpoint = self.endpoints.get(id)?;
+        endpoint.error.is_none().then_some(endpoint.peer)
+    }
+
     /// Forgets an endpoint, failing its stream receives.
     pub fn remove_endpoint(&mut self, id: EndpointId) {
         self.end_stream(id, &Error::cancelled());

@@ -73,6 +73,11 @@ impl Started {
 #[derive(Clone, Copy, Debug)]
 pub struct Operation(pub(crate) Waiting);
 
+impl Operation {
+    /// A send that a plugin has taken.
+    pub(crate) const SENT: Self = Self(Waiting::Sent);
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Waiting {
     Receive {

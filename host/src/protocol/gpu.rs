@@ -48,10 +48,16 @@ impl Gpus {
 }
 
 impl State {
+    /// Whether a buffer is known to be host memory, with no need to ask a module.
+    #[inline(always)]
+    pub fn is_plain(&self, buffer: &Buffer) -> bool {
+        buffer.place() <= self.gpus.trusted
+    }
+
     /// Settles where a call's buffer lives, or gives the call's failure.
     #[inline(always)]
     pub fn admit(&mut self, buffer: &mut Buffer, cookie: u64) -> Option<Started> {
-        if buffer.place() <= self.gpus.trusted {
+        if self.is_plain(buffer) {
             return None;
         }
         let error = self.classify(buffer).err()?;

@@ -99,6 +99,13 @@ pub(crate) struct Link {
 }
 
 impl Link {
+    /// Says whether the program has already sent here since the last progress. Its first send
+    /// leaves at once, so that it travels while the program computes; later ones may wait.
+    #[inline(always)]
+    pub fn note_send(&mut self, epoch: u64) -> bool {
+        std::mem::replace(&mut self.last_send, epoch) == epoch
+    }
+
     /// The frames that must leave before any new one.
     pub fn backlog(&self) -> usize {
         self.greetings.len() + self.journal.as_ref().map_or(0, |journal| journal.unsent())

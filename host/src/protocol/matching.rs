@@ -4,6 +4,7 @@
 //! head. A search that runs long moves them into ordered maps, one for each mask in use, where any
 //! match takes logarithmic time. Indexed entries are therefore always older than listed ones.
 
+use super::queue::Queue;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 /// The most entries that a search walks past before it indexes them.
@@ -21,7 +22,7 @@ struct Pattern<T> {
 
 /// Receives that wait for messages.
 pub(crate) struct Posted<T> {
-    listed: VecDeque<Pattern<T>>,
+    listed: Queue<Pattern<T>>,
     /// For each mask, the receives by masked tag and order.
     indexed: BTreeMap<u64, BTreeMap<(u64, u64), T>>,
     next_order: u64,
@@ -30,7 +31,7 @@ pub(crate) struct Posted<T> {
 impl<T> Default for Posted<T> {
     fn default() -> Self {
         Self {
-            listed: VecDeque::new(),
+            listed: Queue::default(),
             indexed: BTreeMap::new(),
             next_order: 0,
         }
@@ -38,7 +39,7 @@ impl<T> Default for Posted<T> {
 }
 
 impl<T> Posted<T> {
-    #[inline]
+    #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.listed.is_empty() && self.indexed.is_empty()
     }
@@ -47,8 +48,24 @@ impl<T> Posted<T> {
         self.listed.len() + self.indexed.values().map(BTreeMap::len).sum::<usize>()
     }
 
+    /// Whether [`push`](Self::push) would not allocate.
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.listed.has_room()
+    }
+
+    /// Takes the oldest receive of all, if it matches and is `wanted`.
+    #[inline(always)]
+    pub fn take_oldest(&mut self, tag: u64, wanted: impl FnOnce(&T) -> bool) -> Option<T> {
+        let first = self.listed.front().filter(|_| self.indexed.is_empty())?;
+        if tag & first.mask != first.tag || !wanted(&first.value) {
+            return None;
+        }
+        self.listed.pop_front().map(|first| first.value)
+    }
+
     /// Adds a receive, and gives the number that `remove` needs.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, tag: u64, mask: u64, value: T) -> u64 {
         self.next_order += 1;
         self.listed.push_back(Pattern {
@@ -63,33 +80,22 @@ impl<T> Posted<T> {
     /// Takes the oldest receive that matches.
     #[inline]
     pub fn take(&mut self, tag: u64) -> Option<T> {
-        if self.indexed.is_empty()
-            && self
-                .listed
-                .front()
-                .is_some_and(|first| tag & first.mask == first.tag)
-        {
-            return self.listed.pop_front().map(|first| first.value);
-        }
-        self.search(tag)
+        self.take_oldest(tag, |_| true).or_else(|| self.search(tag))
     }
 
     fn search(&mut self, tag: u64) -> Option<T> {
         if let Some(value) = self.take_indexed(tag) {
             return Some(value);
         }
-        if let Some(place) = self
-            .listed
-            .iter()
-            .take(SHORT_WALK)
-            .position(|entry| tag & entry.mask == entry.tag)
-        {
+        let matches = |entry: &Pattern<T>| tag & entry.mask == entry.tag;
+        let place = self.listed.iter().take(SHORT_WALK).position(matches);
+        if let Some(place) = place {
             return self.listed.remove(place).map(|entry| entry.value);
         }
         if self.listed.len() <= SHORT_WALK {
             return None;
         }
-        for entry in self.listed.drain(..) {
+        while let Some(entry) = self.listed.pop_front() {
             self.indexed
                 .entry(entry.mask)
                 .or_default()
@@ -109,12 +115,9 @@ impl<T> Posted<T> {
 
     /// Takes a receive back, unless it has matched.
     pub fn remove(&mut self, order: u64, tag: u64, mask: u64) -> Option<T> {
-        match self
-            .listed
-            .binary_search_by_key(&order, |entry| entry.order)
-        {
-            Ok(place) => self.listed.remove(place).map(|entry| entry.value),
-            Err(_) => self.remove_indexed(order, tag, mask),
+        match self.listed.find_sorted(order, |entry| entry.order) {
+            Some(place) => self.listed.remove(place).map(|entry| entry.value),
+            None => self.remove_indexed(order, tag, mask),
         }
     }
 
@@ -127,9 +130,11 @@ impl<T> Posted<T> {
         value
     }
 
-    pub fn into_values(self) -> impl Iterator<Item = T> {
+    pub fn into_values(mut self) -> impl Iterator<Item = T> {
         let indexed = self.indexed.into_values().flat_map(BTreeMap::into_values);
-        indexed.chain(self.listed.into_iter().map(|entry| entry.value))
+        indexed.chain(std::iter::from_fn(move || {
+            Some(self.listed.pop_front()?.value)
+        }))
     }
 }
 
@@ -161,7 +166,7 @@ impl<T> Default for Unexpected<T> {
 }
 
 impl<T: Copy> Unexpected<T> {
-    #[inline]
+    #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.listed.is_empty() && self.indexed.is_empty()
     }
@@ -170,7 +175,7 @@ impl<T: Copy> Unexpected<T> {
         self.listed.len() + self.indexed.len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, tag: u64, value: T) {
         self.listed.push_back((tag, value));
     }

@@ -24,6 +24,7 @@ mod op;
 mod peer;
 mod pool;
 mod publish;
+mod queue;
 mod rendezvous;
 mod serve;
 mod stream;
@@ -128,7 +129,7 @@ pub(crate) struct State {
 
     pub gpus: gpu::Gpus,
 
-    pub events: VecDeque<Event>,
+    pub events: queue::Queue<Event>,
     /// Peers with something to send.
     pub busy: Vec<PeerId>,
     /// Peers that wait on a clock.
@@ -169,7 +170,7 @@ impl State {
             active_ids: FxHashMap::default(),
             pool: Pool::default(),
             regions: FxHashMap::default(),
-            events: VecDeque::new(),
+            events: Default::default(),
             busy: Vec::new(),
             timed: Vec::new(),
             chores: VecDeque::new(),

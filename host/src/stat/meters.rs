@@ -90,7 +90,7 @@ impl WorkerMeter {
     #[inline(always)]
     pub fn count_direct(&self, length: usize) {
         self.row
-            .add(3 + offset_of!(WorkerLoad, direct_bytes) / 8, length as u64);
+            .add([(3 + offset_of!(WorkerLoad, direct_bytes) / 8, length as u64)]);
     }
 
     /// Sets all but `direct_bytes`, which comes first and is counted in place.
@@ -152,10 +152,8 @@ impl PeerMeter {
 pub(crate) struct LaneMeter(Row);
 
 macro_rules! count {
-    ($lane:ident, $field:ident, $amount:expr) => {
-        $lane
-            .0
-            .add(2 + offset_of!(Traffic, $field) / 8, $amount as u64)
+    ($lane:ident, $($field:ident += $amount:expr),*) => {
+        $lane.0.add([$((2 + offset_of!(Traffic, $field) / 8, $amount as u64)),*])
     };
 }
 
@@ -169,21 +167,28 @@ impl LaneMeter {
 
     #[inline(always)]
     pub fn count_sent(&self, length: usize) {
-        count!(self, sent_frames, 1);
-        count!(self, sent_bytes, length);
+        count!(self, sent_frames += 1, sent_bytes += length);
+    }
+
+    /// Undoes [`count_sent`](Self::count_sent).
+    pub fn uncount_sent(&self, length: usize) {
+        count!(
+            self,
+            sent_frames += u64::MAX,
+            sent_bytes += (length as u64).wrapping_neg()
+        );
     }
 
     #[inline(always)]
     pub fn count_received(&self, length: usize) {
-        count!(self, received_frames, 1);
-        count!(self, received_bytes, length);
+        count!(self, received_frames += 1, received_bytes += length);
     }
 
     pub fn count_transfer(&self, is_put: bool, length: usize) {
         if is_put {
-            count!(self, put_bytes, length);
+            count!(self, put_bytes += length);
         } else {
-            count!(self, get_bytes, length);
+            count!(self, get_bytes += length);
         }
     }
 }

@@ -217,14 +217,15 @@ impl Row {
         self.place[0].load(Ordering::Relaxed) >> 8
     }
 
-    /// Adds to a value that only one thread writes.
+    /// Adds amounts to the values at these indexes, which only one thread writes.
     #[inline(always)]
-    pub fn add(&self, index: usize, amount: u64) {
-        let word = &self.place[PREFIX + index];
-        word.store(
-            word.load(Ordering::Relaxed).wrapping_add(amount),
-            Ordering::Relaxed,
-        );
+    pub fn add<const N: usize>(&self, amounts: [(usize, u64); N]) {
+        let words = &*self.place;
+        for (index, amount) in amounts {
+            let word = &words[PREFIX + index];
+            let sum = word.load(Ordering::Relaxed).wrapping_add(amount);
+            word.store(sum, Ordering::Relaxed);
+        }
     }
 
     /// Adds to, or takes from, values that any thread may write.

@@ -13,6 +13,8 @@ pub(crate) const PROTOCOL_VERSION: u16 = 1;
 pub(crate) const NO_REPLY: u64 = u64::MAX;
 
 const CONFIRM: u64 = 1 << 8;
+/// The code of the commonest frame.
+const TAG: u64 = 7;
 
 /// An encoded frame.
 #[derive(Clone, Copy)]
@@ -181,11 +183,25 @@ impl Frame {
         u64::read(&mut header).is_some_and(|word| word & CONFIRM != 0)
     }
 
+    /// What [`encode`](Self::encode) gives for a `Tag` frame that asks for no confirmation.
+    #[inline(always)]
+    pub fn encode_tag(tag: u64) -> [u8; 16] {
+        (u128::from(tag) << 64 | u128::from(TAG)).to_le_bytes()
+    }
+
     /// The tag, if this is a `Tag` frame: a shortcut past the other kinds.
     #[inline(always)]
     pub fn decode_tag(mut bytes: &[u8]) -> Option<u64> {
-        let kind = Frame::Tag { tag: 0 }.encode(false);
-        bytes = bytes.strip_prefix(&kind.bytes[..size_of::<u64>()])?;
+        if bytes.len() < 2 * size_of::<u64>() || u64::read(&mut bytes)? != TAG {
+            return None;
+        }
         u64::read(&mut bytes)
     }
+}
+
+#[test]
+fn the_shortcuts_agree_with_the_table() {
+    let header = Frame::Tag { tag: 0x0102 }.encode(false);
+    assert_eq!(header.as_bytes(), Frame::encode_tag(0x0102));
+    assert_eq!(Frame::decode_tag(header.as_bytes()), Some(0x0102));
 }

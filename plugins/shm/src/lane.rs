@@ -99,6 +99,18 @@ impl Lane {
         self.atomic(CONTROL + line * LINE)
     }
 
+    /// Asks for a line of the ring to be brought to this core. It changes nothing.
+    #[inline(always)]
+    pub fn prepare_to_read(&self, line: usize) {
+        crate::prefetch::for_reading(self.word(line));
+    }
+
+    /// Asks for it to be taken from the other cores too.
+    #[inline(always)]
+    pub fn prepare_to_write(&self, line: usize) {
+        crate::prefetch::for_writing(self.word(line));
+    }
+
     /// The address of a range that lies wholly in the ring or wholly in the window.
     #[inline(always)]
     fn range(&self, offset: usize, length: usize) -> *mut u8 {
@@ -160,8 +172,12 @@ unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
         }
     };
     match length {
-        8..16 => ends(8),
-        16..=32 => ends(16),
+        // SAFETY: the caller's promise.
+        8 => unsafe { to.copy_from_nonoverlapping(from, 8) },
+        9..16 => ends(8),
+        // SAFETY: the caller's promise.
+        16 => unsafe { to.copy_from_nonoverlapping(from, 16) },
+        17..=32 => ends(16),
         4..8 => ends(4),
         // SAFETY: the caller's promise.
         _ => unsafe { to.copy_from_nonoverlapping(from, length) },

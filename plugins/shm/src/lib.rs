@@ -16,6 +16,7 @@ mod mapping;
 mod packet;
 mod peer;
 mod poller;
+mod prefetch;
 mod ring;
 mod sharing;
 mod watch;

@@ -15,7 +15,11 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 const WORD: usize = 8;
 /// A header up to this length is copied in one move, which the host's loads then need not wait for.
-const SHORT_HEADER: usize = MAX_HEADER / 4;
+pub const SHORT_HEADER: usize = MAX_HEADER / 4;
+/// The payload that shares a line with such a header.
+const LINE_PAYLOAD: usize = LINE - payload_start(SHORT_HEADER);
+/// How far ahead the lines of a burst are fetched, so that their transfers between cores overlap.
+const AHEAD: u64 = 4;
 /// The consumer reports its position after this many lines.
 const REPORT_EVERY: u64 = LINES as u64 / 4;
 /// It also reports after this much of the window, and whenever it has read all of that.
@@ -100,6 +104,36 @@ impl Producer {
         }
     }
 
+    /// Publishes a message that fits one line, unless anything else has to be done first.
+    #[inline(always)]
+    pub fn push_line(&mut self, header: &[u8; SHORT_HEADER], payload: &[u8]) -> Option<Pushed> {
+        let line = line_of(self.position);
+        let is_full = self.position + 2 - self.consumed > LINES as u64;
+        if payload.len() > LINE_PAYLOAD || is_full || self.overwritten[(line + 1) % LINES] {
+            return None;
+        }
+        // In halves, as the host stored it: a wider load would wait for both stores.
+        let (low, high) = header.split_at(SHORT_HEADER / 2);
+        self.lane.write(line * LINE + WORD, low);
+        self.lane
+            .write(line * LINE + payload_start(SHORT_HEADER), payload);
+        self.lane.write(line * LINE + WORD + low.len(), high);
+        if self.position + AHEAD - self.consumed < LINES as u64 {
+            self.lane.prepare_to_write(line_of(self.position + AHEAD));
+        }
+        Some(self.publish(1, (SHORT_HEADER << 24 | payload.len()) as u64))
+    }
+
+    /// Stores the word of a record of `span` lines.
+    #[inline(always)]
+    fn publish(&mut self, span: usize, description: u64) -> Pushed {
+        let position = self.position;
+        self.position += span as u64;
+        let word = u64::from(stamp_of(position)) << 32 | description;
+        self.lane.word(line_of(position)).store(word, Release);
+        Pushed::Done(self.notifier.published(self.lane.data_watch()))
+    }
+
     /// Publishes a message whose `parts` add up to `payload_len`, within the lane's limits.
     #[inline(always)]
     pub fn push<'a>(
@@ -145,12 +179,7 @@ impl Producer {
             self.lane.word(next).store(empty, Relaxed);
         }
         let lengths = (header.len() << 24 | payload_len) as u64;
-        let word = u64::from(stamp) << 32 | flags | lengths;
-        self.lane.word(line).store(word, Release);
-        self.position += span as u64;
-        Ok(Pushed::Done(
-            self.notifier.published(self.lane.data_watch()),
-        ))
+        Ok(self.publish(span, flags | lengths))
     }
 
     /// Takes room in the window. Gives its offset in the lane and the flags for the record.
@@ -272,9 +301,38 @@ impl Consumer {
         self.peek().is_none()
     }
 
+    /// As [`pop`](Self::pop), if the next record is one that [`Producer::push_line`] could write.
+    #[inline(always)]
+    pub fn pop_line<R>(
+        &mut self,
+        deliver: impl FnOnce(&[u8], &[u8]) -> R,
+    ) -> Option<(R, Option<Call>)> {
+        let line = line_of(self.position);
+        let empty = u64::from(stamp_of(self.position)) << 32 | (SHORT_HEADER as u64) << 24;
+        let payload_len = self.lane.word(line).load(Acquire).wrapping_sub(empty);
+        if payload_len > LINE_PAYLOAD as u64 || self.freed != self.reported_freed {
+            return None;
+        }
+        let mut header = [0; SHORT_HEADER];
+        self.lane.read(line * LINE + WORD, &mut header);
+        let start = line * LINE + payload_start(SHORT_HEADER);
+        let result = deliver(&header, self.lane.bytes(start, payload_len as usize));
+        self.position += 1;
+        self.data.note(self.lane.data_watch(), 1);
+        let due = self.position - self.reported >= REPORT_EVERY;
+        Some((result, if due { self.report() } else { None }))
+    }
+
+    /// Starts to fetch a line that a burst will soon reach.
+    #[inline(always)]
+    pub fn look_ahead(&self) {
+        self.lane
+            .prepare_to_read(line_of(self.position + AHEAD / 2));
+    }
+
     /// Shows the next header and payload to `deliver`. Gives its result, and the call that the
     /// producer needs if it waits for room.
-    #[inline(always)]
+    #[inline(never)]
     pub fn pop<R>(
         &mut self,
         deliver: impl FnOnce(&[u8], &[u8]) -> R,
@@ -328,6 +386,7 @@ impl Consumer {
         Ok(WINDOW_START + offset)
     }
 
+    #[inline(never)]
     fn report(&mut self) -> Option<Call> {
         (self.reported, self.reported_freed) = (self.position, self.freed);
         self.lane.consumed().store(self.position, Release);

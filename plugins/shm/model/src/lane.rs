@@ -61,6 +61,10 @@ impl Lane {
         &self.0.words[line]
     }
 
+    pub fn prepare_to_read(&self, _line: usize) {}
+
+    pub fn prepare_to_write(&self, _line: usize) {}
+
     pub fn write(&mut self, offset: usize, bytes: &[u8]) {
         for (index, &byte) in bytes.iter().enumerate() {
             let place = offset + index;

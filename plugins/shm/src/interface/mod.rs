@@ -103,9 +103,9 @@ impl ShmInterface {
         }
     }
 
-    /// Every send but a short one on a connection that has room.
+    /// Every send but one of a single line on a connection that has room.
     #[inline(never)]
-    fn send_slowly(&mut self, connection: ConnectionId, message: &Message<'_>) -> Result<Sent> {
+    fn send_slowly(&mut self, connection: ConnectionId, message: Message<'_>) -> Result<Sent> {
         let (header, length) = (message.header(), message.payload_len());
         if !(1..=MAX_HEADER).contains(&header.len()) || length > MAX_PAYLOAD {
             return Err(Error::invalid(
@@ -180,10 +180,14 @@ fn drain(id: u32, link: &mut Link, events: &mut Events<'_>) -> Drained {
     let connection = ConnectionId(id);
     if !link.corrupt {
         for taken in 1.. {
-            match link
-                .consumer
-                .pop(|header, payload| events.message(connection, header, payload))
-            {
+            let mut deliver =
+                |header: &[u8], payload: &[u8]| events.message(connection, header, payload);
+            let popped = match link.consumer.pop_line(&mut deliver) {
+                Some(popped) => Ok(Some(popped)),
+                None if link.consumer.is_empty() => break,
+                None => link.consumer.pop(deliver),
+            };
+            match popped {
                 Ok(Some((flow, call))) => {
                     if let Some(call) = call {
                         link.call(call);
@@ -193,6 +197,9 @@ fn drain(id: u32, link: &mut Link, events: &mut Events<'_>) -> Drained {
                     }
                     if taken == BURST {
                         return Drained::Open;
+                    }
+                    if taken > 1 {
+                        link.consumer.look_ahead();
                     }
                 }
                 Ok(None) => break,
@@ -245,19 +252,19 @@ impl Interface for ShmInterface {
 
     #[inline(always)]
     fn send(&mut self, connection: ConnectionId, message: Message<'_>) -> Result<Sent> {
-        let (header, length) = (message.header(), message.payload_len());
-        if length <= INLINE_MAX
-            && (1..=MAX_HEADER).contains(&header.len())
+        let payload = message.parts().next().unwrap_or_default();
+        if let Ok(header) = message.header().try_into()
+            && payload.len() == message.payload_len()
             && let Some(link) = self.links.get(connection.0)
             && link.ending().is_none()
-            && let Ok(Pushed::Done(call)) = link.producer.push(header, length, message.parts())
+            && let Some(Pushed::Done(call)) = link.producer.push_line(header, payload)
         {
             if let Some(call) = call {
                 link.call(call);
             }
             return Ok(Sent::Taken);
         }
-        self.send_slowly(connection, &message)
+        self.send_slowly(connection, message)
     }
 
     #[inline(always)]

@@ -1,0 +1,123 @@
+//! The commonest form of the commonest calls. Each gives `None`, having done nothing, for any other.
+
+use crate::abi::*;
+use crate::datatype::{MIN_REGISTERED, element_size};
+use crate::endpoint::Endpoint;
+use crate::operation::Call;
+use crate::pointer::{Data, Handle};
+use crate::request::{Kind, Request};
+use crate::worker::Worker;
+use polyrail::raw::{Buffer, EndpointId, Engine, Tried};
+use polyrail::{Atomic, AtomicOp, RemoteKey};
+use std::mem::ManuallyDrop;
+
+/// A buffer of bytes in host memory, for a worker that needs no lock.
+#[inline(always)]
+fn bare(worker: &Worker, data: Data, count: usize, call: Call) -> Option<ManuallyDrop<Buffer>> {
+    let length = match call.datatype().get() {
+        Some(datatype) => element_size(datatype)?.checked_mul(count)?,
+        None => count,
+    };
+    let on_host = match call.memory_type().get() {
+        Some(stated @ ..=UCS_MEMORY_TYPE_ROCM_MANAGED) => stated == UCS_MEMORY_TYPE_HOST,
+        _ => worker.gpus.is_none(),
+    };
+    let is_usual = !call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+        && (!call.memh().is_present() || length < MIN_REGISTERED);
+    // SAFETY: the program keeps the buffer until the operation ends.
+    let buffer = ManuallyDrop::new(unsafe { Buffer::on_host(data.0, length) });
+    (on_host && is_usual && !data.0.is_null() && !worker.is_shared()).then_some(buffer)
+}
+
+/// The worker and the endpoint's id, for a call that may end at once.
+#[inline(always)]
+fn open<'a>(endpoint: &'a Handle<Endpoint>, call: Call) -> Option<(&'a Worker, EndpointId)> {
+    let endpoint = endpoint.optional()?;
+    let worker = endpoint.worker.optional()?;
+    (!call.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)).then_some((worker, endpoint.id))
+}
+
+#[inline(always)]
+pub fn send(
+    endpoint: Handle<Endpoint>,
+    data: Data,
+    count: usize,
+    tag: u64,
+    call: Call,
+) -> Option<Request> {
+    let (worker, id) = open(&endpoint, call.given()?)?;
+    let buffer = bare(worker, data, count, call)?;
+    let request = call.request().get().or(worker.requests.first())?;
+    let tried = (worker.try_engine()?).try_send(id, tag, &buffer, request.cookie());
+    match tried {
+        Tried::Done => Some(Request::DONE),
+        Tried::Pending => Some(keep(worker, request, call)),
+        Tried::Refused => None,
+    }
+}
+
+#[inline(never)]
+fn keep(worker: &Worker, request: Request, call: Call) -> Request {
+    worker.claim(request, Kind::Send, call);
+    request
+}
+
+#[inline(always)]
+pub fn receive(
+    worker: Handle<Worker>,
+    data: Data,
+    count: usize,
+    [tag, mask]: [u64; 2],
+    call: Call,
+) -> Option<Request> {
+    let worker = worker.optional()?;
+    let buffer = ManuallyDrop::into_inner(bare(worker, data, count, call.given()?)?);
+    let request = call.request().get().or(worker.requests.first())?;
+    let posted = (worker.try_engine()?).try_receive(tag, mask, buffer, request.cookie());
+    let operation = posted.map_err(std::mem::forget).ok()?;
+    worker.claim(request, Kind::Tag, call);
+    request.wait_for(operation, None);
+    Some(request)
+}
+
+/// A put or get that `access` does with plain instructions.
+#[inline(always)]
+pub fn copy(
+    endpoint: Handle<Endpoint>,
+    (data, count): (Data, usize),
+    key: Handle<RemoteKey>,
+    call: Call,
+    access: impl FnOnce(&Engine, EndpointId, &Buffer, &RemoteKey) -> bool,
+) -> Option<Request> {
+    let (worker, id) = open(&endpoint, call.given()?)?;
+    let buffer = bare(worker, data, count, call)?;
+    access(&*worker.try_engine()?, id, &buffer, key.optional()?).then_some(Request::DONE)
+}
+
+/// An addition to a 64-bit word, with both of the program's words in host memory.
+#[inline(always)]
+pub fn add(
+    endpoint: Handle<Endpoint>,
+    operand: Data,
+    address: u64,
+    key: Handle<RemoteKey>,
+    call: Call,
+) -> Option<Request> {
+    let (worker, id) = open(&endpoint, call)?;
+    let reply = call.reply_buffer().get();
+    let is_usual = element_size(call.datatype().get()?) == Some(size_of::<u64>())
+        && !call.request().is_present()
+        && !operand.0.is_null()
+        && reply.is_none_or(|reply| !reply.0.is_null());
+    if !is_usual || worker.gpus.is_some() || worker.is_shared() {
+        return None;
+    }
+    // SAFETY: the program gave one such element.
+    let atomic = Atomic::u64(AtomicOp::Add, unsafe {
+        operand.0.cast::<u64>().read_unaligned()
+    });
+    let earlier = (worker.try_engine()?).try_atomic(id, atomic, address, key.optional()?)?;
+    // SAFETY: a reply buffer has the atomic's width.
+    unsafe { reply.unwrap_or(Data::NULL).out() }.put_if_wanted(earlier);
+    Some(Request::DONE)
+}

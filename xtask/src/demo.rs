@@ -16,8 +16,8 @@ const STEPS: &[(&str, &str, &str)] = &[
     ("The transports are plugins, loaded as dylibs", "", "modules"),
     ("What they offer on this machine", "", "info"),
     ("The lanes to another local process, and why the other candidates lost", "", "lanes"),
-    ("Two processes move data through shared memory, checking every byte", SHM, "perf --local -t tag_bw -s 8,4k,1M -n 2000 --verify"),
-    ("The same over TCP", TCP, "perf --local -t tag_bw -s 8,4k,1M -n 2000 --verify"),
+    ("Two processes move data through shared memory, checking every byte", SHM, "perf --local -t tag_bw -s 16..1M --step 256 -n 2000 --verify"),
+    ("The same over TCP", TCP, "perf --local -t tag_bw -s 16..1M --step 256 -n 2000 --verify"),
     ("Latency through shared memory", SHM, "perf --local -t tag_lat -n 200000"),
 ];
 

@@ -14,6 +14,9 @@ const UNEXPECTED_SHARE: f64 = 0.1;
 /// A rail's piece takes at least this many times its lane's overhead to send, within these sizes.
 const PIECE_OVERHEADS: f64 = 8.0;
 const LEAST_PIECE: (usize, usize) = (16 << 10, 128 << 10);
+/// A lone payload goes through shared memory in this many pieces, none shorter than the second.
+const OVERLAP_PIECES: usize = 8;
+const LEAST_OVERLAP_PIECE: usize = 8 << 10;
 
 /// A copy between a GPU and the host: its start and end in nanoseconds, and its bytes each second.
 const GPU_COPY: (u64, u64) = (6_000, 25_000_000_000);
@@ -35,7 +38,6 @@ pub(crate) struct Protocols {
     pub least_piece: usize,
     /// The shortest piece into which a lone payload is cut, so that both ends copy at once.
     pub overlap_piece: usize,
-    pub xdiv: usize,
 }
 
 /// A time that grows in a line with size.
@@ -121,9 +123,8 @@ impl Protocols {
                 false => 0,
             },
             device_put: one_sided.max_put > 0,
-            xdiv: std::env::var("XDIV").map_or(8, |v| v.parse().unwrap()),
             overlap_piece: match lane.has(DeviceFlags::INTRA_NODE) && piece < LEAST_PIECE.0 as f64 {
-                true => std::env::var("XMIN").map_or(8192, |v| v.parse().unwrap()),
+                true => LEAST_OVERLAP_PIECE,
                 false => usize::MAX,
             },
             least_piece: (piece as usize).clamp(LEAST_PIECE.0, LEAST_PIECE.1),
@@ -132,7 +133,7 @@ impl Protocols {
 
     /// The longest frame of a payload that has the lane to itself.
     pub fn lone_piece(&self, length: usize) -> usize {
-        (length / self.xdiv)
+        (length / OVERLAP_PIECES)
             .next_multiple_of(4096)
             .max(self.overlap_piece)
     }

@@ -83,6 +83,7 @@ const MPICH: Need = Debian("libmpich-dev");
 const OPEN_MPI: Need = Debian("libopenmpi-dev");
 const PIP: Need = Debian("python3-pip");
 const MPI4PY: Need = Debian("python3-mpi4py");
+const NUMPY: Need = Debian("python3-numpy");
 const UCX: Need = Debian("libucx-dev");
 
 /// What `tests/rdma-vm` needs, and these too.
@@ -109,7 +110,7 @@ pub const SUITES: &[Suite] = &[
     Suite::new("ucp", &[Ignored("compat", "layout::"), Ignored("compat", "programs::"), Ignored("compat", "manual::")])
         .needs(&[UCX, Debian("valgrind")]).builds(&["compat", "plugins/cuda"]),
     Suite::new("mpi", &[Ignored("compat", "jobs::")]).needs(&[ROOT, IP, MPICH, OPEN_MPI]).builds(LIBUCP),
-    Suite::new("mpi4py", &[Ignored("compat", "debian_shm::")]).needs(&[ROOT, IP, MPICH, OPEN_MPI, PIP, MPI4PY]).builds(LIBUCP),
+    Suite::new("mpi4py", &[Ignored("compat", "debian_shm::")]).needs(&[ROOT, IP, MPICH, OPEN_MPI, PIP, MPI4PY, NUMPY]).builds(LIBUCP),
     Suite::new("ib", &[Tests("plugins/ib")]),
     Suite::new("rdma", &[Ignored("plugins/ib", "vm::")]).needs(vm![MPICH]).builds(LIBUCP),
     Suite::new("cuda", &[Tests("tests/gpu")]).builds(&["plugins/cuda"]),
@@ -120,7 +121,7 @@ pub const SUITES: &[Suite] = &[
 
     Suite::new("topology-vm", &[Ignored("host/topology", "vm::")]).needs(vm![Program("lstopo-no-graphics", "hwloc-nox")]).long(),
     Suite::new("ucx-clients", &[Ignored("compat", "long::")])
-        .needs(&[ROOT, IP, MPICH, OPEN_MPI, PIP, MPI4PY, Debian("hpcc"), Debian("netpipe-mpich2"), Need::Tool("micromamba")]).builds(LIBUCP).long(),
+        .needs(&[ROOT, IP, MPICH, OPEN_MPI, PIP, MPI4PY, NUMPY, Debian("hpcc"), Debian("netpipe-mpich2"), Need::Tool("micromamba")]).builds(LIBUCP).long(),
     Suite::new("bench", &[Call(crate::bench::check)]).needs(&[UCX]).long(),
     Suite::new("moved-prefix", &[Call(installed::moved_prefix)]).long(),
     Suite::new("build-files", &[Call(installed::build_files)]).needs(&[Program("cmake", "cmake"), Program("pkg-config", "pkg-config"), Program("make", "make")]).long(),

@@ -1,5 +1,6 @@
 //! A worker's lane to itself, which needs no module and cannot be switched off.
 
+use crate::wire::Frame;
 use polyrail_plugin_api::optional::Wakeup;
 use polyrail_plugin_api::{
     ConnectionId, Context, Costs, Device, DeviceFlags, Error, Events, Held, Interface, Message,
@@ -112,25 +113,18 @@ impl Interface for Queue {
         }
         let (header, length) = (message.header().len(), message.payload_len());
         self.bytes.extend_from_slice(message.header());
-        let step = if length > COPIED && message.parts().count() == 1 {
-            Step::Deliver {
-                from,
-                header,
-                copied: 0,
-                held: Some(message.hold()),
-            }
-        } else {
-            message
-                .parts()
-                .for_each(|part| self.bytes.extend_from_slice(part));
-            Step::Deliver {
-                from,
-                header,
-                copied: length,
-                held: None,
-            }
-        };
-        self.steps.push_back(step);
+        let in_place = length > COPIED && message.parts().count() == 1;
+        if !in_place {
+            (message.parts()).for_each(|part| self.bytes.extend_from_slice(part));
+        }
+        // Programs expect that a synchronous send to themselves ends after its receive.
+        let awaited = matches!(Frame::decode(message.header()), Some(Frame::Data { .. }));
+        self.steps.push_back(Step::Deliver {
+            from,
+            header,
+            copied: if in_place { 0 } else { length },
+            held: (in_place || awaited).then(|| message.hold()),
+        });
         Ok(Sent::Taken)
     }
 
@@ -172,13 +166,9 @@ impl Queue {
                     offset += header.len() + copied;
                     let to = self.other_end(from).filter(|&to| Some(to) != closing);
                     if let Some(to) = to {
-                        events.message(
-                            to,
-                            header,
-                            held.as_ref()
-                                .and_then(|held| held.parts().next())
-                                .unwrap_or(copy),
-                        );
+                        let in_place = held.as_ref().filter(|_| copied == 0);
+                        let payload = in_place.and_then(|held| held.parts().next());
+                        events.message(to, header, payload.unwrap_or(copy));
                     }
                     match (held, to) {
                         (Some(held), Some(_)) => events.complete(held),

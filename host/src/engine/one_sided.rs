@@ -13,6 +13,9 @@ use polyrail_loader::driver::Posted;
 use slotmap::Key;
 use std::sync::atomic::{Ordering, fence};
 
+/// A write is compared with this many gets under way. With more, it waits for some to end.
+const MOST_COMPARED: usize = 64;
+
 #[inline]
 fn ended(cookie: u64, result: Result<u64, Refusal>) -> Started {
     match result {
@@ -49,7 +52,8 @@ impl Engine {
         buffer: &Buffer,
         cookie: u64,
     ) -> Option<Started> {
-        let peer = self.state.peer_of(endpoint).ok()?;
+        let peer = self.state.peer_of(endpoint).ok();
+        let peer = peer.filter(|&peer| self.state.peers[peer].gets.is_empty())?;
         let started = self.send_quickly(peer, frame, buffer, 0, cookie)?;
         self.state.peers[peer].writes.sent += 1;
         Some(started)
@@ -273,6 +277,9 @@ impl Engine {
 
     /// Starts the one-sided operation at the head of a peer's queue, by the best route it has.
     pub(super) fn step_one_sided(&mut self, lane: LinkId, id: OpId, may_batch: bool) -> Step {
+        if self.would_spoil_a_get(id) {
+            return Step::Blocked;
+        }
         let op = &self.state.ops[id];
         let peer = &mut self.state.peers[op.peer];
         let (target, access) = match &op.kind {
@@ -340,6 +347,24 @@ impl Engine {
         self.count_issued(id, parts.len())
     }
 
+    /// Whether it writes bytes that an earlier get may not have read yet. Open MPI 4 counts on that
+    /// order, with no fence.
+    fn would_spoil_a_get(&self, id: OpId) -> bool {
+        let op = &self.state.ops[id];
+        let (start, length) = match &op.kind {
+            Kind::Put(target) => (target.address, op.length as u64),
+            Kind::Atomic { target, atomic, .. } => (target.address, atomic.width.into()),
+            _ => return false,
+        };
+        let overlaps = |&get: &OpId| {
+            let get = &self.state.ops[get];
+            matches!(&get.kind, Kind::Get(Target { address, .. })
+                if address.wrapping_sub(start) < length || start.wrapping_sub(*address) < get.length as u64)
+        };
+        let gets = &self.state.peers[op.peer].gets;
+        gets.len() > MOST_COMPARED || gets.iter().any(overlaps)
+    }
+
     /// Takes a route that could overtake the lane, once the writes before the last fence are in place.
     fn past_fence(&mut self, id: OpId, start: impl FnOnce(&mut Self, OpId) -> Step) -> Step {
         let peer = self.state.ops[id].peer;
@@ -354,7 +379,11 @@ impl Engine {
     pub(super) fn mark_overtakable(&mut self, id: OpId) {
         let op = &mut self.state.ops[id];
         op.overtakable = true;
-        self.state.peers[op.peer].overtakable += 1;
+        let peer = &mut self.state.peers[op.peer];
+        peer.overtakable += 1;
+        if let Kind::Get(_) = op.kind {
+            peer.gets.push_back(id);
+        }
     }
 
     fn hand_to_rails(&mut self, id: OpId, motion: Motion) -> Step {

@@ -201,6 +201,11 @@ impl State {
             && let Some(peer) = self.peers.get_mut(op.peer)
         {
             peer.overtakable -= 1;
+            if let Kind::Get(_) = op.kind
+                && let Some(place) = peer.gets.iter().position(|&get| get == id)
+            {
+                peer.gets.remove(place);
+            }
         }
         if let Some(order) = op.order {
             self.untrack(op.peer, order);

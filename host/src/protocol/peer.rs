@@ -107,6 +107,8 @@ pub(crate) struct Peer {
     pub unfinished: usize,
     /// One-sided operations that have started and that later ones could overtake.
     pub overtakable: usize,
+    /// The gets among them, oldest first.
+    pub gets: VecDeque<OpId>,
     pub writes: Writes,
     pub flushes: Vec<OpId>,
     /// Why the peer refused a write that had already been reported complete.
@@ -131,7 +133,7 @@ impl Peer {
     /// Whether a one-sided operation may bypass the queues.
     #[inline]
     pub fn is_unfenced(&self) -> bool {
-        self.ordered.is_empty() && self.writes.applied >= self.writes.fenced
+        self.ordered.is_empty() && self.gets.is_empty() && self.writes.applied >= self.writes.fenced
     }
 }
 
@@ -163,6 +165,7 @@ impl State {
             credit: Credit::default(),
             unfinished: 0,
             overtakable: 0,
+            gets: VecDeque::new(),
             writes: Writes::default(),
             flushes: Vec::new(),
             refusal: None,

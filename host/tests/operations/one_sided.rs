@@ -11,6 +11,7 @@ on_fabrics!(
     lists_and_packed_values_are_put_and_got,
     every_atomic_gives_the_earlier_value,
     a_fence_orders_a_small_put_after_a_large_one,
+    a_get_does_not_see_a_later_write,
     a_flush_of_the_worker_covers_every_endpoint,
     bad_access_fails_at_the_initiator_and_writes_nothing,
     permissions_are_enforced,
@@ -47,6 +48,26 @@ fn put_and_get_move_every_size(fabric: Fabric) {
             let got = rig.ok(rig.out.get(&key, 5, vec![0; size]));
             assert_eq!(got.length, size);
             assert_same(&got.buffer, &pattern(9, size));
+        }
+    }
+}
+
+fn a_get_does_not_see_a_later_write(fabric: Fabric) {
+    let rig = Rig::new(fabric);
+    for size in [16, 300_000] {
+        for (memory, key) in regions(&rig, size, Permissions::READ_WRITE) {
+            memory.write(0, &pattern(1, size)).unwrap();
+            let first = rig.out.get(&key, 0, vec![0; size]);
+            let put = rig
+                .out
+                .put(&key, size - 1, vec![!pattern(1, size)[size - 1]]);
+            let second = rig.out.get(&key, 0, vec![0; 8]);
+            let add = rig.out.atomic(&key, 0, Atomic::u64(AtomicOp::Add, 1));
+            assert_same(&rig.ok(first).buffer, &pattern(1, size));
+            assert_same(&rig.ok(second).buffer, &pattern(1, size)[..8]);
+            rig.ok(put);
+            rig.ok(add);
+            rig.ok(rig.out.flush());
         }
     }
 }

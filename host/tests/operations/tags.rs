@@ -116,6 +116,17 @@ fn a_synchronous_send_waits_for_its_receive(fabric: Fabric) {
     }
 }
 
+#[test]
+fn a_synchronous_send_to_oneself_ends_after_its_receive() {
+    let rig = Rig::new(Fabric::Loopback);
+    for size in [0, 3, 300_000] {
+        let mut receive = rig.near.receive(1, EXACT, vec![0; size]);
+        rig.ok(rig.out.send_sync(1, pattern(2, size)));
+        assert!(receive.is_done(), "at {size} bytes");
+        assert_same(&rig.ok(receive).buffer, &pattern(2, size));
+    }
+}
+
 fn a_claimed_message_is_hidden_from_other_receives(fabric: Fabric) {
     let rig = Rig::new(fabric);
     for size in [0, 100, 5000, 300_000] {

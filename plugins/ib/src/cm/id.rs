@@ -2,7 +2,7 @@
 
 use super::ffi;
 use crate::options::Options;
-use crate::rc::handshake::{RECEIVER_BUSY_WAIT, RETRIES};
+use crate::rc::handshake::{BUSY_RETRIES, RECEIVER_BUSY_WAIT, RETRIES};
 use crate::verbs::{Domain, QueuePair, Raw, checked, text};
 use ibverbs_sys::{ibv_access_flags, ibv_qp_attr, ibv_qp_attr_mask, ibv_qp_state::*};
 use polyrail_plugin_api::{Context, Error, Result};
@@ -185,7 +185,7 @@ impl Id {
     pub fn offer(&self, pair: &QueuePair, accepts: bool) -> Result<()> {
         let mut parameters = ffi::Parameters {
             retry_count: RETRIES,
-            rnr_retry_count: RETRIES,
+            rnr_retry_count: BUSY_RETRIES,
             srq: 1,
             qp_num: pair.number,
             ..Default::default()

@@ -21,8 +21,10 @@ pub const READY: &[u8] = b"!";
 const READS: i32 = 16;
 /// About a millisecond before a send to a full receive queue is tried again.
 pub const RECEIVER_BUSY_WAIT: u8 = 13;
-/// The most that verbs allow. For a full receive queue it means no limit.
-pub const RETRIES: u8 = 7;
+/// One below the most that verbs allow, which Soft-RoCE takes for no limit.
+pub const RETRIES: u8 = 6;
+/// For a full receive queue, this means no limit.
+pub const BUSY_RETRIES: u8 = 7;
 
 /// What one side needs to know of the other's queue pair.
 #[derive(Clone, Copy)]
@@ -90,7 +92,7 @@ impl Card {
             max_rd_atomic: limits.max_qp_init_rd_atom.min(peer.reads.into()) as u8,
             timeout: port.options.retry_exponent(),
             retry_cnt: RETRIES,
-            rnr_retry: RETRIES,
+            rnr_retry: BUSY_RETRIES,
             ..Default::default()
         };
         let home = Mask::IBV_QP_PORT | Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_ACCESS_FLAGS;

@@ -10,7 +10,10 @@ use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 /// Moves data over TCP, and checks what is said of the module and its devices.
 #[track_caller]
 fn falls_back(settings: &[(&str, &str)], words: &[&str]) {
-    let mut pair = Pair::new(settings);
+    // With the wire down, only the loopback device is left.
+    let settings = [settings, &[("transports", "^shm")]].concat();
+    let (near, far) = (Side::new(&settings), Side::new(&settings));
+    let mut pair = Pair::by(&far.engine.address().clone(), near, far);
     pair.check(100_000);
     assert!(pair.lanes()[0].starts_with("tcp/"), "{:?}", pair.lanes());
     let modules = pair.near.engine.context().modules();

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 /// Settings that find a dead peer sooner, and still spare one that is starved of the CPU.
 const BRISK: [(&str, &str); 2] = [("keepalive", "500ms"), ("timeout", "6s")];
-const PATIENCE: Duration = Duration::from_secs(240);
+const PATIENCE: Duration = Duration::from_secs(120);
 const IS_CHILD: &str = "POLYRAIL_TEST_CHILD";
 
 /// Runs a command in the guest, and gives what it printed.

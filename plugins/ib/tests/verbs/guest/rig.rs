@@ -179,8 +179,13 @@ impl Pair {
         Self::of(Side::new(&on("rxe0:1")), Side::new(&on("rxe1:1")))
     }
 
-    pub fn of(mut near: Side, far: Side) -> Self {
-        let to_far = near.engine.connect(&far.address()).unwrap();
+    pub fn of(near: Side, far: Side) -> Self {
+        let address = far.address();
+        Self::by(&address, near, far)
+    }
+
+    pub fn by(address: &Address, mut near: Side, far: Side) -> Self {
+        let to_far = near.engine.connect(address).unwrap();
         let mut pair = Self { near, far, to_far };
         pair.deliver(lend(b""), Buffer::empty());
         pair

@@ -2,11 +2,15 @@
 
 use super::inbound::Fault;
 use super::{Kind, LinkId, Motion, OpId, Outgoing, PeerId, State, wire_id};
-use crate::memory::Lease;
-use crate::wire::{DeviceKey, Frame, Offer, Refusal};
+use crate::memory::{Lease, Parts};
+use crate::wire::{Class, DeviceKey, Frame, Offer, Refusal};
 use crate::{Error, ErrorKind};
 use polyrail_loader::abi::{Access, Status};
 use polyrail_loader::driver;
+
+/// The longest payload that travels with its envelope, and the most operations under way for that.
+/// It takes no credit, so the product is what a receiver may have to hold for one sender.
+const ENCLOSED: (usize, usize) = (8 << 10, 128);
 
 impl State {
     /// The links that may carry a peer's bulk data.
@@ -15,8 +19,34 @@ impl State {
         peer.lane.into_iter().chain(peer.rails.iter().copied())
     }
 
+    /// Puts a short payload in the offer, so that its receive ends as soon as it matches. That saves
+    /// a synchronous send a round trip, and programs written for UCX count on it.
+    fn enclose(&self, id: OpId) -> Option<Offer> {
+        let op = &self.ops[id];
+        let is_tagged = matches!(&op.kind, Kind::Send(it) if it.class == Class::Tagged);
+        let fits = (1..=ENCLOSED.0).contains(&op.length) && self.ops.len() <= ENCLOSED.1;
+        if !(is_tagged && fits) || op.buffer.staged().is_some() {
+            return None;
+        }
+        let mut enclosed = vec![0; op.length];
+        let mut done = 0;
+        while done < op.length {
+            let mut parts = Parts::new();
+            op.buffer.lend(done, op.length - done, &mut parts);
+            parts.copy_to(&mut enclosed[done..][..parts.len()]);
+            done += parts.len();
+        }
+        Some(Offer {
+            enclosed,
+            ..Offer::default()
+        })
+    }
+
     /// Registers a send's buffer wherever the receiver might read it from.
     pub fn make_offer(&mut self, id: OpId) -> Vec<u8> {
+        if let Some(offer) = self.enclose(id) {
+            return offer.pack();
+        }
         self.note_gpu(id);
         let op = &self.ops[id];
         let peer = &self.peers[op.peer];
@@ -46,6 +76,7 @@ impl State {
             address: span.data.addr() as u64,
             devices: self.ops[id].leases.iter().map(key).collect(),
             gpu,
+            enclosed: Vec::new(),
         };
         offer.pack()
     }
@@ -70,7 +101,9 @@ impl State {
         let Kind::Receive { sender_op, offer } = &mut op.kind else {
             return;
         };
-        if op.length == 0 {
+        let enclosed = offered.as_ref().map_or(&[][..], |offer| &offer.enclosed);
+        if let Some(payload) = enclosed.get(..op.length) {
+            op.buffer.write(0, payload);
             let (peer, done) = (
                 op.peer,
                 Frame::Done {

@@ -1,4 +1,4 @@
-//! Where a receiver may read a large payload from.
+//! Where a receiver may get a payload that waits for it.
 
 use super::codec::{Field, record};
 use super::{DeviceKey, Share};
@@ -9,12 +9,15 @@ pub(crate) struct Offer {
     pub address: u64,
     pub devices: Vec<DeviceKey>,
     pub gpu: Option<Share>,
+    /// A short payload itself.
+    pub enclosed: Vec<u8>,
 }
 
 record!(Offer {
     address,
     devices,
-    gpu
+    gpu,
+    enclosed
 });
 
 impl Offer {

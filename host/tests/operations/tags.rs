@@ -11,6 +11,7 @@ on_fabrics!(
     masks_choose_the_message,
     truncation_is_reported_and_the_next_message_is_whole,
     a_synchronous_send_waits_for_its_receive,
+    a_short_synchronous_message_is_received_without_its_sender,
     a_claimed_message_is_hidden_from_other_receives,
     dropping_a_claimed_message_fails_its_waiting_send,
     a_cancelled_receive_matches_nothing,
@@ -116,10 +117,21 @@ fn a_synchronous_send_waits_for_its_receive(fabric: Fabric) {
     }
 }
 
+fn a_short_synchronous_message_is_received_without_its_sender(fabric: Fabric) {
+    let rig = Rig::new(fabric);
+    let pieces = Vec::from_iter((0..8).map(|seed| pattern(seed, 1024)));
+    let send = rig.out.send_sync(1, pieces.clone());
+    rig.round_trip();
+    let mut receive = rig.far().receive(1, EXACT, vec![0; 8192]);
+    assert!(receive.is_done());
+    assert_same(&rig.ok(receive).buffer, &pieces.concat());
+    rig.ok(send);
+}
+
 #[test]
 fn a_synchronous_send_to_oneself_ends_after_its_receive() {
     let rig = Rig::new(Fabric::Loopback);
-    for size in [0, 3, 300_000] {
+    for size in [0, 3, 8193, 300_000] {
         let mut receive = rig.near.receive(1, EXACT, vec![0; size]);
         rig.ok(rig.out.send_sync(1, pattern(2, size)));
         assert!(receive.is_done(), "at {size} bytes");

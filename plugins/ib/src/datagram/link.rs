@@ -123,6 +123,10 @@ impl<W: Wire> Link<W> {
         };
         wire.transmit(&self.route, &mut packet);
         let hurried = false;
+        // A whole window at once, so that late acknowledgements cause no allocation later.
+        if self.flights.capacity() == 0 {
+            self.flights.reserve(WINDOW as usize);
+        }
         self.flights.push_back(Flight { packet, hurried });
         self.next += 1;
         true

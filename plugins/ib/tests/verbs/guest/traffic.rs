@@ -3,7 +3,7 @@
 use super::rig::*;
 use super::spy::{self, Count};
 use super::{PATIENCE, until};
-use polyrail::raw::Event;
+use polyrail::raw::{Engine, Event};
 use polyrail::{ActiveOptions, Atomic, AtomicOp, Memory, Permissions, RemoteKey};
 
 fn tags(pair: &mut Pair) {
@@ -139,8 +139,28 @@ fn everything_on_ud() {
 #[ignore = "runs in the VM"]
 fn the_device_does_atomics_in_its_own_domain() {
     let mut pair = Pair::across("rc", &[("atomics.domain", "device")]);
-    let [done] = spy::during([Count::Atomics], || atomics(&mut pair));
-    assert!(done >= 40, "{done}");
+    let (memory, key) = window(&pair, 8);
+    let start = |it: &mut Engine, far, atomic| it.atomic(far, atomic, true, key.address(), &key, 0);
+    let steps = [
+        (AtomicOp::Add, 5, 0),
+        (AtomicOp::CompareSwap(4), 9, 5),
+        (AtomicOp::CompareSwap(5), 9, 5),
+        (AtomicOp::Add, u64::MAX, 9),
+    ];
+    let done = spy::during([Count::Atomics], || {
+        for (op, operand, earlier) in steps {
+            let found = pair.complete(|it, far| start(it, far, Atomic::u64(op, operand)));
+            assert_eq!(found.value, earlier);
+        }
+    });
+    assert_eq!(done, [4]);
+    // Verbs have no others, and the CPU's would not be atomic with the device's.
+    for atomic in [Atomic::u64(AtomicOp::Xor, 1), Atomic::u32(AtomicOp::Add, 1)] {
+        pair.near.start(|it| start(it, pair.to_far, atomic));
+        let kind = pair.near.next_end().error.map(|error| error.kind());
+        assert_eq!(kind, Some(polyrail::ErrorKind::Unsupported));
+    }
+    assert_eq!(memory.load(0).unwrap(), 8);
 }
 
 #[test]

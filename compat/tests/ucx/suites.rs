@@ -79,10 +79,10 @@ impl Mpi4py<'_> {
 }
 
 fn mpi4py_on_debians_mpich(transport: &str) {
-    let wheel = cached("mpi4py-4.1.2-wheel", |folder| {
+    let wheel = cached("mpi4py-4.1.2-wheels", |folder| {
         // The wheel asks for MPICH's library by its upstream name.
         let script =
-            "python3 -m pip install --quiet --only-binary :all: --target \"$0\" mpi4py==4.1.2
+            "python3 -m pip install --quiet --only-binary :all: --target \"$0\" mpi4py==4.1.2 numpy
             ln -s /usr/lib/*/libmpich.so.12 \"$0/libmpi.so.12\"";
         Command::new("sh")
             .args(["-ec", script])

@@ -122,6 +122,8 @@ pub const SUITES: &[Suite] = &[
     Suite::new("topology-vm", &[Ignored("host/topology", "vm::")]).needs(vm![Program("lstopo-no-graphics", "hwloc-nox")]).long(),
     Suite::new("ucx-clients", &[Ignored("compat", "long::")])
         .needs(&[ROOT, IP, MPICH, OPEN_MPI, PIP, MPI4PY, NUMPY, Debian("hpcc"), Debian("netpipe-mpich2"), Need::Tool("micromamba")]).builds(LIBUCP).long(),
+    Suite::new("aarch64", &[Command(&["tests/aarch64"])])
+        .needs(&[IP, Debian("qemu-user"), Debian("gcc-aarch64-linux-gnu"), Debian("libc6-dev-arm64-cross"), Need::Tool("micromamba")]).long(),
     Suite::new("bench", &[Call(crate::bench::check)]).needs(&[UCX]).long(),
     Suite::new("moved-prefix", &[Call(installed::moved_prefix)]).long(),
     Suite::new("build-files", &[Call(installed::build_files)]).needs(&[Program("cmake", "cmake"), Program("pkg-config", "pkg-config"), Program("make", "make")]).long(),

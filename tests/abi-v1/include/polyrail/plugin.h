@@ -25,6 +25,9 @@
 /** The longest handle of exported memory. */
 #define POLYRAIL_MAX_HANDLE 160
 
+/** To `allocate`: the calling thread's current accelerator, or else the first. */
+#define POLYRAIL_CURRENT_ACCELERATOR 4294967295
+
 /** The longest key. */
 #define POLYRAIL_MAX_KEY 64
 
@@ -524,7 +527,7 @@ typedef struct PolyrailPlacement {
 
 /**
  * Callbacks that are valid only during the call that received them, on its thread.
- * They never call back into the plugin.
+ * They make no call on an interface, but may deregister, release or detach memory, or use device memory.
  */
 typedef struct PolyrailEvents {
   /** The first argument of each callback. */

@@ -6,6 +6,9 @@ use abi_stable::StableAbi;
 /// The longest handle of exported memory.
 pub const MAX_HANDLE: usize = 160;
 
+/// To `allocate`: the calling thread's current accelerator, or else the first.
+pub const CURRENT_ACCELERATOR: u32 = 0xffff_ffff;
+
 /// A plugin's state for its started accelerators. Opaque to the host.
 /// Calls on it may come from any threads at once.
 #[repr(C)]

@@ -35,7 +35,7 @@ pub struct Placement {
 }
 
 /// Callbacks that are valid only during the call that received them, on its thread.
-/// They never call back into the plugin.
+/// They make no call on an interface, but may deregister, release or detach memory, or use device memory.
 #[repr(C)]
 #[derive(StableAbi, Debug)]
 pub struct Events {

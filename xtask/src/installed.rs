@@ -38,7 +38,8 @@ pub fn moved_prefix(workspace: &Workspace) -> Result<()> {
     transfer(&moved)?;
 
     fs::remove_file(moved.join("lib/polyrail/libpolyrail_tcp.so"))?;
-    ensure!(module(&moved, "tcp")?.is_none(), "tcp is built in");
+    let tcp = module(&moved, "tcp")?.context("tcp is not listed")?;
+    ensure!(tcp["state"] == "unavailable", "tcp is built in: {tcp}");
     Ok(())
 }
 

@@ -66,8 +66,7 @@ impl Context {
                 (Some(host), _) => source.copy_to(host.data),
                 (_, Some(host)) => target.copy_from(host.data),
                 _ => {
-                    let mut bytes = vec![0; source.len()];
-                    source.copy_to(bytes.as_mut_ptr());
+                    let bytes = source.to_vec();
                     status(&source)?;
                     target.copy_from(bytes.as_ptr());
                 }

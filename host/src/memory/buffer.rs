@@ -403,6 +403,14 @@ impl Buffer {
         });
     }
 
+    /// A copy of its bytes.
+    pub(crate) fn to_vec(&self) -> Vec<u8> {
+        let mut bytes = vec![0; self.len()];
+        // SAFETY: they have the buffer's length.
+        unsafe { self.copy_to(bytes.as_mut_ptr()) };
+        bytes
+    }
+
     #[inline(always)]
     fn each_run(&self, offset: usize, length: usize, mut visit: impl FnMut(usize, Span)) {
         if self.is_bare() {

@@ -2,7 +2,7 @@
 
 use super::inbound::Fault;
 use super::{Kind, LinkId, Motion, OpId, Outgoing, PeerId, State, wire_id};
-use crate::memory::{Lease, Parts};
+use crate::memory::Lease;
 use crate::wire::{Class, DeviceKey, Frame, Offer, Refusal};
 use crate::{Error, ErrorKind};
 use polyrail_loader::abi::{Access, Status};
@@ -28,16 +28,8 @@ impl State {
         if !(is_tagged && fits) || op.buffer.staged().is_some() {
             return None;
         }
-        let mut enclosed = vec![0; op.length];
-        let mut done = 0;
-        while done < op.length {
-            let mut parts = Parts::new();
-            op.buffer.lend(done, op.length - done, &mut parts);
-            parts.copy_to(&mut enclosed[done..][..parts.len()]);
-            done += parts.len();
-        }
         Some(Offer {
-            enclosed,
+            enclosed: op.buffer.to_vec(),
             ..Offer::default()
         })
     }

@@ -19,12 +19,20 @@ pub fn barrier<T: Returned>(body: impl FnOnce() -> Result<T>) -> T {
     }
 }
 
+/// Tells the compiler that a path is the rare one.
+#[cold]
+#[inline(always)]
+pub fn unlikely() {}
+
 /// Tries a shortcut, and else makes the `full` call, which has a barrier of its own.
 #[inline(always)]
 pub fn shortcut<T: Returned>(short: impl FnOnce() -> Option<T>, full: impl FnOnce() -> T) -> T {
     match catch_unwind(AssertUnwindSafe(short)) {
         Ok(Some(value)) => value,
-        Ok(None) => full(),
+        Ok(None) => {
+            unlikely();
+            full()
+        }
         Err(_) => T::failed(Failure(UCS_ERR_IO_ERROR)),
     }
 }

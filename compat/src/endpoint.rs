@@ -8,7 +8,7 @@ use crate::pointer::{self, Data, Handle, Masked, Opaque, Out, Text};
 use crate::request::{Callback, Kind, Request};
 use crate::status::{Code, Failure, Result, code_of, invalid};
 use crate::worker::{Worker, read_address};
-use polyrail::raw::EndpointId;
+use polyrail::raw::{Addressee, EndpointId};
 use polyrail::{Error, ErrorKind, Lanes};
 use std::cell::{Cell, RefCell};
 use std::ffi::{CString, c_char};
@@ -16,6 +16,8 @@ use std::ffi::{CString, c_char};
 pub struct Endpoint {
     pub worker: Handle<Worker>,
     pub id: EndpointId,
+    /// Known from the first tagged send on.
+    pub addressee: Cell<Addressee>,
     pub user_data: Cell<Opaque>,
     on_error: Cell<Option<extern "C" fn(Opaque, Handle<Endpoint>, Code)>>,
     pub name: RefCell<String>,
@@ -72,6 +74,7 @@ impl Worker {
             Handle::new(Endpoint {
                 worker: Handle::of(self),
                 id,
+                addressee: Cell::default(),
                 user_data: Cell::default(),
                 on_error: Cell::default(),
                 name: format!("{:#x}", id.to_bits()).into(),

@@ -80,8 +80,8 @@ impl Request {
     /// The status that this is, unless it is a request.
     #[inline(always)]
     pub fn as_status(self) -> Option<Code> {
-        let number = self.0.addr() as isize;
-        ((UCS_ERR_LAST.into()..=0).contains(&number)).then_some(number as Code)
+        let number = self.0.addr();
+        (number.wrapping_neg() <= UCS_ERR_LAST.unsigned_abs().into()).then_some(number as Code)
     }
 
     #[inline(always)]
@@ -170,11 +170,18 @@ impl Request {
         if !self.state().is_plain.get() {
             return self.end(worker, outcome, None, false);
         }
-        let info = TagInfo {
-            sender_tag: outcome.value,
-            length: outcome.length,
-        };
-        self.conclude(worker, Ending { code: UCS_OK, info });
+        self.conclude(worker, outcome.into());
+    }
+
+    /// The same if it runs none of the program's code, and says whether it did.
+    #[inline(always)]
+    pub fn succeed_quietly(self, outcome: Outcome) -> bool {
+        let state = self.state();
+        if !state.is_plain.get() || state.released.get() || !state.callback.get().0.is_null() {
+            return false;
+        }
+        self.record(outcome.into());
+        true
     }
 
     #[inline(never)]
@@ -308,6 +315,17 @@ impl Request {
 pub struct Ending {
     pub code: Code,
     pub info: TagInfo,
+}
+
+impl From<Outcome> for Ending {
+    #[inline(always)]
+    fn from(outcome: Outcome) -> Self {
+        let info = TagInfo {
+            sender_tag: outcome.value,
+            length: outcome.length,
+        };
+        Self { code: UCS_OK, info }
+    }
 }
 
 impl Ending {
@@ -478,7 +496,15 @@ extern "C" fn ucp_request_release(request: Request) {
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_request_check_status(request: Request) -> Code {
-    request.test(|_| {})
+    #[cold]
+    #[inline(never)]
+    extern "C" fn refuse(request: Request) -> Code {
+        request.test(|_| {})
+    }
+    match request.as_status() {
+        None => request.status(),
+        Some(_) => refuse(request),
+    }
 }
 
 #[unsafe(no_mangle)]

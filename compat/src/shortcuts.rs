@@ -1,13 +1,14 @@
 //! The commonest form of the commonest calls. Each gives `None`, having done nothing, for any other.
 
 use crate::abi::*;
+use crate::barrier::unlikely;
 use crate::datatype::{MIN_REGISTERED, element_size};
 use crate::endpoint::Endpoint;
 use crate::operation::Call;
 use crate::pointer::{Data, Handle};
 use crate::request::{Kind, Request};
 use crate::worker::Worker;
-use polyrail::raw::{Buffer, EndpointId, Engine, Tried};
+use polyrail::raw::{Buffer, EndpointId, Engine};
 use polyrail::{Atomic, AtomicOp, RemoteKey};
 use std::mem::ManuallyDrop;
 
@@ -18,15 +19,25 @@ fn bare(worker: &Worker, data: Data, count: usize, call: Call) -> Option<Manuall
         Some(datatype) => element_size(datatype)?.checked_mul(count)?,
         None => count,
     };
-    let on_host = match call.memory_type().get() {
-        Some(stated @ ..=UCS_MEMORY_TYPE_ROCM_MANAGED) => stated == UCS_MEMORY_TYPE_HOST,
-        _ => worker.gpus.is_none(),
-    };
-    let is_usual = !call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
-        && (!call.memh().is_present() || length < MIN_REGISTERED);
+    if data.0.is_null() || worker.is_shared() {
+        return None;
+    }
+    if call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) || call.memh().is_present() {
+        unlikely();
+        if call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) || length >= MIN_REGISTERED {
+            return None;
+        }
+    }
+    match call.memory_type().get() {
+        Some(UCS_MEMORY_TYPE_HOST) => {}
+        Some(..=UCS_MEMORY_TYPE_ROCM_MANAGED) => return None,
+        _ if worker.gpus.is_some() => return None,
+        _ => {}
+    }
     // SAFETY: the program keeps the buffer until the operation ends.
-    let buffer = ManuallyDrop::new(unsafe { Buffer::on_host(data.0, length) });
-    (on_host && is_usual && !data.0.is_null() && !worker.is_shared()).then_some(buffer)
+    Some(ManuallyDrop::new(unsafe {
+        Buffer::on_host(data.0, length)
+    }))
 }
 
 /// The worker and the endpoint's id, for a call that may end at once.
@@ -45,21 +56,11 @@ pub fn send(
     tag: u64,
     call: Call,
 ) -> Option<Request> {
-    let (worker, id) = open(&endpoint, call.given()?)?;
+    let (worker, _) = open(&endpoint, call.given()?)?;
     let buffer = bare(worker, data, count, call)?;
-    let request = call.request().get().or(worker.requests.first())?;
-    let tried = (worker.try_engine()?).try_send(id, tag, &buffer, request.cookie());
-    match tried {
-        Tried::Done => Some(Request::DONE),
-        Tried::Pending => Some(keep(worker, request, call)),
-        Tried::Refused => None,
-    }
-}
-
-#[inline(never)]
-fn keep(worker: &Worker, request: Request, call: Call) -> Request {
-    worker.claim(request, Kind::Send, call);
-    request
+    (worker.try_engine()?)
+        .try_send(endpoint.optional()?.addressee.get(), tag, &buffer)
+        .then_some(Request::DONE)
 }
 
 #[inline(always)]

@@ -19,10 +19,13 @@ extern "C" fn ucp_tag_send_nbx(
     tag: u64,
     call: Call,
 ) -> Request {
+    // Kept in memory, so that the shortcut need not carry them through its call in registers.
+    let arguments = (endpoint, data, count, tag, call);
+    let kept = std::hint::black_box(&arguments);
     shortcut(
         #[inline(always)]
         || shortcuts::send(endpoint, data, count, tag, call),
-        || send(endpoint, data, count, tag, call),
+        || send(kept.0, kept.1, kept.2, kept.3, kept.4),
     )
 }
 
@@ -36,7 +39,9 @@ extern "C" fn send(
 ) -> Request {
     barrier(|| {
         let (worker, id) = endpoint.parts()?;
+        let addressee = &endpoint.get()?.addressee;
         worker.send(call, data, count, move |engine, buffer, cookie| {
+            addressee.set(engine.addressee(id));
             engine.send(id, tag, buffer, cookie)
         })
     })

@@ -10,7 +10,7 @@ use crate::pointer::{self, Handle, Masked, Out, Packed, Text};
 use crate::request::{self, Pool, Request};
 use crate::status::{Code, Failure, Result, invalid};
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
-use polyrail::raw::{EndpointId, Engine, Event, ListenerId};
+use polyrail::raw::{EndpointId, Engine, Event, Found, ListenerId};
 use polyrail::{Address, MAX_ACTIVE_HEADER, Signal, StreamChunk};
 use rustc_hash::FxHashMap;
 use std::cell::{RefCell, RefMut};
@@ -73,10 +73,51 @@ impl Worker {
     /// Says whether anything happened.
     #[inline(always)]
     pub fn progress(&self) -> bool {
-        let _lock = self.lock();
-        if !self.engine().progress() {
-            return false;
+        if self.is_shared() {
+            return self.progress_under_lock();
         }
+        self.progress_alone()
+    }
+
+    #[inline(never)]
+    fn progress_under_lock(&self) -> bool {
+        let _lock = self.lock();
+        self.progress_alone()
+    }
+
+    #[inline(always)]
+    fn progress_alone(&self) -> bool {
+        let mut engine = self.engine();
+        // SAFETY: a tagged receive's cookie is its request's, and is reported once.
+        let request = |cookie| unsafe { Request::from_cookie(cookie) };
+        match engine.start_progress(move |cookie, outcome| request(cookie).succeed_quietly(outcome))
+        {
+            Found::Nothing => self.finish_progress(engine, || {}),
+            Found::Other => self.finish_progress(engine, || {}) | true,
+            Found::Received(cookie, outcome) => {
+                self.finish_progress(
+                    engine,
+                    #[inline(always)]
+                    || request(cookie).succeed(self, outcome),
+                ) | true
+            }
+        }
+    }
+
+    /// Reports the `first` end, and then the engine's events.
+    #[inline(always)]
+    fn finish_progress(&self, mut engine: RefMut<'_, Engine>, first: impl FnOnce()) -> bool {
+        let moved = engine.finish_progress();
+        drop(engine);
+        first();
+        if moved {
+            self.report_events();
+        }
+        moved
+    }
+
+    #[inline(never)]
+    fn report_events(&self) {
         loop {
             let mut engine = self.engine();
             match engine.next_success(|cookie| cookie > Active::COOKIE) {
@@ -86,7 +127,7 @@ impl Worker {
                     unsafe { Request::from_cookie(cookie) }.succeed(self, outcome);
                 }
                 None if engine.has_events() => self.on_other(engine),
-                None => return true,
+                None => return,
             }
         }
     }

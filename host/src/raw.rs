@@ -5,6 +5,8 @@
 //! valid until the operation ends, which is in the call ([`Started::Ended`]), with its
 //! [`Event::Completed`], or when the engine stops.
 
-pub use crate::engine::{Engine, Held, ListenerId, Probed, Tried};
+#[doc(hidden)]
+pub use crate::engine::{Addressee, Found};
+pub use crate::engine::{Engine, Held, ListenerId, Probed};
 pub use crate::memory::{Buffer, MemoryType};
 pub use crate::protocol::{Completion, EndpointId, Event, MessageId, Operation, Outcome, Started};

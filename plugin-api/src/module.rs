@@ -2,7 +2,7 @@
 
 use crate::abi::{Bytes, ModuleTable, Table, TableId, TableRef};
 use crate::device_memory::DeviceMemory;
-use crate::optional::{Atomics, Manager, OneSided, Registrar, Sharing, Wakeup};
+use crate::optional::{Atomics, Manager, OneSided, Registrar, Sharing, Short, Wakeup};
 use crate::{Setting, Transport, shim};
 use std::{marker::PhantomData, sync::OnceLock};
 
@@ -30,6 +30,14 @@ impl<T: Transport> Offer<T> {
         T::Interface: Wakeup,
     {
         self.with(shim::interface::wakeup_table::<T::Interface>())
+    }
+
+    /// Adds [`Short`].
+    pub fn short(self) -> Self
+    where
+        T::Interface: Short,
+    {
+        self.with(shim::short::table::<T::Interface>())
     }
 
     /// Adds [`Manager`].

@@ -7,6 +7,7 @@ use std::{net::SocketAddr, os::fd::BorrowedFd, ptr::NonNull, sync::atomic::Atomi
 
 pub use abi::{
     Access, AtomicInfo, AtomicOps, MAX_KEY, MemoryKind, OneSidedFlags, OneSidedInfo, Region,
+    SHORT_HEADER,
 };
 
 /// Lets a worker sleep until the interface has work.
@@ -17,6 +18,38 @@ pub trait Wakeup: Interface {
     /// Returns `false` if progress has work now. After `true`, the descriptor must be readable as
     /// soon as it has: a message, connection, loss or completion, or room for a blocked send.
     fn arm(&mut self) -> Result<bool>;
+}
+
+/// Moves the commonest messages in fewer steps. It pays where a message costs tens of nanoseconds.
+///
+/// They are ordinary messages: they keep their order among the others, and the peer may get them
+/// either way. A fault is left for [`Interface::send`] or [`Interface::progress`] to report.
+pub trait Short: Interface {
+    /// Completes a send. After `false`, which takes nothing and is the answer to a payload that is
+    /// too long, the host calls [`Interface::send`].
+    fn send_short(
+        &mut self,
+        connection: ConnectionId,
+        header: [u8; SHORT_HEADER],
+        payload: &[u8],
+    ) -> bool;
+
+    /// Stands in for a progress call without housekeeping, and may come at any time.
+    fn take_short(&mut self) -> Next<impl Iterator<Item = Arrived<'_>>>;
+}
+
+/// The header and payload of a short message.
+pub type Arrived<'a> = ([u8; SHORT_HEADER], &'a [u8]);
+
+/// What [`Short::take_short`] found.
+pub enum Next<I: Iterator> {
+    /// Nothing that cannot wait for housekeeping.
+    Nothing,
+    /// A connection's next message, and those after it. Of these, only the ones that the iterator
+    /// has given count as delivered.
+    Messages(ConnectionId, I::Item, I),
+    /// Work for [`Interface::progress`].
+    Other,
 }
 
 /// Makes ordinary connections from socket addresses, whichever device the interface is on.

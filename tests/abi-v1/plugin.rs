@@ -102,6 +102,7 @@ fn table(id: TableId) -> TableRef {
             reach: no4, connect: no4, disconnect: end3, send: no4, progress: no4,
         }),
         TableId::WAKEUP => TableRef::of(&WakeupTable { descriptor, arm: no2 }),
+        TableId::SHORT => TableRef::of(&ShortTable { send: no4, take: no3 }),
         TableId::MANAGER => TableRef::of(&ManagerTable { listen: no4, stop_listening: end2, dial: no5, ends: no5 }),
         TableId::ONE_SIDED => TableRef::of(&OneSidedTable { describe: limits, put: no4, get: no4 }),
         TableId::ATOMIC => TableRef::of(&AtomicTable { describe: atomics, atomic: no4 }),

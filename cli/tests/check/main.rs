@@ -84,6 +84,7 @@ fn each_broken_rule_is_named() {
         ("lose", "send.order", "lost or out of order"),
         ("reorder", "send.order", "lost or out of order"),
         ("repeat", "send.order", "arrived twice"),
+        ("short_takes_and_declines", "short.sizes", "arrived twice"),
         ("corrupt", "send.order", "is corrupt at byte"),
         ("truncate", "send.order", "bytes and arrived with"),
         ("stray_token", "send.order", "which it does not hold"),

@@ -9,6 +9,7 @@ mod manager;
 mod messages;
 mod one_sided;
 mod sharing;
+mod short;
 mod wakeup;
 
 use crate::Case;
@@ -26,6 +27,7 @@ pub fn cases() -> impl Iterator<Item = &'static Case> {
         messages::CASES,
         ending::CASES,
         wakeup::CASES,
+        short::CASES,
         manager::CASES,
         one_sided::CASES,
         atomics::CASES,

@@ -3,10 +3,12 @@
 use super::ledger::{Ledger, Purpose, UNTOUCHED};
 use super::pattern::{Letter, Shape};
 use crate::case::{Must, Step, Stop, ensure};
-use polyrail_loader::abi::{Bytes, ConnectionId, Message, SendFlags};
-use polyrail_loader::driver::{Device, Interface, Posted, Result, Transport};
+use polyrail_loader::abi::{Bytes, ConnectionId, MAX_RUN, Message, SendFlags};
+use polyrail_loader::driver::{
+    Device, Handler, Interface, Next, Posted, Result, ShortCalls, Transport,
+};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use std::sync::Arc;
+use std::{mem::MaybeUninit, sync::Arc};
 
 /// How an end's worker behaves while the rig waits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +26,8 @@ pub(crate) struct End {
     pub ledger: Ledger,
     pub mode: Mode,
     pub asleep: bool,
+    /// Whether it tries the table for short messages first.
+    pub uses_short: bool,
     interface: Option<Interface>,
     idle: bool,
     calls: usize,
@@ -38,6 +42,7 @@ impl End {
             ledger: Ledger::default(),
             mode: Mode::Spinning,
             asleep: false,
+            uses_short: false,
             idle: false,
             calls: 0,
         })
@@ -68,10 +73,15 @@ impl End {
     }
 
     pub fn progress(&mut self) -> Step<bool> {
-        let interface = self.interface.as_mut().expect("the case closed this end");
         let housekeeping = self.mode == Mode::Sleeping || self.calls.is_multiple_of(4);
-        let before = self.ledger.events;
         self.calls += 1;
+        if let Some(moved) = self.take_short()?
+            && !housekeeping
+        {
+            return Ok(moved);
+        }
+        let interface = self.interface.as_mut().expect("the case closed this end");
+        let before = self.ledger.events;
         let moved = interface.progress(&mut self.ledger, housekeeping);
         let moved = moved.must("progress")?;
         self.idle = !moved;
@@ -81,6 +91,29 @@ impl End {
             "progress reported an event, but returned that nothing moved"
         );
         Ok(moved)
+    }
+
+    fn short_calls(&mut self) -> Option<ShortCalls> {
+        self.uses_short.then(|| self.interface().short_calls())?
+    }
+
+    /// Says whether anything came, unless a progress call is needed.
+    fn take_short(&mut self) -> Step<Option<bool>> {
+        let Some(calls) = self.short_calls() else {
+            return Ok(None);
+        };
+        let (mut run, most) = (MaybeUninit::uninit(), [1, MAX_RUN, 3][self.calls % 3]);
+        // SAFETY: the interface is open, and the ledger makes no call on it.
+        match unsafe { calls.take(&mut run, most) } {
+            Next::Nothing => Ok(Some(false)),
+            Next::Other => Ok(None),
+            Next::Messages(id, first, rest) => {
+                for (header, payload) in [first].into_iter().chain(rest) {
+                    self.ledger.message(id, header, payload);
+                }
+                self.audit().map(|()| Some(true))
+            }
+        }
     }
 
     pub fn arm(&mut self) -> Step<bool> {
@@ -130,8 +163,14 @@ impl End {
                 0
             }),
         };
-        // SAFETY: the payload moves into the ledger, which outlives every token.
-        let posted = unsafe { self.interface().send(id, &message) }?;
+        let posted = match (self.short_calls(), header[..].try_into(), &parts[..]) {
+            // SAFETY: the interface is open, and the part lies in the payload.
+            (Some(calls), Ok(header), &[only]) if unsafe { calls.send(id, header, only) } => {
+                Posted::Done
+            }
+            // SAFETY: the payload moves into the ledger, which outlives every token.
+            _ => unsafe { self.interface().send(id, &message) }?,
+        };
         // Neither of these may be used after the call.
         header.fill(UNTOUCHED);
         parts.fill(Bytes::of(&[]));

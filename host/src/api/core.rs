@@ -7,7 +7,7 @@ use super::handlers::Handlers;
 use super::mode::Mode;
 use super::watcher::{Wakers, Watcher};
 use crate::ConnectionRequest;
-use crate::raw::{Completion, Engine, Event, ListenerId};
+use crate::raw::{Completion, Engine, Event, Found, ListenerId};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 use std::{collections::VecDeque, task::Waker};
@@ -48,14 +48,47 @@ pub struct Core<M: Mode> {
     pub(super) closed: bool,
 }
 
+/// Records the end of an operation.
+#[inline]
+fn end(slots: &mut Slab<Slot>, later: &mut Vec<Later>, completion: Completion) {
+    let (index, buffer_lost) = (completion.cookie as usize, completion.buffer_lost);
+    let Some(slot) = slots.get_mut(index) else {
+        return;
+    };
+    match std::mem::replace(slot, Slot::Ended(completion)) {
+        Slot::Waiting(Some(waker)) => later.push(Later::Wake(waker)),
+        Slot::Orphan(buffer) => {
+            slots.remove(index);
+            if buffer_lost {
+                std::mem::forget(buffer)
+            } else {
+                later.push(Later::Drop(buffer))
+            }
+        }
+        Slot::Waiting(None) | Slot::Ended(_) => {}
+    }
+}
+
 impl<M: Mode> Core<M> {
     #[inline]
     pub(super) fn progress(&mut self) -> bool {
-        let moved = self.engine.progress();
-        if moved {
-            self.take_events();
+        let (slots, later) = (&mut self.slots, &mut self.later);
+        let mut settle = |cookie, outcome| {
+            end(slots, later, Completion::new(cookie, outcome, None));
+            true
+        };
+        let found = self.engine.start_progress(&mut settle);
+        if let Found::Received(cookie, outcome) = found {
+            settle(cookie, outcome);
         }
-        moved
+        if self.engine.finish_progress() {
+            self.take_events();
+        } else if let Found::Nothing = found {
+            return false;
+        } else {
+            self.note_move();
+        }
+        true
     }
 
     pub(super) fn take_events(&mut self) {
@@ -83,22 +116,7 @@ impl<M: Mode> Core<M> {
 
     #[inline]
     pub(super) fn complete(&mut self, completion: Completion) {
-        let (index, buffer_lost) = (completion.cookie as usize, completion.buffer_lost);
-        let Some(slot) = self.slots.get_mut(index) else {
-            return;
-        };
-        match std::mem::replace(slot, Slot::Ended(completion)) {
-            Slot::Waiting(Some(waker)) => self.later.push(Later::Wake(waker)),
-            Slot::Orphan(buffer) => {
-                self.slots.remove(index);
-                if buffer_lost {
-                    std::mem::forget(buffer)
-                } else {
-                    self.later.push(Later::Drop(buffer))
-                }
-            }
-            Slot::Waiting(None) | Slot::Ended(_) => {}
-        }
+        end(&mut self.slots, &mut self.later, completion);
     }
 
     /// Frees an operation's slot if it has ended, or else leaves `waker` there.

@@ -1,6 +1,6 @@
 //! The calls for tagged messages, active messages and streams.
 
-use super::{Engine, Tried};
+use super::Engine;
 use crate::memory::Buffer;
 use crate::protocol::{
     Block, EndpointId, Kind, MAX_ACTIVE_HEADER, MessageId, Operation, Outgoing, Receive, Started,
@@ -86,10 +86,9 @@ impl Engine {
     /// Sends a tagged message. It ends when the buffer may be used again.
     #[inline]
     pub fn send(&mut self, endpoint: EndpointId, tag: u64, buffer: Buffer, cookie: u64) -> Started {
-        match self.try_send(endpoint, tag, &buffer, cookie) {
-            Tried::Done => Started::done().with_cookie(cookie),
-            Tried::Pending => Started::Pending(Operation::SENT),
-            Tried::Refused => self.send_any(endpoint, tag, buffer, cookie),
+        match self.try_send(self.addressee(endpoint), tag, &buffer) {
+            true => Started::done().with_cookie(cookie),
+            false => self.send_any(endpoint, tag, buffer, cookie),
         }
     }
 

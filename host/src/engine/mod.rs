@@ -3,6 +3,7 @@
 mod bulk;
 mod chores;
 mod connect;
+mod express;
 mod listen;
 mod loopback;
 mod messages;
@@ -18,9 +19,9 @@ mod sleep;
 mod staging;
 mod transmit;
 
+pub use express::{Addressee, Found};
 pub use listen::ListenerId;
 pub use messages::{ActiveOptions, Held, Probed};
-pub use shortcuts::Tried;
 pub use sleep::Signal;
 pub(crate) use sleep::wait_readable;
 
@@ -28,6 +29,7 @@ use crate::context::random_id;
 use crate::protocol::{Completion, Counters, Event, Operation, Outcome, Started, State, Waiting};
 use crate::wire::Identity;
 use crate::{Address, Context, Error, ErrorKind, Result};
+use express::Express;
 use polyrail_loader::abi::DeviceFlags;
 use port::Port;
 use progress::Schedule;
@@ -46,6 +48,7 @@ pub struct Engine {
     unopened: Vec<crate::Rejection>,
     state: State,
     schedule: Schedule,
+    express: Express,
     sleep: Sleep,
     listeners: slab::Slab<listen::Listening>,
     address: Address,
@@ -71,9 +74,11 @@ impl Engine {
             .skip(LOOPBACK + 1)
             .filter(|(_, local)| !local.has(DeviceFlags::MANAGER_ONLY));
         let entries = public.map(|(port, local)| local.entry(port.address.clone()));
+        let express = Express::among(&ports);
         Ok(Self {
             address: Address::new(identity, entries.collect()),
-            schedule: Schedule::new(context.tuning().yield_after),
+            schedule: Schedule::new(express.port(), context.tuning().yield_after),
+            express,
             sleep: Sleep::new()?,
             state: State::new(context.clone(), identity, locals),
             ports,

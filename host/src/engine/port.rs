@@ -113,6 +113,7 @@ impl Engine {
             self.state.lose_link(link, reason.to_owned());
         }
         self.schedule.cool(&mut self.ports, port);
+        self.express.forget(port);
         if let Some(interface) = self.ports[port].interface.take() {
             self.sleep.forget(&interface);
             interface.close(&mut Ear {
@@ -137,7 +138,7 @@ pub(super) struct Ear<'a> {
 
 impl Ear<'_> {
     #[inline(never)]
-    fn any_message(&mut self, connection: ConnectionId, header: &[u8], payload: &[u8]) -> Flow {
+    pub fn any_message(&mut self, connection: ConnectionId, header: &[u8], payload: &[u8]) -> Flow {
         self.link(connection).map_or(Flow::MORE, |link| {
             self.state.links[link].meter.count_received(payload.len());
             self.state.receive(link, header, payload)
@@ -176,8 +177,11 @@ unsafe impl Handler for Ear<'_> {
 
     #[inline(always)]
     fn message(&mut self, connection: ConnectionId, header: &[u8], payload: &[u8]) -> Flow {
-        let quick = (self.state).receive_quickly(self.port, connection.0 as usize, header, payload);
-        quick.unwrap_or_else(|| self.any_message(connection, header, payload))
+        let inlet = self.state.inlet(self.port, connection.0 as usize);
+        match inlet.is_some_and(|mut inlet| inlet.receive(header, payload, |_, _| false)) {
+            true => self.state.appetite(),
+            false => self.any_message(connection, header, payload),
+        }
     }
 
     fn place(&mut self, connection: ConnectionId, header: &[u8], payload_len: usize) -> Placement {

@@ -3,8 +3,8 @@
 //! Hot ports are polled every time. The others wait for housekeeping, so that an open TCP listener
 //! does not tax shared memory. Even the clock is read only now and then.
 
-use super::Engine;
 use super::port::{Ear, Port};
+use super::{Engine, LOOPBACK};
 use std::time::{Duration, Instant};
 
 const HOUSEKEEPING_PERIOD: Duration = Duration::from_micros(250);
@@ -22,6 +22,9 @@ const SHARED_STRIDE: u32 = 4;
 pub(super) struct Schedule {
     /// Counts progress calls.
     pub epoch: u64,
+    /// The port with which every call starts.
+    express: Option<usize>,
+    /// The other hot ports.
     hot: Vec<usize>,
     /// Calls left until the next look at the clock, and how many that was at first.
     countdown: u32,
@@ -37,10 +40,11 @@ pub(super) struct Schedule {
 }
 
 impl Schedule {
-    pub fn new(yield_after: Duration) -> Self {
+    pub fn new(express: Option<usize>, yield_after: Duration) -> Self {
         let now = Instant::now();
         Self {
             epoch: 1,
+            express,
             hot: Vec::new(),
             countdown: 1,
             stride: 1,
@@ -81,7 +85,9 @@ impl Schedule {
     #[cold]
     fn heat(&mut self, port: &mut Port, index: usize) {
         port.hot = true;
-        self.hot.push(index);
+        if Some(index) != self.express {
+            self.hot.push(index);
+        }
     }
 
     pub fn cool(&mut self, ports: &mut [Port], index: usize) {
@@ -92,10 +98,32 @@ impl Schedule {
 
 impl Engine {
     /// Moves whatever can move without waiting, and says whether anything did or an event waits.
-    #[inline(always)]
     pub fn progress(&mut self) -> bool {
+        self.poll_express() | self.finish_progress()
+    }
+
+    #[inline(never)]
+    pub(super) fn poll_express(&mut self) -> bool {
+        (self.schedule.express).is_some_and(|port| self.poll(port, false))
+    }
+
+    /// All of a progress call but the express port.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn finish_progress(&mut self) -> bool {
         self.schedule.epoch += 1;
         self.schedule.countdown -= 1;
+        let has_more = self.schedule.countdown == 0 || !self.schedule.hot.is_empty();
+        (has_more || self.has_work()) && self.do_the_rest() || !self.state.events.is_empty()
+    }
+
+    #[inline(always)]
+    fn has_work(&self) -> bool {
+        !self.state.busy.is_empty() || !self.state.chores.is_empty() || self.state.gpus.is_copying()
+    }
+
+    #[inline(never)]
+    fn do_the_rest(&mut self) -> bool {
         let mut moved = false;
         if self.schedule.countdown == 0 && self.look_at_clock() {
             moved = self.keep_house();
@@ -106,13 +134,10 @@ impl Engine {
                 place += 1;
             }
         }
-        if !self.state.busy.is_empty()
-            || !self.state.chores.is_empty()
-            || self.state.gpus.is_copying()
-        {
+        if self.has_work() {
             moved |= self.work();
         }
-        moved || !self.state.events.is_empty()
+        moved
     }
 
     #[inline(always)]
@@ -181,18 +206,14 @@ impl Engine {
         self.state.publish(false);
         self.state.context.registrations().tidy();
 
-        // Cheap ports stay hot for good, and so do the others while no cheap one could suffer.
-        let crowded = self
-            .schedule
-            .hot
-            .iter()
-            .any(|&port| port != super::LOOPBACK && self.ports[port].cheap);
+        // A plugin's cheap ports stay hot for good, and so do the others while no cheap one could suffer.
+        let crowded = (self.ports.iter().skip(LOOPBACK + 1)).any(|port| port.hot && port.cheap);
         for index in 0..self.ports.len() {
             let port = &mut self.ports[index];
             if std::mem::take(&mut port.stirred) {
                 port.last_stirred = Some(now);
             } else if port.hot
-                && !port.cheap
+                && (!port.cheap || index == LOOPBACK)
                 && port.last_stirred.is_some_and(|last| now - last > COOLING)
             {
                 port.last_stirred = Some(now);

@@ -86,7 +86,7 @@ impl Engine {
     }
 
     /// Records a frame that has no operation, and whose token the plugin kept.
-    pub(super) fn await_quick(&mut self, id: PeerId, lane: LinkId, cookie: u64) -> Operation {
+    fn await_quick(&mut self, id: PeerId, lane: LinkId, cookie: u64) -> Operation {
         let order = self.state.track(id);
         self.state.lend(lane, Purpose::Quick { cookie, order });
         Operation::SENT

@@ -367,8 +367,27 @@ impl Buffer {
     pub(crate) fn fill(&self, bytes: &[u8]) {
         assert!(self.is_bare());
         let length = bytes.len().min(self.len());
-        // SAFETY: the buffer's maker lent that much for writing.
-        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.whole.data, length) }
+        // SAFETY: the buffer's maker lent `length` bytes for writing, and each piece is within them.
+        let copy = |start: usize, width: usize| unsafe {
+            ptr::copy_nonoverlapping(bytes.as_ptr().add(start), self.whole.data.add(start), width)
+        };
+        let ends = |width: usize| {
+            copy(0, width);
+            copy(length - width, width);
+        };
+        // A few words are not worth a call.
+        if (8..=16).contains(&length) {
+            return ends(8);
+        }
+        match length {
+            65.. => copy(0, length),
+            33.. => ends(32),
+            17.. => ends(16),
+            4.. => ends(4),
+            2.. => ends(2),
+            1 => copy(0, 1),
+            0 => {}
+        }
     }
 
     /// Fills the buffer from `source`.

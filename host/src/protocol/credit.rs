@@ -63,13 +63,15 @@ pub(crate) struct Credit {
     held: u64,
     /// What the peer was refused.
     owed: u64,
+    /// Below this the allowance is refilled.
+    low_water: u64,
 }
 
 impl Credit {
     /// Whether the peer may spend `cost` and still not be running low.
     #[inline(always)]
     pub fn is_ample(&self, cost: u64) -> bool {
-        (self.allowance.checked_sub(cost)).is_some_and(|left| left >= self.low_water())
+        (self.allowance.checked_sub(cost)).is_some_and(|left| left >= self.low_water)
     }
 
     /// Charges what [`is_ample`](Self::is_ample) has allowed.
@@ -78,9 +80,8 @@ impl Credit {
         self.allowance -= cost;
     }
 
-    #[inline(always)]
-    fn low_water(&self) -> u64 {
-        (self.window / 2).max(self.owed)
+    fn set_terms(&mut self, window: u64, owed: u64) {
+        (self.window, self.owed, self.low_water) = (window, owed, owed.max(window / 2));
     }
 }
 
@@ -94,6 +95,7 @@ impl Default for Credit {
             promised: 0,
             held: 0,
             owed: 0,
+            low_water: RESERVE / 2,
         }
     }
 }
@@ -132,7 +134,7 @@ impl State {
         let credit = &mut self.peers[id].credit;
         // Otherwise a grant is already on its way, and that is the answer.
         if credit.allowance < need {
-            credit.owed = need;
+            credit.set_terms(credit.window, need);
             if !self.refill(id) {
                 self.tell(id, Frame::Credit { amount: 0 });
             }
@@ -157,7 +159,7 @@ impl State {
         if self
             .peers
             .get(id)
-            .is_some_and(|peer| peer.credit.allowance < peer.credit.low_water())
+            .is_some_and(|peer| peer.credit.allowance < peer.credit.low_water)
         {
             self.refill(id);
         }
@@ -198,7 +200,8 @@ impl State {
         if amount == 0 || crumb || target < credit.owed {
             return false;
         }
-        (credit.allowance, credit.window, credit.owed) = (target, window, 0);
+        credit.allowance = target;
+        credit.set_terms(window, 0);
         credit.promised = target.saturating_sub(RESERVE);
         budget.promised = others + credit.promised;
         self.tell(id, Frame::Credit { amount });

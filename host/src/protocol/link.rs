@@ -11,6 +11,7 @@ use std::{collections::VecDeque, time::Instant};
 pub(crate) type LinkId = usize;
 
 /// How far a link's handshake has come.
+#[repr(u8)]
 pub(crate) enum Phase {
     /// Accepted, and not yet proven to know this worker.
     Stranger {

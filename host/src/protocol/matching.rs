@@ -48,6 +48,12 @@ impl<T> Posted<T> {
         self.listed.len() + self.indexed.values().map(BTreeMap::len).sum::<usize>()
     }
 
+    /// How many [`take_oldest`](Self::take_oldest) could give.
+    #[inline(always)]
+    pub fn listed(&self) -> usize {
+        self.listed.len()
+    }
+
     /// Whether [`push`](Self::push) would not allocate.
     #[inline(always)]
     pub fn has_room(&self) -> bool {

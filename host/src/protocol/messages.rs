@@ -4,10 +4,10 @@ use super::inbound::Fault;
 use super::link::{Assembly, Filling};
 use super::{
     Completion, Envelope, Event, Kind, LinkId, MAX_ACTIVE_HEADER, MessageId, Op, OpId, Outcome,
-    PeerId, Phase, State, cost,
+    PeerId, State, cost,
 };
 use crate::memory::{Buffer, Span};
-use crate::wire::{Class, Frame, Offer};
+use crate::wire::{Class, Offer};
 use crate::{Error, lanes};
 use polyrail_loader::abi::Flow;
 
@@ -38,40 +38,8 @@ impl Receive {
 const OVERSPENT: Fault = "it sent more than its credit";
 
 impl State {
-    /// Takes a whole tagged message for the oldest receive, if it needs no more than a copy.
     #[inline(always)]
-    pub fn receive_quickly(
-        &mut self,
-        port: usize,
-        link: LinkId,
-        header: &[u8],
-        payload: &[u8],
-    ) -> Option<Flow> {
-        let tag = Frame::decode_tag(header)?;
-        let link = self.links.get_mut(link).filter(|link| link.port == port)?;
-        let peer = link
-            .peer
-            .filter(|_| matches!(link.phase, Phase::Open { .. }))?;
-        let (credit, length) = (&mut self.peers.get_mut(peer)?.credit, payload.len());
-        if !credit.is_ample(cost(length)) || !self.events.has_room() {
-            return None;
-        }
-        let fits = |receive: &Receive| receive.buffer.is_bare() && receive.buffer.len() >= length;
-        let Receive { buffer, cookie } = self.posted.take_oldest(tag, fits)?;
-        // A bare buffer owns nothing.
-        let buffer = std::mem::ManuallyDrop::new(buffer);
-        credit.spend(cost(length));
-        (link.heard, link.received) = (true, link.received + 1);
-        link.meter.count_received(length);
-        let outcome = Outcome { length, value: tag };
-        (self.events).push_into_room(|| Event::Completed(Completion::new(cookie, outcome, None)));
-        let flow = self.appetite();
-        buffer.fill(payload);
-        Some(flow)
-    }
-
-    #[inline(always)]
-    fn appetite(&self) -> Flow {
+    pub fn appetite(&self) -> Flow {
         if self.posted.is_empty() {
             Flow::ENOUGH
         } else {

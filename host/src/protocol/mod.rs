@@ -15,6 +15,7 @@ mod flush;
 mod gpu;
 mod handshake;
 mod inbound;
+mod inlet;
 mod journal;
 mod link;
 mod loan;

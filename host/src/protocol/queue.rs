@@ -43,16 +43,15 @@ impl<T> Queue<T> {
 
     #[inline(always)]
     pub fn push_back(&mut self, value: T) {
+        self.push_with(|| value);
+    }
+
+    /// The same, for a value that is made in its slot.
+    #[inline(always)]
+    pub fn push_with(&mut self, make: impl FnOnce() -> T) {
         if !self.has_room() {
             self.grow();
         }
-        self.push_into_room(|| value);
-    }
-
-    /// For a caller that has checked [`has_room`](Self::has_room). The value is made in its slot.
-    #[inline(always)]
-    pub fn push_into_room(&mut self, make: impl FnOnce() -> T) {
-        debug_assert!(self.has_room());
         let index = self.index(self.tail);
         self.tail = self.tail.wrapping_add(1);
         // The slot is empty, so there is nothing to drop.

@@ -170,15 +170,6 @@ impl LaneMeter {
         count!(self, sent_frames += 1, sent_bytes += length);
     }
 
-    /// Undoes [`count_sent`](Self::count_sent).
-    pub fn uncount_sent(&self, length: usize) {
-        count!(
-            self,
-            sent_frames += u64::MAX,
-            sent_bytes += (length as u64).wrapping_neg()
-        );
-    }
-
     #[inline(always)]
     pub fn count_received(&self, length: usize) {
         count!(self, received_frames += 1, received_bytes += length);

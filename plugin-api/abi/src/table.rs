@@ -33,6 +33,8 @@ impl TableId {
     pub const SHARING: TableId = TableId(8);
     /// [`DeviceMemoryTable`](crate::DeviceMemoryTable); of the whole module.
     pub const DEVICE_MEMORY: TableId = TableId(9);
+    /// [`ShortTable`](crate::ShortTable).
+    pub const SHORT: TableId = TableId(10);
     /// [`LogTable`](crate::LogTable); offered by the host.
     pub const LOG: TableId = TableId(0x1001);
 }

@@ -31,6 +31,12 @@
 /** The longest key. */
 #define POLYRAIL_MAX_KEY 64
 
+/** The length of a short message's header. */
+#define POLYRAIL_SHORT_HEADER 16
+
+/** The most short messages that one call takes. */
+#define POLYRAIL_MAX_RUN 32
+
 /** The longest header of a message. */
 #define POLYRAIL_MAX_HEADER 64
 
@@ -362,6 +368,8 @@ typedef uint32_t PolyrailTableId;
 #define POLYRAIL_TABLE_ID_SHARING 8
 /** PolyrailDeviceMemoryTable; of the whole module. */
 #define POLYRAIL_TABLE_ID_DEVICE_MEMORY 9
+/** PolyrailShortTable. */
+#define POLYRAIL_TABLE_ID_SHORT 10
 /** PolyrailLogTable; offered by the host. */
 #define POLYRAIL_TABLE_ID_LOG 4097
 
@@ -813,6 +821,55 @@ typedef struct PolyrailSharingTable {
   /** Unmaps an attachment. */
   void (*detach)(struct PolyrailTransportState *transport, struct PolyrailMemoryState *state);
 } PolyrailSharingTable;
+
+/** The header of a short message, which is passed in registers. */
+typedef struct PolyrailShortHeader {
+  /** Its bytes. */
+  uint8_t bytes[POLYRAIL_SHORT_HEADER];
+} PolyrailShortHeader;
+
+/** A short message that has arrived. */
+typedef struct PolyrailShortMessage {
+  /** Its header. */
+  struct PolyrailShortHeader header;
+  /** Valid until the next call on the interface, and never null. */
+  struct PolyrailBytes payload;
+} PolyrailShortMessage;
+
+/** Room for the next short messages of one connection. */
+typedef struct PolyrailShortRun {
+  /** Where they came from. */
+  PolyrailConnectionId connection;
+  /** How many there are. */
+  uint32_t count;
+  /** The first `count`, in order. */
+  struct PolyrailShortMessage messages[POLYRAIL_MAX_RUN];
+} PolyrailShortRun;
+
+/**
+ * Moves messages with no gather list, token or callback. It pays where a message costs tens of
+ * nanoseconds. They are ordinary messages: they keep their order among the others, and the peer
+ * may get them either way. Both calls may always decline, and neither fails: a fault waits for the
+ * next `send` or `progress`.
+ */
+typedef struct PolyrailShortTable {
+  /**
+   * As `send`, for a payload that is never null. `OK` if it is complete. `WOULD_BLOCK` takes
+   * nothing, and the host then calls `send`; it is the answer to a payload that is too long.
+   */
+  PolyrailStatus (*send)(struct PolyrailInterfaceState *interface,
+                         PolyrailConnectionId connection,
+                         struct PolyrailShortHeader header,
+                         struct PolyrailBytes payload);
+  /**
+   * Stands in for a `progress` without `HOUSEKEEPING`, and may come at any time. `OK` delivers
+   * from 1 to `most` messages, `WOULD_BLOCK` says that all else can wait for housekeeping, and
+   * `PENDING` asks for `progress` now. `most` is from 1 to POLYRAIL_MAX_RUN.
+   */
+  PolyrailStatus (*take)(struct PolyrailInterfaceState *interface,
+                         struct PolyrailShortRun *run,
+                         uint32_t most);
+} PolyrailShortTable;
 
 /** The least a transport offers. No call may wait for a peer, except `close`. */
 typedef struct PolyrailTransportTable {

@@ -1,6 +1,6 @@
 //! Shims of the calls on an interface.
 
-use super::{catch, report};
+use super::{catch, panicked, report};
 use crate::abi::{
     self, Bytes, ErrorText, InterfaceState, ManagerTable, ProgressFlags, SocketAddress, WakeupTable,
 };
@@ -9,8 +9,9 @@ use crate::optional::{Manager, Wakeup};
 use crate::{
     ConnectionId, Error, Events, Interface, ListenerId, Message, Reach, Result, Sent, Status,
 };
-use std::os::fd::AsRawFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::{any::Any, os::fd::AsRawFd};
 
 /// What an `InterfaceState` pointer leads to.
 pub(super) struct Opened<I> {
@@ -31,6 +32,22 @@ impl<I: Interface> Opened<I> {
             address: interface.address(),
             interface,
         }
+    }
+
+    /// As [`guard`], for a call that cannot report a failure. The next one that can, does.
+    #[inline(always)]
+    pub(super) fn quietly<R>(&mut self, call: impl FnOnce(&mut I) -> R) -> Option<R> {
+        if self.panic.is_some() {
+            return None;
+        }
+        let result = catch_unwind(AssertUnwindSafe(|| call(&mut self.interface)));
+        result.map_err(|payload| self.note_panic(payload)).ok()
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn note_panic(&mut self, payload: Box<dyn Any + Send>) {
+        self.panic = Some(panicked(payload));
     }
 }
 

@@ -7,6 +7,7 @@ pub(crate) mod device_memory;
 pub(crate) mod interface;
 pub(crate) mod memory;
 pub(crate) mod one_sided;
+pub(crate) mod short;
 pub(crate) mod transport;
 
 use crate::abi::{self, ErrorText, LogTable, Startup, TableId};

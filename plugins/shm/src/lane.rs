@@ -16,7 +16,9 @@ pub const LINE: usize = 64;
 /// The lines of a ring.
 pub const LINES: usize = 128;
 /// The longest payload that travels in the ring.
-pub const INLINE_MAX: usize = 512;
+pub const INLINE_MAX: usize = 1536;
+/// The most bytes that are copied without a call.
+pub const FEW: usize = 128;
 /// The longest payload.
 pub const MAX_PAYLOAD: usize = 32 << 10;
 /// The most that can be in flight to one peer.
@@ -157,29 +159,34 @@ impl Lane {
     }
 }
 
-/// `memcpy`, without the call for the lengths of headers and small payloads.
+/// `memcpy`, without the call for [`FEW`] bytes.
 ///
 /// # Safety
 /// As for [`std::ptr::copy_nonoverlapping`].
 #[inline(always)]
 unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
-    let ends = |width: usize| {
-        // SAFETY: each arm below passes a width of at most `length`.
+    let piece = |start: usize, width: usize| {
+        // SAFETY: each arm below stays within `length`.
         unsafe {
-            to.copy_from_nonoverlapping(from, width);
-            let last = length - width;
-            to.add(last).copy_from_nonoverlapping(from.add(last), width);
+            to.add(start)
+                .copy_from_nonoverlapping(from.add(start), width)
         }
     };
+    let ends = |width: usize| {
+        piece(0, width);
+        piece(length - width, width);
+    };
+    if (8..=16).contains(&length) {
+        return ends(8);
+    }
     match length {
-        // SAFETY: the caller's promise.
-        8 => unsafe { to.copy_from_nonoverlapping(from, 8) },
-        9..16 => ends(8),
-        // SAFETY: the caller's promise.
-        16 => unsafe { to.copy_from_nonoverlapping(from, 16) },
-        17..=32 => ends(16),
-        4..8 => ends(4),
-        // SAFETY: the caller's promise.
-        _ => unsafe { to.copy_from_nonoverlapping(from, length) },
+        _ if length > FEW => piece(0, length),
+        65.. => ends(64),
+        33.. => ends(32),
+        17.. => ends(16),
+        4.. => ends(4),
+        2.. => ends(2),
+        1 => piece(0, 1),
+        0 => {}
     }
 }

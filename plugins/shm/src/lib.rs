@@ -64,7 +64,7 @@ fn nanoseconds(settings: &Settings, name: &str) -> u64 {
 
 /// Describes the plugin.
 pub fn module() -> Module {
-    let offer = Offer::<Shm>::new("shm").wakeup();
+    let offer = Offer::<Shm>::new("shm").wakeup().short();
     Module::new("shm", env!("CARGO_PKG_VERSION"))
         .settings(SETTINGS)
         .transport(offer.sharing().registration().one_sided())

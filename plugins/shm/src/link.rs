@@ -142,6 +142,7 @@ impl Link {
     #[cold]
     pub fn end_as_corrupt(&mut self) -> Error {
         self.corrupt = true;
+        self.consumer.halt();
         self.contact = Err(Error::invalid(GARBAGE));
         Error::invalid(GARBAGE)
     }

@@ -11,15 +11,16 @@ use crate::lane::{
     INLINE_MAX, LINE, LINES, Lane, MAX_HEADER, MAX_PAYLOAD, NARROW_WINDOW, WINDOW, WINDOW_START,
 };
 use crate::watch::{Call, Departure, Notifier, Watcher};
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 const WORD: usize = 8;
 /// A header up to this length is copied in one move, which the host's loads then need not wait for.
 pub const SHORT_HEADER: usize = MAX_HEADER / 4;
 /// The payload that shares a line with such a header.
-const LINE_PAYLOAD: usize = LINE - payload_start(SHORT_HEADER);
+pub const LINE_PAYLOAD: usize = LINE - payload_start(SHORT_HEADER);
 /// How far ahead the lines of a burst are fetched, so that their transfers between cores overlap.
-const AHEAD: u64 = 4;
+const AHEAD: u64 = 2;
 /// The consumer reports its position after this many lines.
 const REPORT_EVERY: u64 = LINES as u64 / 4;
 /// It also reports after this much of the window, and whenever it has read all of that.
@@ -29,9 +30,9 @@ const RESTART: u64 = 1 << 31;
 /// What a report that frees room counts for, where a message counts 1.
 const REPORT_ACTIVITY: u32 = 16;
 
-// A producer with no room must always have a report still to come.
+// A producer with no room must always have a report still to come, though the last may be owed.
 const _: () = assert!(
-    REPORT_EVERY as usize + (payload_start(MAX_HEADER) + INLINE_MAX).div_ceil(LINE) <= LINES
+    REPORT_EVERY as usize + 2 * (payload_start(MAX_HEADER) + INLINE_MAX).div_ceil(LINE) <= LINES
 );
 const _: () = assert!(MAX_PAYLOAD <= NARROW_WINDOW && NARROW_WINDOW <= WINDOW);
 
@@ -48,6 +49,25 @@ pub enum Pushed {
     WindowFull,
 }
 
+/// A record with a short header and its payload in the ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Record {
+    line: usize,
+    length: usize,
+}
+
+/// The front of a ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Front {
+    Empty,
+    /// It has been taken.
+    Short(Record),
+    /// [`Consumer::report`] comes first.
+    ReportDue,
+    /// Something for [`Consumer::pop`].
+    Other,
+}
+
 #[inline(always)]
 const fn payload_start(header_len: usize) -> usize {
     WORD + header_len.next_multiple_of(WORD)
@@ -62,6 +82,16 @@ fn line_of(position: u64) -> usize {
 #[inline(always)]
 fn stamp_of(position: u64) -> u32 {
     (position / LINES as u64 + 1) as u32
+}
+
+/// The word of a record at `position` with a short header and no payload.
+fn short_word(position: u64) -> u64 {
+    u64::from(stamp_of(position)) << 32 | (SHORT_HEADER as u64) << 24
+}
+
+#[inline(always)]
+fn payload_len_of(word: u64) -> usize {
+    (word & 0xff_ffff) as usize
 }
 
 /// How far a record of `length` bytes at `line` moves the position.
@@ -84,8 +114,11 @@ pub struct Producer {
     notifier: Notifier,
     room: Watcher,
     awaiting_room: bool,
-    /// Lines that start with old payload, which could pass for a record's word.
-    overwritten: [bool; LINES],
+    /// For each line, the position one lap after the last record that started there.
+    next_starts: [u64; LINES],
+    /// Up to this position there is room, and `short_word` holds.
+    clear_until: u64,
+    short_word: u64,
 }
 
 impl Producer {
@@ -100,38 +133,62 @@ impl Producer {
             notifier: Notifier::new(membarrier),
             room: Watcher::new(membarrier),
             awaiting_room: false,
-            overwritten: [false; LINES],
+            next_starts: std::array::from_fn(|line| line as u64),
+            clear_until: 0,
+            short_word: 0,
         }
     }
 
-    /// Publishes a message that fits one line, unless anything else has to be done first.
+    /// Publishes a message whose payload travels in the ring, unless it needs [`push`](Self::push).
+    /// Then [`notify`](Self::notify), unless it [`is_watched`](Self::is_watched).
     #[inline(always)]
-    pub fn push_line(&mut self, header: &[u8; SHORT_HEADER], payload: &[u8]) -> Option<Pushed> {
-        let line = line_of(self.position);
-        let is_full = self.position + 2 - self.consumed > LINES as u64;
-        if payload.len() > LINE_PAYLOAD || is_full || self.overwritten[(line + 1) % LINES] {
-            return None;
+    pub fn push_short(&mut self, header: [u8; SHORT_HEADER], payload: &[u8]) -> bool {
+        let (position, line) = (self.position, line_of(self.position));
+        let start = payload_start(SHORT_HEADER);
+        let lines = if payload.len() <= LINE_PAYLOAD {
+            1
+        } else {
+            (start + payload.len()).div_ceil(LINE)
+        };
+        let end = position + lines as u64;
+        if payload.len() > INLINE_MAX || end > self.clear_until {
+            return false;
         }
-        // In halves, as the host stored it: a wider load would wait for both stores.
-        let (low, high) = header.split_at(SHORT_HEADER / 2);
-        self.lane.write(line * LINE + WORD, low);
-        self.lane
-            .write(line * LINE + payload_start(SHORT_HEADER), payload);
-        self.lane.write(line * LINE + WORD + low.len(), high);
-        if self.position + AHEAD - self.consumed < LINES as u64 {
-            self.lane.prepare_to_write(line_of(self.position + AHEAD));
+        self.lane.write(line * LINE + start, payload);
+        self.lane.write(line * LINE + WORD, &header);
+        self.publish(position..end, self.short_word | payload.len() as u64);
+        // As many lines as it took, for a like message a little later.
+        self.lane.prepare_to_write(line_of(end + AHEAD));
+        if payload.len() > LINE_PAYLOAD {
+            (1..end - position)
+                .for_each(|later| self.lane.prepare_to_write(line_of(end + AHEAD + later)));
         }
-        Some(self.publish(1, (SHORT_HEADER << 24 | payload.len()) as u64))
+        true
     }
 
-    /// Stores the word of a record of `span` lines.
+    /// Whether the consumer is sure to see what has been published.
     #[inline(always)]
-    fn publish(&mut self, span: usize, description: u64) -> Pushed {
-        let position = self.position;
-        self.position += span as u64;
-        let word = u64::from(stamp_of(position)) << 32 | description;
-        self.lane.word(line_of(position)).store(word, Release);
-        Pushed::Done(self.notifier.published(self.lane.data_watch()))
+    pub fn is_watched(&self) -> bool {
+        self.notifier.is_watched(self.lane.data_watch())
+    }
+
+    /// Gives the call that the consumer needs for what has been published.
+    #[inline(always)]
+    pub fn notify(&mut self) -> Option<Call> {
+        self.notifier.published(self.lane.data_watch())
+    }
+
+    /// Stores the word of the record that takes these lines.
+    #[inline(always)]
+    fn publish(&mut self, Range { start, end }: Range<u64>, word: u64) {
+        self.next_starts[line_of(start)] = start + LINES as u64;
+        if self.next_starts[line_of(end)] != end {
+            // Old payload there could pass for a record's word.
+            let empty = u64::from(stamp_of(end).wrapping_sub(1)) << 32;
+            self.lane.word(line_of(end)).store(empty, Relaxed);
+        }
+        self.lane.word(line_of(start)).store(word, Release);
+        self.position = end;
     }
 
     /// Publishes a message whose `parts` add up to `payload_len`, within the lane's limits.
@@ -168,18 +225,13 @@ impl Producer {
         }
         self.lane.write(line * LINE + WORD, header);
 
-        let stamp = stamp_of(self.position);
-        if span > 1 {
-            self.overwritten[line + 1..line + span].fill(true);
-        }
-        let next = (line + span) % LINES;
-        if self.overwritten[next] {
-            self.overwritten[next] = false;
-            let empty = u64::from(stamp.wrapping_sub(1)) << 32;
-            self.lane.word(next).store(empty, Relaxed);
-        }
         let lengths = (header.len() << 24 | payload_len) as u64;
-        Ok(self.publish(span, flags | lengths))
+        let word = u64::from(stamp_of(self.position)) << 32 | flags | lengths;
+        self.publish(self.position..self.position + span as u64, word);
+        let lap_end = (self.position + 1).next_multiple_of(LINES as u64);
+        self.clear_until = lap_end.min(self.consumed + LINES as u64 - 1);
+        self.short_word = short_word(self.position);
+        Ok(Pushed::Done(self.notify()))
     }
 
     /// Takes room in the window. Gives its offset in the lane and the flags for the record.
@@ -264,11 +316,71 @@ impl Producer {
     }
 }
 
+/// A header and a payload.
+type View<'a> = ([u8; SHORT_HEADER], &'a [u8]);
+
+impl Record {
+    #[inline(always)]
+    fn view(self, lane: &Lane) -> View<'_> {
+        let (start, mut header) = (self.line % LINES * LINE, [0; SHORT_HEADER]);
+        lane.read(start + WORD, &mut header);
+        (
+            header,
+            lane.bytes(start + payload_start(SHORT_HEADER), self.length),
+        )
+    }
+}
+
+/// How far the consumer has read.
+struct Cursor {
+    position: u64,
+    /// The position at which the next report is due.
+    report_at: u64,
+    /// Good until then, as each lap starts with a report.
+    short_word: u64,
+}
+
+impl Cursor {
+    fn at(position: u64) -> Self {
+        Self {
+            position,
+            report_at: (position + 1).next_multiple_of(REPORT_EVERY),
+            short_word: short_word(position),
+        }
+    }
+
+    /// The lines of a `lone` record are fetched together, where a run's would crowd each other out.
+    #[inline(always)]
+    fn take(&mut self, lane: &Lane, lone: bool) -> Front {
+        let (position, line) = (self.position, line_of(self.position));
+        if position >= self.report_at {
+            return Front::ReportDue;
+        }
+        let word = lane.word(line).load(Acquire);
+        let length = word.wrapping_sub(self.short_word);
+        // By a branch, so that the next record's place need not wait for this one's line.
+        if length <= LINE_PAYLOAD as u64 {
+            self.position = position + 1;
+        } else if (word >> 32) as u32 == stamp_of(position).wrapping_sub(1) {
+            return Front::Empty;
+        } else if length <= INLINE_MAX as u64 {
+            let lines = span(line, payload_start(SHORT_HEADER) + length as usize);
+            if lone {
+                (1..lines).for_each(|later| lane.prepare_to_read((line + later) % LINES));
+            }
+            self.position = position + lines as u64;
+        } else {
+            return Front::Other;
+        }
+        let length = length as usize;
+        Front::Short(Record { line, length })
+    }
+}
+
 /// The end that reads.
 pub struct Consumer {
     lane: Lane,
-    position: u64,
-    reported: u64,
+    cursor: Cursor,
     freed: u64,
     reported_freed: u64,
     notifier: Notifier,
@@ -279,8 +391,7 @@ impl Consumer {
     pub fn new(lane: Lane, membarrier: bool) -> Self {
         Self {
             lane,
-            position: 0,
-            reported: 0,
+            cursor: Cursor::at(0),
             freed: 0,
             reported_freed: 0,
             notifier: Notifier::new(membarrier),
@@ -291,8 +402,8 @@ impl Consumer {
     /// The next record's word, unless it is still the last lap's.
     #[inline(always)]
     fn peek(&self) -> Option<u64> {
-        let word = self.lane.word(line_of(self.position)).load(Acquire);
-        ((word >> 32) as u32 != stamp_of(self.position).wrapping_sub(1)).then_some(word)
+        let word = self.lane.word(line_of(self.cursor.position)).load(Acquire);
+        ((word >> 32) as u32 != stamp_of(self.cursor.position).wrapping_sub(1)).then_some(word)
     }
 
     /// Whether [`pop`](Self::pop) would find nothing.
@@ -301,38 +412,37 @@ impl Consumer {
         self.peek().is_none()
     }
 
-    /// As [`pop`](Self::pop), if the next record is one that [`Producer::push_line`] could write.
+    /// Takes the next record if it is short. It stays in place until the next report.
     #[inline(always)]
-    pub fn pop_line<R>(
-        &mut self,
-        deliver: impl FnOnce(&[u8], &[u8]) -> R,
-    ) -> Option<(R, Option<Call>)> {
-        let line = line_of(self.position);
-        let empty = u64::from(stamp_of(self.position)) << 32 | (SHORT_HEADER as u64) << 24;
-        let payload_len = self.lane.word(line).load(Acquire).wrapping_sub(empty);
-        if payload_len > LINE_PAYLOAD as u64 || self.freed != self.reported_freed {
-            return None;
+    pub fn take_short(&mut self) -> Front {
+        let front = self.cursor.take(&self.lane, true);
+        if let Front::Short(_) = front {
+            self.data.note(self.lane.data_watch(), 1);
         }
-        let mut header = [0; SHORT_HEADER];
-        self.lane.read(line * LINE + WORD, &mut header);
-        let start = line * LINE + payload_start(SHORT_HEADER);
-        let result = deliver(&header, self.lane.bytes(start, payload_len as usize));
-        self.position += 1;
-        self.data.note(self.lane.data_watch(), 1);
-        let due = self.position - self.reported >= REPORT_EVERY;
-        Some((result, if due { self.report() } else { None }))
+        front
+    }
+
+    /// The header and payload of the record just taken, and of the short ones after it.
+    #[inline(always)]
+    pub fn run_from(&mut self, first: Record) -> (View<'_>, impl Iterator<Item = View<'_>>) {
+        let (lane, cursor) = (&self.lane, &mut self.cursor);
+        let rest = std::iter::from_fn(move || match cursor.take(lane, false) {
+            Front::Short(record) => Some(record.view(lane)),
+            _ => None,
+        });
+        (first.view(lane), rest)
     }
 
     /// Starts to fetch a line that a burst will soon reach.
     #[inline(always)]
     pub fn look_ahead(&self) {
         self.lane
-            .prepare_to_read(line_of(self.position + AHEAD / 2));
+            .prepare_to_read(line_of(self.cursor.position + AHEAD));
     }
 
     /// Shows the next header and payload to `deliver`. Gives its result, and the call that the
     /// producer needs if it waits for room.
-    #[inline(never)]
+    #[inline(always)]
     pub fn pop<R>(
         &mut self,
         deliver: impl FnOnce(&[u8], &[u8]) -> R,
@@ -341,12 +451,13 @@ impl Consumer {
             return Ok(None);
         };
         let header_len = (word >> 24 & 0x7f) as usize;
-        let payload_len = (word & 0xff_ffff) as usize;
-        if (word >> 32) as u32 != stamp_of(self.position) || !(1..=MAX_HEADER).contains(&header_len)
+        let payload_len = payload_len_of(word);
+        if (word >> 32) as u32 != stamp_of(self.cursor.position)
+            || !(1..=MAX_HEADER).contains(&header_len)
         {
             return Err(Corrupt);
         }
-        let line = line_of(self.position);
+        let line = line_of(self.cursor.position);
         let start = payload_start(header_len);
         let inline = payload_len <= INLINE_MAX;
         let (offset, length) = if inline {
@@ -365,12 +476,18 @@ impl Consumer {
         }
         let result = deliver(&header[..header_len], self.lane.bytes(offset, payload_len));
 
-        self.position += span(line, length) as u64;
+        self.cursor.position += span(line, length) as u64;
         self.data.note(self.lane.data_watch(), 1);
         let unreported = self.freed - self.reported_freed;
-        let due = self.position - self.reported >= REPORT_EVERY
-            || (unreported != 0 && (unreported >= REPORT_BYTES || self.is_empty()));
+        let due = self.cursor.position >= self.cursor.report_at
+            || (unreported != 0 && (unreported >= REPORT_BYTES || !self.has_long()));
         Ok(Some((result, if due { self.report() } else { None })))
+    }
+
+    /// Whether the next record's payload is in the window.
+    fn has_long(&self) -> bool {
+        self.peek()
+            .is_some_and(|word| payload_len_of(word) > INLINE_MAX)
     }
 
     /// The offset in the lane of the window's next payload.
@@ -386,17 +503,23 @@ impl Consumer {
         Ok(WINDOW_START + offset)
     }
 
+    /// Returns the room of all that was read. Gives the call that the producer needs if it waits.
     #[inline(never)]
-    fn report(&mut self) -> Option<Call> {
-        (self.reported, self.reported_freed) = (self.position, self.freed);
-        self.lane.consumed().store(self.position, Release);
+    pub fn report(&mut self) -> Option<Call> {
+        (self.cursor, self.reported_freed) = (Cursor::at(self.cursor.position), self.freed);
+        self.lane.consumed().store(self.cursor.position, Release);
         self.lane.freed().store(self.freed, Release);
         self.notifier.published(self.lane.room_watch())
     }
 
+    /// Has [`take_short`](Self::take_short) take nothing more.
+    pub fn halt(&mut self) {
+        self.cursor.report_at = 0;
+    }
+
     /// Grows with each message.
     pub fn position(&self) -> u64 {
-        self.position
+        self.cursor.position
     }
 
     /// Whether [`await_data`](Self::await_data) would interrupt other CPUs.

@@ -114,13 +114,17 @@ impl Notifier {
     /// To follow each publication. Gives the call to make, once for each absence.
     #[inline(always)]
     pub fn published(&mut self, word: &AtomicU64) -> Option<Call> {
-        if self.membarrier {
-            barrier::light();
-            if word.load(Relaxed) == PROMISED {
-                return None;
-            }
+        match self.is_watched(word) {
+            true => None,
+            false => self.fence_and_look(word),
         }
-        self.fence_and_look(word)
+    }
+
+    /// Whether [`published`](Self::published) has nothing to do.
+    #[inline(always)]
+    pub fn is_watched(&self, word: &AtomicU64) -> bool {
+        barrier::light();
+        self.membarrier && word.load(Relaxed) == PROMISED
     }
 
     #[inline(never)]

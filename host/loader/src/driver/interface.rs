@@ -1,7 +1,7 @@
 //! An open interface.
 
 use super::events::callbacks;
-use super::{Device, Error, Handler, Result, Transport, checked, failure, required};
+use super::{Device, Error, Handler, Result, ShortCalls, Transport, checked, failure, required};
 use crate::abi::{
     Atomic, Bytes, ConnectionId, ErrorText, InterfaceState, ListenerId, MAX_ADDRESS, Message,
     ProgressFlags, Reach, SocketAddress, Status, Transfer, TransportTable,
@@ -59,6 +59,11 @@ impl Interface {
             )));
         }
         Ok(address)
+    }
+
+    /// Its cheaper way for short messages, if it has one.
+    pub fn short_calls(&self) -> Option<ShortCalls> {
+        Some(ShortCalls::new(self.state, self.transport.short?))
     }
 
     /// Judges a peer's address.

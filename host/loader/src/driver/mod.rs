@@ -5,6 +5,7 @@ mod events;
 mod interface;
 mod memory;
 mod plugin;
+mod short;
 mod table;
 mod transport;
 
@@ -13,7 +14,9 @@ pub use events::Handler;
 pub use interface::{Interface, Posted};
 pub use memory::{Allocation, Attachment, Registration};
 pub use plugin::{Plugin, SettingInfo};
+pub use polyrail_plugin_api::optional::Next;
 pub use polyrail_plugin_api::{Error, Result};
+pub use short::ShortCalls;
 pub use transport::{Device, Transport, UnusableDevice};
 
 use crate::abi::{ErrorText, Status};

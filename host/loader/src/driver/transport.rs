@@ -3,8 +3,8 @@
 use super::{Error, Plugin, Result, checked};
 use crate::abi::{
     AtomicInfo, AtomicTable, Bytes, Costs, DeviceFlags, DeviceInfo, MIN_PAYLOAD, ManagerTable,
-    OneSidedInfo, OneSidedTable, RegistrationTable, SharingTable, Startup, TransportState,
-    TransportTable, WakeupTable,
+    OneSidedInfo, OneSidedTable, RegistrationTable, SharingTable, ShortTable, Startup,
+    TransportState, TransportTable, WakeupTable,
 };
 
 /// A usable device.
@@ -43,6 +43,7 @@ pub struct Transport {
     name: String,
     pub(super) state: *mut TransportState,
     pub(super) base: &'static TransportTable,
+    pub(super) short: Option<&'static ShortTable>,
     pub(super) wakeup: Option<&'static WakeupTable>,
     pub(super) manager: Option<&'static ManagerTable>,
     pub(super) one_sided: Option<&'static OneSidedTable>,
@@ -65,6 +66,7 @@ impl Transport {
         let (wakeup, manager) = (plugin.table(index)?, plugin.table(index)?);
         let (one_sided, atomic) = (plugin.table(index)?, plugin.table(index)?);
         let (registration, sharing) = (plugin.table(index)?, plugin.table(index)?);
+        let short = plugin.table(index)?;
         let mut state = std::ptr::null_mut();
         // SAFETY: the table was checked, and the pointers outlive the call.
         checked(|error| unsafe { (base.start)(startup, &raw mut state, error) })?;
@@ -72,6 +74,7 @@ impl Transport {
             name,
             state,
             base,
+            short,
             wakeup,
             manager,
             one_sided,
@@ -84,6 +87,11 @@ impl Transport {
     /// The name that users and peers know it by.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// Whether it has a cheaper way for short messages.
+    pub fn has_short(&self) -> bool {
+        self.short.is_some()
     }
 
     /// Whether its interfaces can wake a sleeping worker.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 pub const LINE: usize = 24;
-pub const LINES: usize = 4;
+pub const LINES: usize = 5;
 pub const MAX_HEADER: usize = 8;
 pub const INLINE_MAX: usize = 16;
 pub const MAX_PAYLOAD: usize = 2 * LINE;
@@ -22,23 +22,20 @@ struct Memory {
 }
 
 #[derive(Clone)]
-pub struct Lane(Arc<Memory>, Vec<u8>);
+pub struct Lane(Arc<Memory>);
 
 // SAFETY: loom runs one thread at a time, and checks the order of the accesses to each cell.
 unsafe impl Sync for Memory {}
 
 impl Lane {
     pub fn new() -> Self {
-        Self(
-            Arc::new(Memory {
-                control: Default::default(),
-                words: Default::default(),
-                bytes: (0..WINDOW_START + WINDOW)
-                    .map(|_| UnsafeCell::new(0))
-                    .collect(),
-            }),
-            Vec::new(),
-        )
+        Self(Arc::new(Memory {
+            control: Default::default(),
+            words: Default::default(),
+            bytes: (0..WINDOW_START + WINDOW)
+                .map(|_| UnsafeCell::new(0))
+                .collect(),
+        }))
     }
 
     pub fn consumed(&self) -> &AtomicU64 {
@@ -85,11 +82,10 @@ impl Lane {
         }
     }
 
-    pub fn bytes(&mut self, offset: usize, length: usize) -> &[u8] {
+    pub fn bytes(&self, offset: usize, length: usize) -> &[u8] {
         let mut copy = vec![0; length];
         self.read(offset, &mut copy);
-        self.1 = copy;
-        &self.1
+        copy.leak()
     }
 
     pub fn discard_window(&mut self) {

@@ -2,7 +2,7 @@
 //! deadlock, and a misplaced access as a race.
 
 use crate::lane::{INLINE_MAX, LINE, Lane, MAX_PAYLOAD};
-use crate::ring::{Consumer, Producer, Pushed};
+use crate::ring::{Consumer, Front, Producer, Pushed, SHORT_HEADER};
 use crate::watch::{Call, Departure, Notifier, Watcher};
 use loom::sync::atomic::AtomicU64;
 use loom::thread::{self, Thread};
@@ -27,11 +27,16 @@ fn payload(index: usize, length: usize) -> Vec<u8> {
         .repeat(length / 8)
 }
 
-fn produce(mut producer: Producer, lengths: &[usize], consumer: &Thread) {
+fn produce(mut producer: Producer, lengths: &[usize], short: bool, consumer: &Thread) {
     for (index, &length) in lengths.iter().enumerate() {
         let payload = payload(index, length);
+        let header = [index as u8; SHORT_HEADER];
+        if short && producer.push_short(header, &payload) {
+            producer.notify().inspect(|_| consumer.unpark());
+            continue;
+        }
         loop {
-            let pushed = producer.push(&[index as u8], length, [&payload[..]].into_iter());
+            let pushed = producer.push(&header, length, [&payload[..]].into_iter());
             if let Pushed::Done(call) = pushed.unwrap() {
                 call.inspect(|_| consumer.unpark());
                 break;
@@ -50,15 +55,29 @@ fn produce(mut producer: Producer, lengths: &[usize], consumer: &Thread) {
     producer.trim().unwrap();
 }
 
-fn consume(mut consumer: Consumer, lengths: &[usize], producer: &Thread) {
+fn consume(mut consumer: Consumer, lengths: &[usize], short: bool, producer: &Thread) {
     for (index, &length) in lengths.iter().enumerate() {
         let check = |header: &[u8], bytes: &[u8]| {
             assert_eq!(
                 (header, bytes),
-                (&[index as u8][..], &payload(index, length)[..])
+                (
+                    &[index as u8; SHORT_HEADER][..],
+                    &payload(index, length)[..]
+                )
             );
         };
         loop {
+            match short.then(|| consumer.take_short()) {
+                Some(Front::Short(record)) => {
+                    let ((header, bytes), _) = consumer.run_from(record);
+                    break check(&header, bytes);
+                }
+                Some(Front::ReportDue) => {
+                    consumer.report().inspect(|_| producer.unpark());
+                    continue;
+                }
+                _ => {}
+            }
             if let Some(((), call)) = consumer.pop(check).unwrap() {
                 call.inspect(|_| producer.unpark());
                 break;
@@ -76,22 +95,24 @@ fn consume(mut consumer: Consumer, lengths: &[usize], producer: &Thread) {
 }
 
 fn stream(lengths: &'static [usize]) {
-    explore(move || {
-        let (lane, main) = (Lane::new(), thread::current());
-        let consumer = Consumer::new(lane.clone(), false);
-        let other = thread::spawn(move || consume(consumer, lengths, &main));
-        produce(Producer::new(lane, false), lengths, other.thread());
-    });
+    for short in [false, true] {
+        explore(move || {
+            let (lane, main) = (Lane::new(), thread::current());
+            let consumer = Consumer::new(lane.clone(), false);
+            let other = thread::spawn(move || consume(consumer, lengths, short, &main));
+            produce(Producer::new(lane, false), lengths, short, other.thread());
+        });
+    }
 }
 
 #[test]
 fn short_messages_lap_the_ring() {
-    stream(&[8, 0, 8, 8]);
+    stream(&[8, 0, 8, 8, 8]);
 }
 
 #[test]
 fn payload_left_on_a_word_is_not_a_record() {
-    stream(&[INLINE_MAX, INLINE_MAX, 8]);
+    stream(&[INLINE_MAX, INLINE_MAX, INLINE_MAX, 8]);
 }
 
 #[test]

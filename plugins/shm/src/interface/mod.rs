@@ -4,6 +4,7 @@
 mod attention;
 mod housekeeping;
 mod pool;
+mod short;
 
 use crate::Shm;
 use crate::address::Address;
@@ -103,47 +104,6 @@ impl ShmInterface {
         }
     }
 
-    /// Every send but one of a single line on a connection that has room.
-    #[inline(never)]
-    fn send_slowly(&mut self, connection: ConnectionId, message: Message<'_>) -> Result<Sent> {
-        let (header, length) = (message.header(), message.payload_len());
-        if !(1..=MAX_HEADER).contains(&header.len()) || length > MAX_PAYLOAD {
-            return Err(Error::invalid(
-                "the header or the payload has a length that shm cannot send",
-            ));
-        }
-        if self.live_link(connection)?.is_none() {
-            return Ok(Sent::WouldBlock);
-        }
-        let id = connection.0;
-        let link = self.links.listed(id);
-        loop {
-            match link.producer.push(header, length, message.parts()) {
-                Ok(Pushed::Done(call)) => {
-                    if let Some(call) = call {
-                        link.call(call);
-                    }
-                    if length > INLINE_MAX {
-                        self.pool.note_use(id, link);
-                    }
-                    return Ok(Sent::Taken);
-                }
-                Ok(Pushed::WindowFull) if self.pool.widen(link) => {}
-                Ok(Pushed::WindowFull | Pushed::RingFull) => {
-                    if link.blocked_at.replace(link.producer.returned()).is_none() {
-                        self.blocked.push(id);
-                    }
-                    return Ok(Sent::WouldBlock);
-                }
-                Err(Corrupt) => {
-                    let error = link.end_as_corrupt();
-                    self.attend(id);
-                    return Err(error);
-                }
-            }
-        }
-    }
-
     /// Reads the polled rings, from the one at `first`, which has something to report.
     #[inline(never)]
     fn deliver(&mut self, first: usize, events: &mut Events<'_>) {
@@ -180,14 +140,8 @@ fn drain(id: u32, link: &mut Link, events: &mut Events<'_>) -> Drained {
     let connection = ConnectionId(id);
     if !link.corrupt {
         for taken in 1.. {
-            let mut deliver =
-                |header: &[u8], payload: &[u8]| events.message(connection, header, payload);
-            let popped = match link.consumer.pop_line(&mut deliver) {
-                Some(popped) => Ok(Some(popped)),
-                None if link.consumer.is_empty() => break,
-                None => link.consumer.pop(deliver),
-            };
-            match popped {
+            match (link.consumer).pop(|header, payload| events.message(connection, header, payload))
+            {
                 Ok(Some((flow, call))) => {
                     if let Some(call) = call {
                         link.call(call);
@@ -250,21 +204,43 @@ impl Interface for ShmInterface {
         }
     }
 
-    #[inline(always)]
     fn send(&mut self, connection: ConnectionId, message: Message<'_>) -> Result<Sent> {
-        let payload = message.parts().next().unwrap_or_default();
-        if let Ok(header) = message.header().try_into()
-            && payload.len() == message.payload_len()
-            && let Some(link) = self.links.get(connection.0)
-            && link.ending().is_none()
-            && let Some(Pushed::Done(call)) = link.producer.push_line(header, payload)
-        {
-            if let Some(call) = call {
-                link.call(call);
-            }
-            return Ok(Sent::Taken);
+        let (header, length) = (message.header(), message.payload_len());
+        if !(1..=MAX_HEADER).contains(&header.len()) || length > MAX_PAYLOAD {
+            return Err(Error::invalid(
+                "the header or the payload has a length that shm cannot send",
+            ));
         }
-        self.send_slowly(connection, message)
+        if self.live_link(connection)?.is_none() {
+            return Ok(Sent::WouldBlock);
+        }
+        let id = connection.0;
+        let link = self.links.listed(id);
+        loop {
+            match link.producer.push(header, length, message.parts()) {
+                Ok(Pushed::Done(call)) => {
+                    if let Some(call) = call {
+                        link.call(call);
+                    }
+                    if length > INLINE_MAX {
+                        self.pool.note_use(id, link);
+                    }
+                    return Ok(Sent::Taken);
+                }
+                Ok(Pushed::WindowFull) if self.pool.widen(link) => {}
+                Ok(Pushed::WindowFull | Pushed::RingFull) => {
+                    if link.blocked_at.replace(link.producer.returned()).is_none() {
+                        self.blocked.push(id);
+                    }
+                    return Ok(Sent::WouldBlock);
+                }
+                Err(Corrupt) => {
+                    let error = link.end_as_corrupt();
+                    self.attend(id);
+                    return Err(error);
+                }
+            }
+        }
     }
 
     #[inline(always)]

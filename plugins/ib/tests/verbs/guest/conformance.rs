@@ -18,7 +18,7 @@ fn suite(transport: &str) -> Suite {
 /// Runs every case. Exactly those whose names start as one of `absent` must not apply.
 fn passes(suite: Suite, absent: &[&str]) {
     // Every message arrives whole in a receive buffer, so none is placed.
-    let absent = [absent, &["receive.short_placement"]].concat();
+    let absent = [absent, &["receive.short_placement", "short."]].concat();
     for finding in suite.assert().findings {
         let expected = absent
             .iter()

@@ -132,11 +132,7 @@ fn check(plugin: &str, args: &Args) -> Result<ExitCode> {
                 Outcome::Failed(how)
             }
         };
-        let finding = Finding {
-            target: target.clone(),
-            case,
-            outcome,
-        };
+        let finding = Finding::new(target.clone(), case, outcome);
         say(&finding);
         report.findings.push(finding);
         if slow == SLOW_FAILURES {

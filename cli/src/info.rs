@@ -105,7 +105,7 @@ fn describe(resource: &Resource) -> Device<'_> {
                 "gpu-memory",
                 reaches(OneSidedFlags::DEVICE_MEMORY) || reaches(OneSidedFlags::DMABUF),
             ),
-            ("short", transport.has_short()),
+            ("short-messages", transport.has_short()),
             ("wakeup", transport.has_wakeup()),
             ("listen", transport.has_manager()),
             ("local-only", is(DeviceFlags::INTRA_NODE)),

@@ -6,7 +6,7 @@ use crate::operation::{Call, Elements};
 use crate::pointer::{Data, Masked, Opaque, Out};
 use crate::status::{Code, Result, fail, invalid};
 use parking_lot::RwLock;
-use polyrail::raw::{Buffer, MemoryType};
+use polyrail::{MemoryType, raw::Buffer};
 use slab::Slab;
 use std::alloc::{self, Layout};
 use std::ptr::NonNull;

@@ -8,7 +8,7 @@ use crate::endpoint::Endpoint;
 use crate::pointer::{Data, Handle, Masked, Opaque, Out, Packed};
 use crate::status::{Code, Failure, Result, invalid, unsupported};
 use crate::worker::Worker;
-use polyrail::raw::MemoryType;
+use polyrail::MemoryType;
 use polyrail::{Memory, Permissions, RemoteKey};
 use std::ffi::c_int;
 use std::ptr::NonNull;

@@ -48,24 +48,28 @@ impl AllowList {
     }
 
     /// Whether the list lets through a thing that goes by any of `names`.
+    #[doc(hidden)]
     pub fn allows_any(&self, names: &[&str]) -> bool {
         let listed = |name: &&str| self.items.iter().any(|item| item.matches(name));
         names.iter().any(listed) != self.excludes
     }
 
     /// Whether the list names what it leaves out (`^a,b`, and `all`) rather than what it allows.
+    #[doc(hidden)]
     pub fn excludes(&self) -> bool {
         self.excludes
     }
 
     /// One line for each item that matches none of the `valid` names of a `noun`, with the
     /// nearest of them. A glob after `^` is a precaution, and need not match.
+    #[doc(hidden)]
     pub fn unmatched(&self, noun: &str, valid: &[&str]) -> Vec<String> {
         self.report(noun, valid, |item| item.glob.is_none() || !self.excludes)
     }
 
     /// Like [`unmatched`](Self::unmatched) when only some valid names are known: it reports just
     /// the items that look like a slip for one of them.
+    #[doc(hidden)]
     pub fn misspelt(&self, noun: &str, valid: &[&str]) -> Vec<String> {
         self.report(noun, valid, |item| {
             item.glob.is_none() && valid.iter().any(|name| is_slip(&item.text, name))

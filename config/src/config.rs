@@ -105,6 +105,7 @@ impl Config {
 
     /// Sets a UCX setting, named with or without `UCX_`, as `ucp_config_modify` does. One without
     /// a counterpart is accepted and listed by [`unused`](Self::unused).
+    #[doc(hidden)]
     pub fn set_ucx(&mut self, name: &str, value: &str) -> Result<(), ConfigError> {
         let name = name.trim().to_uppercase();
         let name = name.strip_prefix("UCX_").unwrap_or(&name);
@@ -128,12 +129,14 @@ impl Config {
     }
 
     /// Records that `module` exists, so that its keys are not taken for slips while it stays closed.
+    #[doc(hidden)]
     pub fn note_module(&mut self, module: &str) {
         self.modules.entry(module.to_owned()).or_insert(false);
     }
 
     /// Declares a module's settings as `<module>.<name>` and checks the values given for them. It
     /// replaces what the module declared before, and changes nothing if it fails.
+    #[doc(hidden)]
     pub fn declare(&mut self, module: &str, settings: &[Setting]) -> Result<(), ConfigError> {
         let mut next = self.clone();
         next.retract(module);
@@ -214,6 +217,7 @@ impl Config {
     }
 
     /// The site's ceilings.
+    #[doc(hidden)]
     pub fn policy(&self) -> &Policy {
         &self.policy
     }

@@ -29,13 +29,18 @@ mod value;
 pub use allow::AllowList;
 pub use assignment::Origin;
 pub use config::{Config, Entry};
-pub use declared::KNOWN_MODULES;
 pub use error::ConfigError;
-pub use policy::Policy;
-pub use quantity::{parse_duration, parse_size};
 pub use setting::{Kind, Setting};
 pub use sources::Sources;
-pub use suggest::nearest;
-pub use ucx::ucx_counterparts;
 pub use undeclared::Unused;
 pub use value::Value;
+
+// For Polyrail's own crates. These may change in any release.
+#[doc(hidden)]
+pub use {
+    declared::KNOWN_MODULES,
+    policy::Policy,
+    quantity::{parse_duration, parse_size},
+    suggest::nearest,
+    ucx::ucx_counterparts,
+};

@@ -33,6 +33,7 @@ pub enum Kind {
 
 impl Kind {
     /// One of `words`, which are separated by `|`.
+    #[doc(hidden)]
     pub const fn choice(words: &'static str) -> Self {
         Self::Choice(Cow::Borrowed(words))
     }
@@ -70,6 +71,7 @@ pub struct Setting {
 
 impl Setting {
     /// Declares a setting from constants.
+    #[doc(hidden)]
     pub const fn new(
         name: &'static str,
         kind: Kind,

@@ -55,6 +55,7 @@ impl Sources {
 
     /// Also reads `<prefix>_UCX_*`, over `UCX_*`, as `ucp_config_read` does with its prefix.
     #[must_use]
+    #[doc(hidden)]
     pub fn with_ucx_prefix(mut self, prefix: &str) -> Self {
         self.ucx_prefix = Some(prefix.to_owned());
         self

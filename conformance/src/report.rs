@@ -5,6 +5,7 @@ use std::fmt;
 
 /// What came of one case on one target.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Finding {
     /// The transport and devices.
     pub target: Target,
@@ -31,9 +32,21 @@ impl fmt::Display for Finding {
 
 /// Every finding of a run. It displays as one line of totals.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct Report {
     /// In the order that they ran.
     pub findings: Vec<Finding>,
+}
+
+impl Finding {
+    #[doc(hidden)]
+    pub fn new(target: Target, case: &'static Case, outcome: Outcome) -> Self {
+        Self {
+            target,
+            case,
+            outcome,
+        }
+    }
 }
 
 impl Report {

@@ -40,6 +40,7 @@ impl Suite {
     }
 
     /// For a plugin that is already open.
+    #[doc(hidden)]
     pub fn loaded(plugin: Plugin) -> Self {
         Self::with(Ok(plugin))
     }
@@ -195,6 +196,7 @@ impl Suite {
     }
 
     /// Runs one case on transports started for it alone.
+    #[doc(hidden)]
     pub fn run_case(&self, target: &Target, case: &Case) -> Outcome {
         if !target.cases().any(|it| it.name == case.name) {
             return Outcome::NotApplicable("it is about another kind of target".to_owned());

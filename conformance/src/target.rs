@@ -6,6 +6,7 @@ use std::fmt;
 
 /// One thing that a module offers.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Target {
     /// A transport.
     Transport {
@@ -25,6 +26,7 @@ pub enum Target {
 
 impl Target {
     /// One for each accelerator.
+    #[doc(hidden)]
     pub fn accelerators(memory: &DeviceMemory) -> impl Iterator<Item = Self> {
         (0..memory.devices().len() as u32).map(|index| Self::Accelerator {
             module: memory.name().to_owned(),

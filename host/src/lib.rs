@@ -51,6 +51,6 @@ pub use engine::{ActiveOptions, Signal};
 pub use error::{Error, ErrorKind, Result};
 pub use lanes::{Lane, Lanes, Protocol, ProtocolRange, Rejection, Role};
 pub use memory::{Atomic, AtomicOp, Memory, MemoryType, Permissions, RemoteKey};
-pub use polyrail_config::Config;
+pub use polyrail_config::{Config, ConfigError};
 pub use protocol::{ConnectionRequest, Counters, MAX_ACTIVE_HEADER, StreamChunk};
 pub use wire::Address;

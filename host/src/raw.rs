@@ -8,5 +8,5 @@
 #[doc(hidden)]
 pub use crate::engine::{Addressee, Found};
 pub use crate::engine::{Engine, Held, ListenerId, Probed};
-pub use crate::memory::{Buffer, MemoryType};
+pub use crate::memory::Buffer;
 pub use crate::protocol::{Completion, EndpointId, Event, MessageId, Operation, Outcome, Started};

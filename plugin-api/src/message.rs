@@ -6,6 +6,7 @@ use crate::events::{Completion, Deferral};
 /// Whether an operation was taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
+#[non_exhaustive]
 pub enum Sent {
     /// It is done, or was deferred.
     Taken,

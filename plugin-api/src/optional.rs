@@ -42,6 +42,7 @@ pub trait Short: Interface {
 pub type Arrived<'a> = ([u8; SHORT_HEADER], &'a [u8]);
 
 /// What [`Short::take_short`] found.
+#[non_exhaustive]
 pub enum Next<I: Iterator> {
     /// Nothing that cannot wait for housekeeping.
     Nothing,

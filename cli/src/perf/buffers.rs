@@ -1,8 +1,8 @@
 //! The memory that messages are sent from or received into. Nothing else touches its bytes.
 
 use anyhow::Result;
-use polyrail::raw::{Buffer, MemoryType};
 use polyrail::{Context, Memory, Permissions};
+use polyrail::{MemoryType, raw::Buffer};
 
 use super::case::{Case, Layout, Placement};
 

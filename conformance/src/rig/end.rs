@@ -106,13 +106,13 @@ impl End {
         // SAFETY: the interface is open, and the ledger makes no call on it.
         match unsafe { calls.take(&mut run, most) } {
             Next::Nothing => Ok(Some(false)),
-            Next::Other => Ok(None),
             Next::Messages(id, first, rest) => {
                 for (header, payload) in [first].into_iter().chain(rest) {
                     self.ledger.message(id, header, payload);
                 }
                 self.audit().map(|()| Some(true))
             }
+            _ => Ok(None),
         }
     }
 

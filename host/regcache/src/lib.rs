@@ -1,5 +1,7 @@
 //! Keeps buffers registered with devices between transfers.
 //!
+//! This crate is a part of `polyrail`, and its API may change in any release.
+//!
 //! A registration pins pages, not addresses, so it goes stale when its addresses get other pages.
 //! The kernel reports that through userfaultfd; nothing in the process is patched.
 //!

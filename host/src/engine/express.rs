@@ -108,11 +108,11 @@ impl Engine {
         let (connection, (header, payload)) = match unsafe { self.express.calls.take(&mut run, 1) }
         {
             Next::Messages(connection, message, _) => (connection, message),
-            Next::Other => return Found::from(self.poll_express()),
             Next::Nothing => {
                 self.express.streak = false;
                 return Found::Nothing;
             }
+            _ => return Found::from(self.poll_express()),
         };
         // Ends are reported in order.
         if self.state.events.is_empty()
@@ -140,11 +140,11 @@ impl Engine {
         let (connection, mut next, mut rest) =
             match unsafe { self.express.calls.take(&mut run, state.posted.listed()) } {
                 Next::Messages(connection, first, rest) => (connection, Some(first), rest),
-                Next::Other => return self.poll_express(),
                 Next::Nothing => {
                     self.express.streak = false;
                     return false;
                 }
+                _ => return self.poll_express(),
             };
         if let Some(mut inlet) = state.inlet(port, connection.0 as usize) {
             while let Some((header, payload)) = next

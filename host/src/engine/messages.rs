@@ -84,7 +84,7 @@ fn tagged(tag: u64, waits: Option<bool>) -> Kind {
 
 impl Engine {
     /// Sends a tagged message. It ends when the buffer may be used again.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, endpoint: EndpointId, tag: u64, buffer: Buffer, cookie: u64) -> Started {
         match self.try_send(self.addressee(endpoint), tag, &buffer) {
             true => Started::done().with_cookie(cookie),
@@ -133,8 +133,16 @@ impl Engine {
     }
 
     /// Receives the oldest message, from any peer, whose tag equals `tag` in the bits of `mask`.
-    #[inline]
-    pub fn receive(&mut self, tag: u64, mask: u64, mut buffer: Buffer, cookie: u64) -> Started {
+    #[inline(always)]
+    pub fn receive(&mut self, tag: u64, mask: u64, buffer: Buffer, cookie: u64) -> Started {
+        match self.try_receive(tag, mask, buffer, cookie) {
+            Ok(operation) => Started::Pending(operation),
+            Err(buffer) => self.receive_any(tag, mask, buffer, cookie),
+        }
+    }
+
+    #[inline(never)]
+    fn receive_any(&mut self, tag: u64, mask: u64, mut buffer: Buffer, cookie: u64) -> Started {
         if let Some(failed) = self.state.admit(&mut buffer, cookie) {
             return failed;
         }
@@ -190,6 +198,7 @@ impl Engine {
     }
 
     /// Fills a buffer of any kind with `bytes`, and ends as a receive of them would.
+    #[doc(hidden)]
     pub fn receive_bytes(&mut self, bytes: &[u8], mut buffer: Buffer, cookie: u64) -> Started {
         if let Some(failed) = self.state.admit(&mut buffer, cookie) {
             return failed;

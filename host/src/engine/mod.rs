@@ -114,6 +114,7 @@ impl Engine {
     }
 
     /// Takes the end of one operation ahead of older events, if it has ended.
+    #[doc(hidden)]
     pub fn take_completion(&mut self, cookie: u64) -> Option<Completion> {
         let is_it = |event: &Event| matches!(event, Event::Completed(it) if it.cookie == cookie);
         let place = self.state.events.iter().rposition(is_it)?;
@@ -125,6 +126,7 @@ impl Engine {
 
     /// Turns an operation that ended in its call into an event, if older ends are yet to be taken.
     /// A flush is then never reported before the operations that it waited for.
+    #[doc(hidden)]
     #[inline]
     pub fn behind_events(&mut self, started: Started) -> Started {
         let is_end = |event: &Event| matches!(event, Event::Completed(_));

@@ -4,7 +4,8 @@
 //! does not tax shared memory. Even the clock is read only now and then.
 
 use super::port::{Ear, Port};
-use super::{Engine, LOOPBACK};
+use super::{Engine, Found, LOOPBACK};
+use crate::protocol::{Completion, Event};
 use std::time::{Duration, Instant};
 
 const HOUSEKEEPING_PERIOD: Duration = Duration::from_micros(250);
@@ -98,8 +99,14 @@ impl Schedule {
 
 impl Engine {
     /// Moves whatever can move without waiting, and says whether anything did or an event waits.
+    #[inline(always)]
     pub fn progress(&mut self) -> bool {
-        self.poll_express() | self.finish_progress()
+        let found = self.start_progress(|_, _| false);
+        if let Found::Received(cookie, outcome) = found {
+            (self.state.events)
+                .push_with(|| Event::Completed(Completion::new(cookie, outcome, None)));
+        }
+        self.finish_progress() | !matches!(found, Found::Nothing)
     }
 
     #[inline(never)]

@@ -11,6 +11,8 @@ pub(crate) const MAX_EAGER: usize = 16 << 20;
 const AUTOMATIC_EAGER: (usize, usize) = (8 << 10, 96 << 10);
 /// The share of messages assumed to arrive before their receive, and so to be copied once more.
 const UNEXPECTED_SHARE: f64 = 0.1;
+/// What the two hosts spend on a rendezvous, besides its frames' time on the lane.
+const RENDEZVOUS_NS: u64 = 600;
 /// A rail's piece takes at least this many times its lane's overhead to send, within these sizes.
 const PIECE_OVERHEADS: f64 = 8.0;
 const LEAST_PIECE: (usize, usize) = (16 << 10, 128 << 10);
@@ -71,16 +73,15 @@ impl Protocols {
         let hop_ns = costs.latency_ns.saturating_add(costs.overhead_ns);
         let mut eager = Cost::new(hop_ns, costs.bandwidth);
         eager.ns_per_byte += UNEXPECTED_SHARE * 1e9 / tuning.copy_bandwidth;
-        let mut stream = Cost::new(hop_ns.saturating_mul(3), costs.bandwidth);
+        let handshake_ns = hop_ns.saturating_mul(2).saturating_add(RENDEZVOUS_NS);
+        let mut stream = Cost::new(handshake_ns.saturating_add(hop_ns), costs.bandwidth);
         if lane.needs_registration && !lane.has(DeviceFlags::INTRA_NODE) {
             // Such a device sends messages from its own buffers, which a get leaves out.
             eager.ns_per_byte += 1e9 / tuning.copy_bandwidth;
             stream.ns_per_byte += 1e9 / tuning.copy_bandwidth;
         }
         let get = Cost::new(
-            hop_ns
-                .saturating_mul(2)
-                .saturating_add(one_sided.latency_ns),
+            handshake_ns.saturating_add(one_sided.latency_ns),
             one_sided.bandwidth,
         );
 

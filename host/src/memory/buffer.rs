@@ -173,6 +173,7 @@ impl Buffer {
     ///
     /// # Safety
     /// As for `new`.
+    #[doc(hidden)]
     #[inline(always)]
     pub unsafe fn on_host(data: *const u8, length: usize) -> Self {
         Self::of_span(Span::new(data.cast_mut(), length))

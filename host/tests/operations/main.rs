@@ -7,6 +7,7 @@ mod active;
 mod budget;
 mod closing;
 mod futures;
+mod huge;
 mod listeners;
 mod matching;
 mod one_sided;

@@ -8,6 +8,7 @@ on_fabrics!(
     unexpected_messages_arrive_at_every_size,
     every_rendezvous_scheme_delivers,
     messages_of_mixed_sizes_keep_their_order,
+    a_burst_of_short_messages_meets_receives_of_every_kind,
     masks_choose_the_message,
     truncation_is_reported_and_the_next_message_is_whole,
     a_synchronous_send_waits_for_its_receive,
@@ -69,6 +70,44 @@ fn messages_of_mixed_sizes_keep_their_order(fabric: Fabric) {
         assert_same(&done.buffer[..done.length], &pattern(seed, size));
     }
     sends.into_iter().for_each(|send| drop(rig.ok(send)));
+}
+
+fn a_burst_of_short_messages_meets_receives_of_every_kind(fabric: Fabric) {
+    let (rig, mut random) = (Rig::new(fabric), fastrand::Rng::with_seed(3));
+    rig.round_trip();
+    let lengths: Vec<usize> =
+        Vec::from_iter((0..140).chain((140..2100).step_by(37)).cycle().take(1200));
+    for burst in lengths.chunks(50) {
+        // Tags are places in the burst. Some receives are out of order, and some too short.
+        let mut order = Vec::from_iter(0..burst.len());
+        order.swap(random.usize(..burst.len()), random.usize(..burst.len()));
+        let receives = Vec::from_iter(order.into_iter().map(|place| {
+            let room =
+                (burst[place] + 3).saturating_sub(random.choice([0, 0, 0, 0, 3, 4]).unwrap());
+            (
+                place,
+                room,
+                rig.far().receive(place as u64, EXACT, vec![0; room]),
+            )
+        }));
+        let bytes = |place: usize| pattern(place as u64, burst[place]);
+        let sends =
+            Vec::from_iter((0..burst.len()).map(|place| rig.out.send(place as u64, bytes(place))));
+        for (place, room, receive) in receives {
+            let mut expected = bytes(place);
+            expected.resize(room, 0);
+            let (length, found) = match rig.end(receive) {
+                Ok(done) => (done.length, done.buffer),
+                Err(failed) => {
+                    assert!(failed.error.kind() == ErrorKind::Truncated && room < burst[place]);
+                    (failed.received.length, failed.buffer.unwrap())
+                }
+            };
+            assert_eq!(length, burst[place]);
+            assert_same(&found, &expected);
+        }
+        sends.into_iter().for_each(|send| drop(rig.ok(send)));
+    }
 }
 
 fn masks_choose_the_message(fabric: Fabric) {

@@ -1,5 +1,7 @@
 //! How far apart the CPUs, memory, NICs and GPUs of a machine are.
 //!
+//! This crate is a part of `polyrail`, and its API may change in any release.
+//!
 //! A [`Topology`] comes from the running kernel ([`Topology::for_devices`] at job start,
 //! [`Topology::scan`] for everything) or from a file ([`Topology::load`]). Ask it for the [`Path`]
 //! between two [`Place`]s, which devices share a PCIe link, and which NICs a GPU or a rank should

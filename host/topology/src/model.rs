@@ -75,6 +75,7 @@ impl DeviceKind {
 #[non_exhaustive]
 pub struct Device {
     /// Its address.
+    #[serde(rename = "pci_bus_id")]
     pub bus_id: BusId,
     /// What it is for.
     pub kind: DeviceKind,
@@ -97,6 +98,7 @@ pub struct Hop {
     /// The switch or device at the lower end.
     pub to: BusId,
     /// Bytes per second in each direction, if known.
+    #[serde(rename = "bytes_per_second")]
     pub bandwidth: Option<u64>,
 }
 
@@ -132,6 +134,7 @@ pub struct GpuLink {
     /// The other, or `None` for the switches, which join every GPU that reaches them.
     pub peer: Option<BusId>,
     /// Bytes per second in each direction, over all the links together.
+    #[serde(rename = "bytes_per_second")]
     pub bandwidth: u64,
 }
 

@@ -1,5 +1,7 @@
 //! What Polyrail's GPU plugins share.
 //!
+//! This crate is a part of `polyrail`, and its API may change in any release.
+//!
 //! A plugin implements [`Driver`], a thin layer over its vendor's library, and exports [`module`].
 //! Copy queues, handles, the cache of peers' memory and the check for freed pointers are here.
 

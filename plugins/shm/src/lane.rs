@@ -113,6 +113,15 @@ impl Lane {
         crate::prefetch::for_writing(self.word(line));
     }
 
+    /// The same for a part of the window.
+    pub fn prepare_window(&self, offset: usize, length: usize) {
+        let bytes = self.bytes(WINDOW_START + offset, length);
+        bytes
+            .iter()
+            .step_by(LINE)
+            .for_each(crate::prefetch::for_writing);
+    }
+
     /// The address of a range that lies wholly in the ring or wholly in the window.
     #[inline(always)]
     fn range(&self, offset: usize, length: usize) -> *mut u8 {

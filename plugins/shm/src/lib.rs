@@ -1,5 +1,7 @@
 //! Polyrail's transport between the processes of one machine.
 //!
+//! This crate is a part of `polyrail`, and its API may change in any release.
+//!
 //! A connection is a sealed `memfd` with a ring for each direction, and a Unix socket that passes
 //! it, wakes a sleeping peer and tells of its death.
 

@@ -1,4 +1,6 @@
 //! Polyrail's TCP transport: one device for each network interface, over IPv4 and IPv6.
+//!
+//! This crate is a part of `polyrail`, and its API may change in any release.
 #![deny(unsafe_code)]
 
 mod address;

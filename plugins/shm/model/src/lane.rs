@@ -62,6 +62,8 @@ impl Lane {
 
     pub fn prepare_to_write(&self, _line: usize) {}
 
+    pub fn prepare_window(&self, _offset: usize, _length: usize) {}
+
     pub fn write(&mut self, offset: usize, bytes: &[u8]) {
         for (index, &byte) in bytes.iter().enumerate() {
             let place = offset + index;

@@ -1,10 +1,10 @@
-//! Runs the transport's own `ring.rs` and `watch.rs` under loom, over a tiny model of a segment.
+//! Runs the transport's own `ring` and `watch.rs` under loom, over a tiny model of a segment.
 #![cfg(test)]
 
 mod lane;
 mod models;
 #[allow(dead_code, reason = "the rest serves the transport's housekeeping")]
-#[path = "../../src/ring.rs"]
+#[path = "../../src/ring/mod.rs"]
 mod ring;
 #[allow(dead_code, reason = "the rest serves the transport's housekeeping")]
 #[path = "../../src/watch.rs"]

@@ -17,7 +17,7 @@ impl Short for ShmInterface {
         };
         // Apart, so that each is compiled for its lengths.
         let pushed = match payload.len() {
-            ..=LINE_PAYLOAD => push(link, header, payload),
+            length if length <= LINE_PAYLOAD => push(link, header, payload),
             ..=FEW => push(link, header, payload),
             _ => false,
         };

@@ -109,6 +109,23 @@ fn a_sated_host_gets_one_message_a_call_from_each_peer_in_turn() {
 }
 
 #[test]
+fn a_flood_of_short_messages_starves_no_other_peer() {
+    let mut receiver = Worker::new();
+    let mut peers = [(); 3].map(|()| Worker::new());
+    let ids = peers.each_mut().map(|peer| peer.join(&mut receiver));
+    for _ in 0..100 {
+        for (peer, (id, _)) in peers.iter_mut().zip(ids) {
+            while peer.send(id, &[1; 16], b"flood").unwrap() {}
+        }
+        assert!(receiver.take());
+    }
+    for (_, id) in ids {
+        let heard = receiver.heard.messages.iter().filter(|it| it.0 == id);
+        assert!(heard.count() >= 200);
+    }
+}
+
+#[test]
 fn a_quiet_ring_is_heard_without_housekeeping() {
     let (mut sender, mut receiver) = (Worker::new(), Worker::new());
     let ids = Vec::from_iter((0..70).map(|_| sender.join(&mut receiver)));

@@ -181,10 +181,12 @@ fn random_segments_do_no_harm() {
         // Words that are nearly right get further than noise does.
         let words = (0..2560).flat_map(|_| {
             let longest = [500, 33_000][random.usize(..2)];
-            let lengths = random.u64(..66) << 24 | random.u64(..longest);
+            let header = [16, random.u64(..66)][random.usize(..2)];
+            let lengths = header << 24 | random.u64(..longest);
             (1 << 32 | u64::from(random.u8(..20) == 0) << 31 | lengths).to_le_bytes()
         });
         pwrite(&segment, &Vec::from_iter(words), 0).unwrap();
+        while worker.take() {}
         while worker.send(id, b"h", &payload[..random.usize(..payload.len())]) == Ok(true) {}
         drop(socket);
         await_loss(&mut worker, id);

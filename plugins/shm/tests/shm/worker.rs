@@ -3,10 +3,12 @@
 use polyrail_loader::abi::{
     Bytes, ConnectionId, Flow, ListenerId, Message, Placement, SendFlags, Token,
 };
-use polyrail_loader::driver::{Device, Handler, Interface, Plugin, Posted, Result, Transport};
+use polyrail_loader::driver::{
+    Device, Handler, Interface, Next, Plugin, Posted, Result, Transport,
+};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{mem::MaybeUninit, sync::Arc};
 
 const TIME_LIMIT: Duration = Duration::from_secs(120);
 
@@ -167,6 +169,22 @@ impl Worker {
     pub fn progress(&mut self, housekeeping: bool) -> bool {
         let interface = self.interface.as_mut().unwrap();
         interface.progress(&mut self.heard, housekeeping).unwrap()
+    }
+
+    /// Takes a run of short messages, and says whether there was one.
+    pub fn take(&mut self) -> bool {
+        let (calls, mut run) = (
+            self.interface().short_calls().unwrap(),
+            MaybeUninit::uninit(),
+        );
+        // SAFETY: the interface is open, and gets no call while the messages are copied.
+        let Next::Messages(id, first, rest) = (unsafe { calls.take(&mut run, 8) }) else {
+            return false;
+        };
+        for (header, payload) in [first].into_iter().chain(rest) {
+            self.heard.message(id, header, payload);
+        }
+        true
     }
 
     pub fn is_readable_within(&mut self, limit: Duration) -> bool {

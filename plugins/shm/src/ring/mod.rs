@@ -1,0 +1,70 @@
+//! One direction of a connection: a ring of records, and a window for long payloads.
+//!
+//! A record starts on a line with the word that the consumer polls, followed by the header and any
+//! short payload, so a small message is one line. The word is stamped with the ring's lap, so
+//! nobody has to clear it. A record never wraps: it runs on into spare lines after the last.
+//!
+//! The peer can write anything here. Every value read is checked, and none is read twice.
+#![forbid(unsafe_code)]
+
+mod consumer;
+mod producer;
+
+pub use consumer::{Consumer, Front};
+pub use producer::{Producer, Pushed};
+
+use crate::lane::{INLINE_MAX, LINE, LINES, MAX_HEADER, MAX_PAYLOAD, NARROW_WINDOW, WINDOW};
+
+const WORD: usize = 8;
+/// A header up to this length is copied in one move, which the host's loads then need not wait for.
+pub const SHORT_HEADER: usize = MAX_HEADER / 4;
+/// The payload that shares a line with such a header.
+pub const LINE_PAYLOAD: usize = LINE - payload_start(SHORT_HEADER);
+/// How far ahead the lines of a burst are fetched, so that their transfers between cores overlap.
+const AHEAD: u64 = 2;
+/// The consumer reports its position after this many lines.
+const REPORT_EVERY: u64 = LINES as u64 / 4;
+/// In a record's word: its payload is at the start of the window, not after the one before.
+const RESTART: u64 = 1 << 31;
+
+// A producer with no room must always have a report still to come, though the last may be owed.
+const _: () = assert!(
+    REPORT_EVERY as usize + 2 * (payload_start(MAX_HEADER) + INLINE_MAX).div_ceil(LINE) <= LINES
+);
+const _: () = assert!(MAX_PAYLOAD <= NARROW_WINDOW && NARROW_WINDOW <= WINDOW);
+
+/// The shared memory holds something that no correct peer writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Corrupt;
+
+#[inline(always)]
+const fn payload_start(header_len: usize) -> usize {
+    WORD + header_len.next_multiple_of(WORD)
+}
+
+#[inline(always)]
+fn line_of(position: u64) -> usize {
+    (position % LINES as u64) as usize
+}
+
+/// The stamp of the lap that `position` is in. Fresh memory looks like the lap before the first.
+#[inline(always)]
+fn stamp_of(position: u64) -> u32 {
+    (position / LINES as u64 + 1) as u32
+}
+
+/// The word of a record at `position` with a short header and no payload.
+fn short_word(position: u64) -> u64 {
+    u64::from(stamp_of(position)) << 32 | (SHORT_HEADER as u64) << 24
+}
+
+#[inline(always)]
+fn payload_len_of(word: u64) -> usize {
+    (word & 0xff_ffff) as usize
+}
+
+/// How far a record of `length` bytes at `line` moves the position.
+#[inline(always)]
+fn span(line: usize, length: usize) -> usize {
+    length.div_ceil(LINE).min(LINES - line)
+}

@@ -25,8 +25,8 @@ pub trait Wakeup: Interface {
 /// They are ordinary messages: they keep their order among the others, and the peer may get them
 /// either way. A fault is left for [`Interface::send`] or [`Interface::progress`] to report.
 pub trait Short: Interface {
-    /// Completes a send. After `false`, which takes nothing and is the answer to a payload that is
-    /// too long, the host calls [`Interface::send`].
+    /// Completes a send that is within the device's limit and may not be batched, behind all earlier
+    /// ones. After `false`, which takes nothing, the host calls [`Interface::send`].
     fn send_short(
         &mut self,
         connection: ConnectionId,
@@ -44,12 +44,13 @@ pub type Arrived<'a> = ([u8; SHORT_HEADER], &'a [u8]);
 /// What [`Short::take_short`] found.
 #[non_exhaustive]
 pub enum Next<I: Iterator> {
-    /// Nothing that cannot wait for housekeeping.
+    /// A progress call without housekeeping would do nothing.
     Nothing,
     /// A connection's next message, and those after it. Of these, only the ones that the iterator
     /// has given count as delivered.
     Messages(ConnectionId, I::Item, I),
-    /// Work for [`Interface::progress`].
+    /// Asks for [`Interface::progress`], as any other message, a batched send or a completion
+    /// needs. It is always allowed, and a stream of messages must not put it off for long.
     Other,
 }
 

@@ -85,6 +85,9 @@ fn each_broken_rule_is_named() {
         ("reorder", "send.order", "lost or out of order"),
         ("repeat", "send.order", "arrived twice"),
         ("short_takes_and_declines", "short.sizes", "arrived twice"),
+        ("short_pends", "short.sizes", "not OK or WOULD_BLOCK"),
+        ("empty_run", "short.sizes", "delivered 0 messages"),
+        ("null_payload", "short.sizes", "a null payload"),
         ("corrupt", "send.order", "is corrupt at byte"),
         ("truncate", "send.order", "bytes and arrived with"),
         ("stray_token", "send.order", "which it does not hold"),
@@ -135,6 +138,11 @@ fn a_missed_wakeup_is_caught() {
         "never became readable",
         "15",
     );
+}
+
+#[test]
+fn work_left_for_housekeeping_is_caught() {
+    Fixture::new().catches("never_pending", "short.other_work", "a message", "15");
 }
 
 #[test]

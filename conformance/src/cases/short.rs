@@ -14,13 +14,18 @@ pub(super) const CASES: &[Case] = &[
     },
     Case {
         name: "short.sizes",
-        rule: "A payload of any length arrives intact, or is declined.",
+        rule: "A payload of any length up to the limit arrives intact, or is declined.",
         run: sizes,
     },
     Case {
         name: "short.back_pressure",
         rule: "`WOULD_BLOCK` takes nothing, and what `take` delivers makes room for the sender.",
         run: back_pressure,
+    },
+    Case {
+        name: "short.other_work",
+        rule: "`take` gives `PENDING` for other messages, batched sends and completions.",
+        run: other_work,
     },
     Case {
         name: "short.peers",
@@ -46,11 +51,12 @@ fn link(rig: &mut Rig) -> Step<Way> {
     rig.link()
 }
 
-/// Mostly short headers, with another now and then.
+/// Mostly short messages, with another header or a batched send now and then.
 fn traffic(rig: &Rig, count: usize) -> impl Iterator<Item = Shape> + use<> {
     let shapes = mixed(count, rig.max_payload()).enumerate();
     shapes.map(|(index, shape)| Shape {
         header: SHORT_HEADER + usize::from(index % 23 == 7),
+        may_batch: index % 11 == 3,
         ..shape
     })
 }
@@ -77,6 +83,16 @@ fn back_pressure(rig: &mut Rig) -> Step {
     for payload in [8, 100, 500] {
         rig.flood(way, payload)?;
         rig.exchange(way, traffic(rig, 50))?;
+    }
+    Ok(())
+}
+
+fn other_work(rig: &mut Rig) -> Step {
+    let way = link(rig)?;
+    rig.exchange(way, [Shape::of(8)])?;
+    (rig.ends[NEAR].keeps_house, rig.ends[FAR].keeps_house) = (false, false);
+    for shape in traffic(rig, 30) {
+        rig.exchange(way, [shape])?;
     }
     Ok(())
 }

@@ -2,13 +2,12 @@
 
 use super::ledger::{Ledger, Purpose, UNTOUCHED};
 use super::pattern::{Letter, Shape};
+use super::short;
 use crate::case::{Must, Step, Stop, ensure};
 use polyrail_loader::abi::{Bytes, ConnectionId, MAX_RUN, Message, SendFlags};
-use polyrail_loader::driver::{
-    Device, Handler, Interface, Next, Posted, Result, ShortCalls, Transport,
-};
+use polyrail_loader::driver::{Device, Interface, Posted, Result, ShortCalls, Transport};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use std::{mem::MaybeUninit, sync::Arc};
+use std::sync::Arc;
 
 /// How an end's worker behaves while the rig waits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +27,8 @@ pub(crate) struct End {
     pub asleep: bool,
     /// Whether it tries the table for short messages first.
     pub uses_short: bool,
+    /// Whether some of its progress calls ask for housekeeping.
+    pub keeps_house: bool,
     interface: Option<Interface>,
     idle: bool,
     calls: usize,
@@ -43,6 +44,7 @@ impl End {
             mode: Mode::Spinning,
             asleep: false,
             uses_short: false,
+            keeps_house: true,
             idle: false,
             calls: 0,
         })
@@ -73,7 +75,8 @@ impl End {
     }
 
     pub fn progress(&mut self) -> Step<bool> {
-        let housekeeping = self.mode == Mode::Sleeping || self.calls.is_multiple_of(4);
+        let housekeeping =
+            self.keeps_house && (self.mode == Mode::Sleeping || self.calls.is_multiple_of(4));
         self.calls += 1;
         if let Some(moved) = self.take_short()?
             && !housekeeping
@@ -102,18 +105,10 @@ impl End {
         let Some(calls) = self.short_calls() else {
             return Ok(None);
         };
-        let (mut run, most) = (MaybeUninit::uninit(), [1, MAX_RUN, 3][self.calls % 3]);
-        // SAFETY: the interface is open, and the ledger makes no call on it.
-        match unsafe { calls.take(&mut run, most) } {
-            Next::Nothing => Ok(Some(false)),
-            Next::Messages(id, first, rest) => {
-                for (header, payload) in [first].into_iter().chain(rest) {
-                    self.ledger.message(id, header, payload);
-                }
-                self.audit().map(|()| Some(true))
-            }
-            _ => Ok(None),
-        }
+        let most = [1, MAX_RUN, 3][self.calls % 3];
+        // SAFETY: the interface is open.
+        let taken = unsafe { short::take(&calls, &mut self.ledger, most) }?;
+        self.audit().map(|()| taken)
     }
 
     pub fn arm(&mut self) -> Step<bool> {
@@ -164,8 +159,11 @@ impl End {
             }),
         };
         let posted = match (self.short_calls(), header[..].try_into(), &parts[..]) {
-            // SAFETY: the interface is open, and the part lies in the payload.
-            (Some(calls), Ok(header), &[only]) if unsafe { calls.send(id, header, only) } => {
+            (Some(calls), Ok(header), &[only])
+                if !shape.may_batch
+                    // SAFETY: the interface is open, and the part lies in the payload.
+                    && unsafe { short::send(&calls, &mut self.ledger, id, header, only) } =>
+            {
                 Posted::Done
             }
             // SAFETY: the payload moves into the ledger, which outlives every token.

@@ -5,6 +5,7 @@ mod gpu;
 mod ledger;
 mod memory;
 pub(crate) mod pattern;
+mod short;
 mod traffic;
 
 pub(crate) use end::{End, Mode};

@@ -79,7 +79,7 @@ impl Engine {
         }
         let (lane, credit) = (peer.lane?, peer.credit.available.checked_sub(cost(length))?);
         let link = &mut state.links[lane];
-        if link.protected || link.port != self.express.port {
+        if link.protected || link.port != self.express.port || length > link.max_payload {
             return None;
         }
         let (connection, payload) = (ConnectionId(lane as u32), Bytes { data, length });

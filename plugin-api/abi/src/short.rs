@@ -22,11 +22,11 @@ pub struct ShortHeader {
 pub struct ShortMessage {
     /// Its header.
     pub header: ShortHeader,
-    /// Valid until the next call on the interface, and never null.
+    /// Valid until the next call on the interface. It is never null, even when empty.
     pub payload: Bytes,
 }
 
-/// Room for the next short messages of one connection.
+/// Room for the next short messages of one connection. It comes uninitialized.
 #[repr(C)]
 #[derive(StableAbi, Debug)]
 pub struct ShortRun {
@@ -40,13 +40,14 @@ pub struct ShortRun {
 
 /// Moves messages with no gather list, token or callback. It pays where a message costs tens of
 /// nanoseconds. They are ordinary messages: they keep their order among the others, and the peer
-/// may get them either way. Both calls may always decline, and neither fails: a fault waits for the
-/// next `send` or `progress`.
+/// may get them either way. Neither call fails: a fault waits for the next `send` or `progress`.
+/// To decline, which is always allowed, `send` gives `WOULD_BLOCK` and `take` gives `PENDING`.
 #[repr(C)]
 #[derive(StableAbi, Debug)]
 pub struct ShortTable {
-    /// As `send`, for a payload that is never null. `OK` if it is complete. `WOULD_BLOCK` takes
-    /// nothing, and the host then calls `send`; it is the answer to a payload that is too long.
+    /// As `send` without `MAY_BATCH`, for a payload that is never null and within `max_payload`.
+    /// `OK` if it is complete, and so behind all earlier sends. Otherwise it takes nothing and
+    /// gives `WOULD_BLOCK`, and the host calls `send`. No other status is allowed.
     pub send: unsafe extern "C" fn(
         interface: *mut InterfaceState,
         connection: ConnectionId,
@@ -54,8 +55,9 @@ pub struct ShortTable {
         payload: Bytes,
     ) -> Status,
     /// Stands in for a `progress` without `HOUSEKEEPING`, and may come at any time. `OK` delivers
-    /// from 1 to `most` messages, `WOULD_BLOCK` says that all else can wait for housekeeping, and
-    /// `PENDING` asks for `progress` now. `most` is from 1 to [`MAX_RUN`].
+    /// from 1 to `most` messages, where `most` is from 1 to [`MAX_RUN`]. `WOULD_BLOCK` says that
+    /// such a `progress` would do nothing. `PENDING` asks for one now, as any other message, a
+    /// batched send or a completion needs. A stream of `OK` must not put that off for long.
     pub take: unsafe extern "C" fn(
         interface: *mut InterfaceState,
         run: *mut ShortRun,

@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 /// Changes with the layout of the address, the packets or the segment.
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 
 /// A random number that nobody can guess.
 pub fn random() -> Result<u128> {

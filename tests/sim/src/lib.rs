@@ -1,8 +1,8 @@
 //! Simulated transports, for testing the host inside one process.
 //!
 //! [`module`] is the module and transport `sim`, with only the required table. [`one_sided_module`]
-//! is `simrdma`, which adds registration, put, get and atomics. Devices are named `sim0`, `sim1`, …
-//! (`simrdma0`, …), and a device reaches only the device of the same number.
+//! is `simrdma`, which adds short messages, registration, put, get and atomics. Devices are named
+//! `sim0`, `sim1`, … (`simrdma0`, …), and a device reaches only the device of the same number.
 //!
 //! To inject faults or read counters, make a [`Network`] and give its [`name`](Network::name) to
 //! the setting `network` of every context in the test. Tests that do not set it share one network,
@@ -59,5 +59,5 @@ pub fn one_sided_module() -> Module {
     Module::new("simrdma", env!("CARGO_PKG_VERSION"))
         .settings(SETTINGS)
         .settings(ONE_SIDED_SETTINGS)
-        .transport(offer.registration().one_sided().atomics())
+        .transport(offer.short().registration().one_sided().atomics())
 }

@@ -56,6 +56,7 @@ pub struct Counters {
     pub violations: u64,
 }
 
+#[derive(Clone)]
 pub(crate) struct Packet {
     pub header: Vec<u8>,
     pub payload: Vec<u8>,

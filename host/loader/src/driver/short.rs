@@ -39,6 +39,11 @@ impl ShortCalls {
         Self { state, table }
     }
 
+    /// The interface's state and its table, for a caller that trusts none of their answers.
+    pub fn raw(&self) -> (*mut InterfaceState, &ShortTable) {
+        (self.state, &self.table)
+    }
+
     /// Completes a short send, or takes nothing and gives `false`.
     ///
     /// # Safety

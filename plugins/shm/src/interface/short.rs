@@ -93,7 +93,12 @@ impl ShmInterface {
         while let Some(&id) = self.polled.get(place) {
             let link = self.links.listed(id);
             match link.consumer.take_short() {
-                Front::Empty => place += 1,
+                Front::Empty if link.ending().is_none() => place += 1,
+                // Its loss is to be reported, which a busy peer before it would put off.
+                Front::Empty => {
+                    self.polled.swap(0, place);
+                    return (id, Front::Other);
+                }
                 Front::ReportDue if !link.corrupt => {
                     if let Some(call) = link.consumer.report() {
                         link.call(call);

@@ -1,6 +1,6 @@
 //! Rings, windows and the doorbell.
 
-use crate::worker::{Worker, pattern, wait_for};
+use crate::worker::{Heard, Worker, pattern, wait_for};
 use std::time::Duration;
 
 #[test]
@@ -123,6 +123,26 @@ fn a_flood_of_short_messages_starves_no_other_peer() {
         let heard = receiver.heard.messages.iter().filter(|it| it.0 == id);
         assert!(heard.count() >= 200);
     }
+}
+
+#[test]
+fn a_flood_of_short_messages_hides_no_other_peers_end() {
+    let (mut receiver, mut busy, mut leaving) = (Worker::new(), Worker::new(), Worker::new());
+    let (flooded, _) = busy.join(&mut receiver);
+    let (here, there) = leaving.join(&mut receiver);
+    leaving.interface().disconnect(here, &mut Heard::default());
+    receiver.heard.sated = true;
+    wait_for(|| {
+        // Long enough to pass a report, where the rings change places.
+        for _ in 0..6 {
+            while busy.send(flooded, &[1; 16], b"flood").unwrap() {}
+            if !receiver.take() {
+                receiver.progress(false);
+            }
+        }
+        receiver.progress(true);
+        receiver.heard.lost.iter().any(|(id, _)| *id == there)
+    });
 }
 
 #[test]

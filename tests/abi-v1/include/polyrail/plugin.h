@@ -832,11 +832,11 @@ typedef struct PolyrailShortHeader {
 typedef struct PolyrailShortMessage {
   /** Its header. */
   struct PolyrailShortHeader header;
-  /** Valid until the next call on the interface, and never null. */
+  /** Valid until the next call on the interface. It is never null, even when empty. */
   struct PolyrailBytes payload;
 } PolyrailShortMessage;
 
-/** Room for the next short messages of one connection. */
+/** Room for the next short messages of one connection. It comes uninitialized. */
 typedef struct PolyrailShortRun {
   /** Where they came from. */
   PolyrailConnectionId connection;
@@ -849,13 +849,14 @@ typedef struct PolyrailShortRun {
 /**
  * Moves messages with no gather list, token or callback. It pays where a message costs tens of
  * nanoseconds. They are ordinary messages: they keep their order among the others, and the peer
- * may get them either way. Both calls may always decline, and neither fails: a fault waits for the
- * next `send` or `progress`.
+ * may get them either way. Neither call fails: a fault waits for the next `send` or `progress`.
+ * To decline, which is always allowed, `send` gives `WOULD_BLOCK` and `take` gives `PENDING`.
  */
 typedef struct PolyrailShortTable {
   /**
-   * As `send`, for a payload that is never null. `OK` if it is complete. `WOULD_BLOCK` takes
-   * nothing, and the host then calls `send`; it is the answer to a payload that is too long.
+   * As `send` without `MAY_BATCH`, for a payload that is never null and within `max_payload`.
+   * `OK` if it is complete, and so behind all earlier sends. Otherwise it takes nothing and
+   * gives `WOULD_BLOCK`, and the host calls `send`. No other status is allowed.
    */
   PolyrailStatus (*send)(struct PolyrailInterfaceState *interface,
                          PolyrailConnectionId connection,
@@ -863,8 +864,9 @@ typedef struct PolyrailShortTable {
                          struct PolyrailBytes payload);
   /**
    * Stands in for a `progress` without `HOUSEKEEPING`, and may come at any time. `OK` delivers
-   * from 1 to `most` messages, `WOULD_BLOCK` says that all else can wait for housekeeping, and
-   * `PENDING` asks for `progress` now. `most` is from 1 to POLYRAIL_MAX_RUN.
+   * from 1 to `most` messages, where `most` is from 1 to POLYRAIL_MAX_RUN. `WOULD_BLOCK` says that
+   * such a `progress` would do nothing. `PENDING` asks for one now, as any other message, a
+   * batched send or a completion needs. A stream of `OK` must not put that off for long.
    */
   PolyrailStatus (*take)(struct PolyrailInterfaceState *interface,
                          struct PolyrailShortRun *run,

@@ -1,5 +1,7 @@
 //! Connections and messages.
 
+mod short;
+
 use crate::memory::Request;
 use crate::network::{Packet, Port, Shared, State, Wire, lock, unique};
 use crate::transport::Behaviour;
@@ -55,6 +57,8 @@ pub(crate) struct SimInterface {
     pub dice: Dice,
     pub connections: Connections<Connection>,
     id: u64,
+    /// Copies of the short messages last offered to the host.
+    run: Vec<Packet>,
 }
 
 impl SimInterface {
@@ -74,6 +78,7 @@ impl SimInterface {
             dice: Dice(fastrand::Rng::with_seed(behaviour.seed)),
             connections: Connections::default(),
             id,
+            run: Vec::new(),
         }
     }
 

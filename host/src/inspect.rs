@@ -3,7 +3,8 @@
 pub use crate::discovery::add_gpu_links;
 use crate::lanes::{self, Accelerator, Gpu, Inquiry, Local, Site, Tuning};
 use crate::wire::Identity;
-use crate::{Address, Config, Lanes};
+use crate::{Address, Config, Lanes, Rejection};
+use polyrail_loader::Skipped;
 use polyrail_loader::abi::Reach;
 use polyrail_loader::driver::Device;
 use polyrail_topology::{BusId, CpuSet, Topology};
@@ -14,6 +15,8 @@ pub struct Scenario {
     pub topology: Topology,
     /// Its network devices, each after its transport's name.
     pub devices: Vec<(String, Device)>,
+    /// The devices that it does not use.
+    pub skipped: Vec<Skipped>,
     /// The GPUs that the process sees.
     pub gpus: Vec<BusId>,
     /// The CPUs that it is bound to.
@@ -60,6 +63,7 @@ impl Scenario {
         };
         let mut report = inquiry.explain(&[], gpu);
         report.rejected.extend(unopened);
+        (report.rejected).extend(self.skipped.iter().map(Rejection::of_skipped));
         report
     }
 }

@@ -7,6 +7,7 @@ use polyrail::inspect::{self, Scenario};
 use polyrail::{Config, Lanes};
 use polyrail_loader::abi::{Costs, DeviceFlags, OneSidedFlags};
 use polyrail_loader::driver::Device;
+use polyrail_loader::{Filter, Skipped};
 use polyrail_topology::{BusId, CpuSet, DeviceKind, Topology};
 
 use super::Args;
@@ -61,6 +62,7 @@ fn this_machine() -> Result<(Config, Scenario)> {
         devices: Vec::from_iter(
             resources.map(|it| (it.transport.name().into(), it.device.clone())),
         ),
+        skipped: modules.skipped().to_vec(),
         gpus: Vec::from_iter(gpus.filter_map(|gpu| gpu.pci_bus_id.parse().ok())),
         cpus: CpuSet::of_this_thread(),
         local_rank: 0,
@@ -70,14 +72,28 @@ fn this_machine() -> Result<(Config, Scenario)> {
 
 fn described(file: &Path) -> Result<(Config, Scenario)> {
     let (config, topology) = (Config::load()?, crate::topo::load(Some(file), None)?);
-    let allowed = |(transport, device): &(String, Device)| {
-        config.list("transports").allows_any(&[transport])
-            && config.list("devices").allows_any(&[&device.name])
-    };
-    let nics = topology.preferred_nics().into_iter();
-    let devices = nics.filter_map(|id| imagine(&topology, id)).filter(allowed);
+    let nics = topology.preferred_nics();
+    ensure!(
+        !nics.is_empty(),
+        "{} has no NIC, so nothing would lead to another machine; use a file that lists I/O devices",
+        file.display()
+    );
+    let (mut devices, mut skipped) = (Vec::new(), Vec::new());
+    for (transport, device) in nics.into_iter().filter_map(|id| imagine(&topology, id)) {
+        let objection = (Filter::transports(&config).objection(&[&transport]))
+            .or_else(|| Filter::devices(&config).objection(&[&device.name]));
+        match objection {
+            None => devices.push((transport, device)),
+            Some(reason) => skipped.push(Skipped {
+                transport,
+                device: device.name,
+                reason,
+            }),
+        }
+    }
     let scenario = Scenario {
-        devices: devices.collect(),
+        devices,
+        skipped,
         gpus: topology.gpus(),
         cpus: topology
             .numa_nodes()

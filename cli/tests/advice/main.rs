@@ -54,6 +54,14 @@ fn lanes_names_the_winner_the_protocols_and_the_losers() {
         polyrail(folder.path(), "lanes --remote", &[]),
         "no transport leads",
     );
+    assert_fails(
+        polyrail(
+            folder.path(),
+            "lanes --remote",
+            &[("POLYRAIL_DEVICES", "memory")],
+        ),
+        "left out by devices",
+    );
 }
 
 #[test]
@@ -105,6 +113,16 @@ fn lanes_gives_each_gpu_of_another_machine_its_own_nic() {
         nearest.unwrap_or_else(|| panic!("{report:#}"))["device"].clone()
     });
     assert_ne!(nics[0], nics[1]);
+    assert_fails(
+        polyrail(folder.path(), "lanes --from machine.xml", &[]),
+        "left out by devices = \"lo\"",
+    );
+    let bare = r#"<system version="1"><cpu numaid="0"/></system>"#;
+    fs::write(folder.path().join("bare.xml"), bare).unwrap();
+    assert_fails(
+        polyrail(folder.path(), "lanes --from bare.xml", &[]),
+        "bare.xml has no NIC",
+    );
     assert_fails(
         polyrail(folder.path(), "lanes --from machine.xml --gpu 2", &[]),
         "GPU",

@@ -13,14 +13,17 @@ struct Rule<'a> {
 pub struct Filter<'a>(Vec<Rule<'a>>);
 
 impl<'a> Filter<'a> {
+    /// The lists for modules.
     pub fn modules(config: &'a Config) -> Self {
         Self::new(config, "modules", config.policy().modules())
     }
 
+    /// The lists for transports.
     pub fn transports(config: &'a Config) -> Self {
         Self::new(config, "transports", &[])
     }
 
+    /// The lists for devices.
     pub fn devices(config: &'a Config) -> Self {
         Self::new(config, "devices", config.policy().devices())
     }

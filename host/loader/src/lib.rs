@@ -13,6 +13,7 @@ mod settings;
 mod start;
 
 pub use dylib::open;
+pub use filter::Filter;
 pub use modules::{LoadError, Modules};
 pub use polyrail_abi as abi;
 pub use report::{ModuleReport, Refusal, Skipped, State};

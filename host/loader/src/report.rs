@@ -43,7 +43,6 @@ pub struct ModuleReport {
 
 /// A transport or device that is left out.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Skipped {
     /// The transport's name.
     pub transport: String,

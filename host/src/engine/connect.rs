@@ -101,12 +101,7 @@ impl Engine {
     /// Why each device that has no interface is left out.
     fn left_out(&self) -> impl Iterator<Item = Rejection> {
         let skipped = self.state.context.modules().skipped().iter();
-        let skipped = skipped.map(|skipped| Rejection {
-            transport: skipped.transport.clone(),
-            device: Some(skipped.device.clone()).filter(|name| !name.is_empty()),
-            remote_device: None,
-            reason: skipped.reason.clone(),
-        });
+        let skipped = skipped.map(Rejection::of_skipped);
         self.unopened.iter().cloned().chain(skipped)
     }
 

@@ -105,6 +105,15 @@ pub struct Rejection {
 }
 
 impl Rejection {
+    pub(crate) fn of_skipped(skipped: &polyrail_loader::Skipped) -> Self {
+        Self {
+            transport: skipped.transport.clone(),
+            device: Some(skipped.device.clone()).filter(|name| !name.is_empty()),
+            remote_device: None,
+            reason: skipped.reason.clone(),
+        }
+    }
+
     pub(crate) fn new(
         local: Option<&Local>,
         remote: Option<&AddressEntry>,

@@ -10,8 +10,8 @@ use std::{io::IoSliceMut, os::fd::BorrowedFd};
 
 /// What a read asks for amid a flood of small messages.
 const WIDE: usize = 256 << 10;
-/// What it asks for usually, since the start of a large payload would have to be copied.
-const NARROW: usize = (8 << 10) + MAX_HEAD;
+/// What it asks for usually. The start of a longer payload is copied, and the rest takes another read.
+const NARROW: usize = (16 << 10) + MAX_HEAD;
 /// From this size a payload is worth a read of its own.
 const LARGE: usize = 24 << 10;
 /// The size of the shared buffer.

@@ -220,13 +220,15 @@ impl Case {
             .pieces
             .iter()
             .map(|&piece| style.stride.unwrap_or(piece) as u128);
-        let buffers = (2 * self.slots() * style.threads) as u128;
+        // A checked run also keeps what it expected, and what it found.
+        let buffers = (2 * (self.slots() + usize::from(style.verify)) * style.threads) as u128;
         let needed = (pieces.sum::<u128>() + style.header as u128) * buffers;
         let system = rustix::system::sysinfo();
         let memory = u128::from(system.totalram) * u128::from(system.mem_unit);
+        // Both sides may be on this machine.
         ensure!(
-            needed <= memory / 2,
-            "the buffers would take {} MiB, over half of this machine's memory; \
+            needed <= memory * 2 / 5,
+            "each side's buffers would take {} MiB, over 40% of this machine's memory; \
              lower -s or -T, or -O when verifying",
             needed >> 20
         );

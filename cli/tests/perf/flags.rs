@@ -118,11 +118,16 @@ fn a_bad_batch_line_is_named_before_anything_runs() {
 
 #[test]
 fn impossible_options_are_refused_with_the_cause() {
+    // Two sides' buffers of this size would fit, but not beside the copies that check them.
+    let system = rustix::system::sysinfo();
+    let sixth = u128::from(system.totalram) * u128::from(system.mem_unit) / 6;
+    let checked = format!("-t tag_bw -s {sixth} -O 1 --verify");
     for (options, cause) in [
+        (&*checked, "over 40% of this machine's memory"),
         ("", "pass one, such as -t tag_lat"),
         ("-t am_bw", "ucp_am_bw"),
         ("-t tag_bw -s 8x", "is not a size"),
-        ("-t tag_bw -s 100T", "over half of this machine's memory"),
+        ("-t tag_bw -s 100T", "over 40% of this machine's memory"),
         ("-t tag_bw -n 0", "-n must be at least 1"),
         ("-t tag_bw -m gaudi", "expected one of host"),
         ("-t tag_bw -c 1000", "CPU 1000 (-c) is absent"),

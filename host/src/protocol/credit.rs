@@ -61,7 +61,7 @@ pub(crate) struct Credit {
     promised: u64,
     /// The peer's part of the budget's `held`.
     held: u64,
-    /// What the peer was refused.
+    /// What the peer was refused, up to the reserve.
     owed: u64,
     /// Below this the allowance is refilled.
     low_water: u64,
@@ -137,6 +137,10 @@ impl State {
             credit.set_terms(credit.window, need);
             if !self.refill(id) {
                 self.tell(id, Frame::Credit { amount: 0 });
+                // The budget may never cover it, and waiting for that would end all grants.
+                let credit = &mut self.peers[id].credit;
+                credit.set_terms(credit.window, need.min(RESERVE));
+                self.replenish(id);
             }
         }
     }

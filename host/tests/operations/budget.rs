@@ -8,6 +8,7 @@ on_fabrics!(
     [shm Shm, tcp Tcp, minimal Minimal]
     a_flood_is_held_back_and_stalls_nobody_else,
     streams_count_against_the_budget,
+    a_message_larger_than_the_budget_stalls_no_stream,
     kept_active_messages_count_against_the_budget,
 );
 
@@ -45,6 +46,20 @@ fn streams_count_against_the_budget(fabric: Fabric) {
     (0..100).for_each(|_| rig.round_trip());
     assert!(rig.far().counters().unexpected_bytes <= MOST_HELD && !send.is_done());
     let done = rig.ok(rig.back.receive_stream_exact(vec![0; 6 << 20]));
+    assert_same(&done.buffer, &rig.ok(send).buffer);
+}
+
+fn a_message_larger_than_the_budget_stalls_no_stream(fabric: Fabric) {
+    let rig = Rig::with(
+        fabric,
+        &[SMALL_BUDGET[0], ("rendezvous.threshold", "8 MiB")],
+    );
+    let receive = rig.far().receive(1, EXACT, vec![0; 2 << 20]);
+    let sent = rig.ok(rig.out.send(1, pattern(1, 2 << 20)));
+    assert_same(&rig.ok(receive).buffer, &sent.buffer);
+
+    let send = rig.out.send_stream(pattern(2, 2 << 20));
+    let done = rig.ok(rig.back.receive_stream_exact(vec![0; 2 << 20]));
     assert_same(&done.buffer, &rig.ok(send).buffer);
 }
 

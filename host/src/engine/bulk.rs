@@ -237,7 +237,7 @@ impl Engine {
                 step
             }
             Err(cause) if cause.status() != Status::DENIED && self.state.may_fail_over(link) => {
-                self.state.lose_link(link, cause.to_string());
+                self.state.lose_unless_reported(link, &cause);
                 Step::Blocked
             }
             Err(cause) => {

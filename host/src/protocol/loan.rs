@@ -118,14 +118,21 @@ impl State {
         }
     }
 
+    /// Gives up a link on which a device's operation failed. If the peer is out of reach, the plugin
+    /// reports that itself, and first delivers messages that a peer which has closed cannot resend.
+    pub fn lose_unless_reported(&mut self, link: LinkId, cause: &driver::Error) {
+        if cause.status() != Status::UNREACHABLE {
+            self.lose_link(link, cause.to_string());
+        }
+    }
+
     /// A link has broken, and another will do what it did not.
     #[cold]
     fn loan_interrupted(&mut self, link: LinkId, purpose: Purpose, cause: &driver::Error) {
-        if !matches!(
-            purpose,
-            Purpose::Quick { .. } | Purpose::Piece(_) | Purpose::Control(_) | Purpose::Nothing
-        ) {
+        if purpose.is_placement() {
             self.lose_link(link, cause.to_string());
+        } else if let Purpose::Transfer { .. } | Purpose::Atomic(_) = purpose {
+            self.lose_unless_reported(link, cause);
         }
         match purpose {
             Purpose::Transfer { op, .. } => self.ops[op].redo = true,

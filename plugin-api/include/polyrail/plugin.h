@@ -726,7 +726,8 @@ typedef struct PolyrailTransfer {
 
 /**
  * Reads and writes a peer's memory. Each call returns `OK`, `PENDING`, `WOULD_BLOCK` or a failure,
- * and is not ordered with any other. A failure that breaks the connection is followed by `lost`.
+ * and is not ordered with any other. `UNREACHABLE`, and any other failure that breaks the
+ * connection, is followed by `lost`.
  */
 typedef struct PolyrailOneSidedTable {
   /** Gives a device's limits and costs. */

@@ -52,7 +52,8 @@ pub struct Transfer {
 }
 
 /// Reads and writes a peer's memory. Each call returns `OK`, `PENDING`, `WOULD_BLOCK` or a failure,
-/// and is not ordered with any other. A failure that breaks the connection is followed by `lost`.
+/// and is not ordered with any other. `UNREACHABLE`, and any other failure that breaks the
+/// connection, is followed by `lost`.
 #[repr(C)]
 #[derive(StableAbi, Debug)]
 pub struct OneSidedTable {

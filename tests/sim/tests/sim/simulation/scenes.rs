@@ -122,3 +122,19 @@ fn the_loss_of_the_last_rail_fails_the_endpoint() {
     assert!(world.ends[world.first_end(OUT)].failed && world.pending.is_empty());
     world.finish();
 }
+
+#[test]
+fn a_put_to_a_closed_peer_loses_none_of_its_last_messages() {
+    let mut setup = Setup::calm("simrdma", 2);
+    // One message arrives in each progress call, so the put fails long before the last.
+    setup.network = vec![("place", "100")];
+    let mut world = World::new(setup);
+    world.open_rails();
+    for _ in 0..40 {
+        world.send(world.first_end((1, 0)), Style::Plain, 30);
+        world.progress(1);
+    }
+    world.stop(1);
+    world.put(OUT, 4, LONG);
+    world.finish();
+}

@@ -158,6 +158,10 @@ impl World {
         for other in 0..self.nodes.len() {
             self.faults.broken.extend([(node, other), (other, node)]);
             self.faults.lossy.insert((other, node));
+            // What a cut rail lost, a closed worker cannot send again.
+            if !self.faults.cut.is_empty() {
+                self.faults.lossy.insert((node, other));
+            }
         }
         self.nodes[node].alive = false;
         self.nodes[node].engine.stop();

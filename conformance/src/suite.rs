@@ -3,8 +3,8 @@
 use crate::rig::{Rig, Subject};
 use crate::{Case, Finding, Outcome, Report, Target};
 use polyrail_config::Config;
-use polyrail_loader::abi::{Entry, Status};
-use polyrail_loader::driver::{Error, Plugin, Result};
+use polyrail_loader::abi::Status;
+use polyrail_loader::driver::{Error, Plugin, Result, TrustedEntry};
 use std::net::{IpAddr, Ipv4Addr};
 use std::{path::Path, time::Duration};
 
@@ -24,10 +24,18 @@ pub struct Suite {
 
 impl Suite {
     /// For a plugin that is linked into this program, as `polyrail_plugin_api::entry!` gives it.
-    /// Like any plugin, it is trusted with this process.
-    pub fn linked(entry: Entry) -> Self {
-        // SAFETY: the caller chose to run this plugin, whose code is part of the program.
-        Self::with(unsafe { Plugin::new(entry) })
+    ///
+    /// It takes no bare function, since it follows the pointers that the function gives:
+    ///
+    /// ```compile_fail,E0308
+    /// # use polyrail_loader::abi;
+    /// extern "C" fn entry(_: abi::TableId, _: u32) -> abi::TableRef {
+    ///     abi::TableRef::of(&0_u8)
+    /// }
+    /// let _ = polyrail_conformance::Suite::linked(entry);
+    /// ```
+    pub fn linked(entry: TrustedEntry) -> Self {
+        Self::with(Plugin::new(entry))
     }
 
     /// For a file named `libpolyrail_<name>.so`.

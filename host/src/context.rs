@@ -5,15 +5,14 @@ use crate::lanes::{Site, Tuning};
 use crate::memory::Regions;
 use crate::stat::ContextMeter;
 use crate::{Config, Error, ErrorKind, Result};
-use polyrail_loader::abi::Entry;
-use polyrail_loader::driver::Registration;
+use polyrail_loader::driver::{Registration, TrustedEntry};
 use polyrail_loader::{Modules, Resource};
 use polyrail_regcache::{Cache, Limits};
 use std::hash::Hasher;
 use std::{fmt, sync::Arc};
 
 /// The modules that work with no plugin files. This is the only place the host names a transport.
-pub fn builtins() -> Vec<(&'static str, Entry)> {
+pub fn builtins() -> Vec<(&'static str, TrustedEntry)> {
     vec![
         #[cfg(feature = "builtin")]
         (
@@ -54,15 +53,12 @@ impl Context {
 
     /// Loads modules as `config` says.
     pub fn with_config(config: Config) -> Result<Self> {
-        // SAFETY: there are no entries to vouch for.
-        unsafe { Self::with_modules(config, &[]) }
+        Self::with_modules(config, &[])
     }
 
     /// As [`with_config`](Self::with_config), with more modules that are linked into the program.
-    ///
-    /// # Safety
-    /// Each entry must keep the plugin ABI's rules, as one made by `polyrail_plugin_api::entry!` does.
-    pub unsafe fn with_modules(mut config: Config, linked: &[(&str, Entry)]) -> Result<Self> {
+    /// `polyrail_plugin_api::entry!` gives their entries.
+    pub fn with_modules(mut config: Config, linked: &[(&str, TrustedEntry)]) -> Result<Self> {
         log_to_stderr(&config);
         let entries = [linked, &builtins()].concat();
         let modules = Modules::load(&mut config, &entries)

@@ -30,7 +30,21 @@ impl Accelerator {
 }
 
 /// Memory that was allocated, pinned or imported. Dropping it undoes that.
-pub trait Lease: Send + 'static {
+///
+/// The host reads and writes where a lease says, so safe code cannot make one:
+///
+/// ```compile_fail,E0200
+/// struct Anywhere;
+/// impl polyrail_plugin_api::device_memory::Lease for Anywhere {
+///     fn range(&self) -> std::ops::Range<usize> {
+///         8..16
+///     }
+/// }
+/// ```
+///
+/// # Safety
+/// `range` must always give the same addresses, and they must stay valid until this is dropped.
+pub unsafe trait Lease: Send + 'static {
     /// Its addresses.
     fn range(&self) -> Range<usize>;
 }
@@ -39,7 +53,13 @@ pub trait Lease: Send + 'static {
 ///
 /// No method may change the calling thread's driver context. Only [`allocate`](Self::allocate),
 /// and methods that are given an [`Extent`], may create one.
-pub trait DeviceMemory: Send + Sync + Sized + 'static {
+///
+/// # Safety
+/// The host acts on these answers unchecked:
+/// - `classify` must not call memory the host's, or managed, unless the CPU can use it.
+/// - A lease from `allocate` must cover the length asked, in memory that nothing else uses.
+/// - A queue must give each token of its own copies once, when that copy has ended, and no other.
+pub unsafe trait DeviceMemory: Send + Sync + Sized + 'static {
     /// One worker's copies.
     type Queue: CopyQueue;
 

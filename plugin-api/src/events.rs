@@ -1,47 +1,20 @@
 //! Telling the host what happened.
 
 use crate::abi::{self, Bytes, Token};
-use crate::{ConnectionId, Error, Flow, ListenerId, Status};
-use std::{cell::Cell, fmt::Display};
+use crate::{Call, ConnectionId, Error, Flow, ListenerId, Status};
+use std::fmt::Display;
 
 /// An operation that the host waits for. Give it to [`Events::complete`].
 ///
-/// Dropping it is safe, but the host then leaks the operation's buffer.
+/// Dropping it is safe, but the host then leaks the operation's buffer. So it does if the plugin
+/// keeps it past the end of `disconnect`, after which handing it back does nothing.
 #[derive(Debug)]
 #[must_use = "the host waits for every completion"]
 pub struct Completion {
-    token: Token,
-    owner: u64,
-}
-
-/// Records whether plugin code kept an operation's token, so the shim need not trust its word.
-pub(crate) struct Deferral {
-    owner: u64,
-    taken: Cell<bool>,
-}
-
-impl Deferral {
-    #[inline]
-    pub(crate) fn new(owner: u64) -> Self {
-        Self {
-            owner,
-            taken: Cell::new(false),
-        }
-    }
-
-    #[inline]
-    pub(crate) fn take(&self, token: Token) -> Completion {
-        self.taken.set(true);
-        Completion {
-            token,
-            owner: self.owner,
-        }
-    }
-
-    #[inline]
-    pub(crate) fn was_taken(&self) -> bool {
-        self.taken.get()
-    }
+    pub(crate) token: Token,
+    pub(crate) interface: u64,
+    pub(crate) connection: ConnectionId,
+    pub(crate) generation: u64,
 }
 
 /// Where an arriving payload goes. Give it to [`Events::complete`] once the whole payload has
@@ -59,11 +32,35 @@ unsafe impl Send for Placement {}
 
 impl Placement {
     /// Room for the start of the payload. If it is shorter than the payload, drop the rest.
-    pub fn buffer(&mut self) -> &mut [u8] {
+    ///
+    /// A thread of the plugin's own cannot have it:
+    ///
+    /// ```compile_fail
+    /// fn fill(mut placement: polyrail_plugin_api::Placement) {
+    ///     std::thread::spawn(move || placement.buffer().fill(0));
+    /// }
+    /// ```
+    ///
+    /// # Panics
+    /// If its connection has been disconnected, or `call` is on another interface.
+    #[inline]
+    pub fn buffer<'a>(&'a mut self, call: Call<'a>) -> &'a mut [u8] {
+        call.check_lent(&self.completion);
+        // SAFETY: the host cannot disconnect or close during the call, which the result cannot outlast.
+        unsafe { self.buffer_unchecked() }
+    }
+
+    /// As [`buffer`](Self::buffer), for a device or a thread that writes between calls.
+    ///
+    /// # Safety
+    /// Every use of the bytes must end before the connection's `disconnect` or the interface's
+    /// `close` returns, and before any call on the interface panics or gives [`Error::broken`].
+    #[inline]
+    pub unsafe fn buffer_unchecked(&mut self) -> &mut [u8] {
         if self.length == 0 {
             return &mut [];
         }
-        // SAFETY: the host lends these bytes until the token comes back, which consumes `self`.
+        // SAFETY: the caller's promise; and the token has not come back, as that consumes `self`.
         unsafe { std::slice::from_raw_parts_mut(self.data, self.length) }
     }
 }
@@ -77,15 +74,21 @@ impl From<Placement> for Completion {
 /// The host's ear during a call.
 pub struct Events<'a> {
     raw: &'a abi::Events,
-    owner: u64,
+    call: Call<'a>,
 }
 
 impl<'a> Events<'a> {
     /// # Safety
     /// `raw`'s callbacks must be callable with its state for `'a`.
     #[inline]
-    pub(crate) unsafe fn new(raw: &'a abi::Events, owner: u64) -> Self {
-        Self { raw, owner }
+    pub(crate) unsafe fn new(raw: &'a abi::Events, call: Call<'a>) -> Self {
+        Self { raw, call }
+    }
+
+    /// What [`Held::parts`](crate::Held::parts) and [`Placement::buffer`] ask for.
+    #[inline]
+    pub fn call(&self) -> Call<'a> {
+        self.call
     }
 
     /// A peer connected to the interface's address. Gives the connection's id, or `None` to drop it.
@@ -124,14 +127,10 @@ impl<'a> Events<'a> {
         // SAFETY: the promise made to `new`; the header outlives the call.
         let raw =
             unsafe { (self.raw.place)(self.raw.state, connection, Bytes::of(header), payload_len) };
-        let completion = Completion {
-            token: raw.token,
-            owner: self.owner,
-        };
         Placement {
             data: raw.data,
             length: raw.length,
-            completion,
+            completion: self.call.completion(connection, raw.token),
         }
     }
 
@@ -166,11 +165,10 @@ impl<'a> Events<'a> {
 
     #[inline]
     fn hand_back(&mut self, completion: Completion, status: Status, value: u64, reason: &str) {
-        // Another worker's token would name, and so free, the wrong buffer.
-        assert!(
-            completion.owner == self.owner,
-            "the operation belongs to another interface"
-        );
+        // The token of a past connection may by now name another buffer.
+        if !self.call.awaits(&completion) {
+            return;
+        }
         let reason = Bytes::of(reason.as_bytes());
         // SAFETY: the promise made to `new`; the token is this interface's and comes back once.
         unsafe { (self.raw.completed)(self.raw.state, completion.token, status, value, reason) }

@@ -11,8 +11,10 @@ compile_error!(
     "a Polyrail plugin needs panic = \"unwind\", so that a panic cannot end the process"
 );
 
+mod call;
 mod connections;
 pub mod device_memory;
+mod entry;
 mod error;
 mod events;
 mod log;
@@ -27,7 +29,9 @@ pub use abi::{
     ConnectionId, Costs, DeviceFlags, Flow, ListenerId, LogLevel, MAX_ADDRESS, MAX_HEADER,
     MAX_PARTS, MIN_PAYLOAD, Reach, Status,
 };
+pub use call::Call;
 pub use connections::Connections;
+pub use entry::TrustedEntry;
 pub use error::{Context, Error, Result};
 pub use events::{Completion, Events, Placement};
 pub use log::log;
@@ -56,7 +60,7 @@ macro_rules! export_plugin {
     };
 }
 
-/// The [`abi::Entry`] of the module that `$module()` builds, without exporting a symbol.
+/// The [`TrustedEntry`] of the module that `$module()` builds, without exporting a symbol.
 ///
 /// This is for linking a plugin into a program, as tests and built-ins do.
 #[macro_export]
@@ -69,6 +73,7 @@ macro_rules! entry {
             static EXPORTED: $crate::Exported = $crate::Exported::new($module);
             EXPORTED.table(id, transport)
         }
-        polyrail_entry as $crate::abi::Entry
+        // SAFETY: the tables are this crate's own shims around safe traits.
+        unsafe { $crate::TrustedEntry::new(polyrail_entry) }
     }};
 }

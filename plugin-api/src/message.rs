@@ -1,7 +1,8 @@
 //! A message on its way out.
 
 use crate::abi::{self, Bytes, MAX_PARTS, SendFlags};
-use crate::events::{Completion, Deferral};
+use crate::call::Deferral;
+use crate::{Call, Completion};
 
 /// Whether an operation was taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,15 +18,21 @@ pub enum Sent {
 /// A header and a payload to send.
 pub struct Message<'a> {
     raw: &'a abi::Message,
-    deferral: &'a Deferral,
+    deferral: &'a Deferral<'a>,
 }
 
 impl<'a> Message<'a> {
     /// # Safety
     /// `raw` must keep the ABI's promises about its pointers.
     #[inline]
-    pub(crate) unsafe fn new(raw: &'a abi::Message, deferral: &'a Deferral) -> Self {
+    pub(crate) unsafe fn new(raw: &'a abi::Message, deferral: &'a Deferral<'a>) -> Self {
         Self { raw, deferral }
+    }
+
+    /// What [`Held::parts`] asks for, so that earlier messages can leave with this one.
+    #[inline]
+    pub fn call(&self) -> Call<'a> {
+        self.deferral.call
     }
 
     /// From 1 to [`MAX_HEADER`](crate::MAX_HEADER) bytes, to deliver apart from the payload.
@@ -107,9 +114,33 @@ unsafe impl Send for Held {}
 
 impl Held {
     /// The payload's parts.
+    ///
+    /// A thread of the plugin's own cannot have them:
+    ///
+    /// ```compile_fail
+    /// fn read(held: polyrail_plugin_api::Held) {
+    ///     std::thread::spawn(move || held.parts().count());
+    /// }
+    /// ```
+    ///
+    /// # Panics
+    /// If its connection has been disconnected, or `call` is on another interface.
     #[inline]
-    pub fn parts(&self) -> impl Iterator<Item = &[u8]> {
-        // SAFETY: the host keeps the bytes until the token comes back, which consumes `self`.
+    pub fn parts<'a>(&'a self, call: Call<'a>) -> impl Iterator<Item = &'a [u8]> {
+        call.check_lent(&self.completion);
+        // SAFETY: the host cannot disconnect or close during the call, which the result cannot outlast.
+        unsafe { self.parts_unchecked() }
+    }
+
+    /// As [`parts`](Self::parts), for a device or a thread that reads between calls.
+    ///
+    /// # Safety
+    /// Every use of the bytes must end before the connection's `disconnect` or the interface's
+    /// `close` returns, and before any call on the interface panics or gives
+    /// [`Error::broken`](crate::Error::broken).
+    #[inline]
+    pub unsafe fn parts_unchecked(&self) -> impl Iterator<Item = &[u8]> {
+        // SAFETY: the caller's promise; and the token has not come back, as that consumes `self`.
         self.parts[..self.count]
             .iter()
             .map(|part| unsafe { part.as_slice() })

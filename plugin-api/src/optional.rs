@@ -1,8 +1,8 @@
 //! Traits that make a transport faster. Each is switched on by a method of [`Offer`](crate::Offer).
 
 use crate::abi;
-use crate::events::Deferral;
-use crate::{Completion, ConnectionId, Interface, ListenerId, Result, Sent, Transport};
+use crate::call::Deferral;
+use crate::{Call, Completion, ConnectionId, Interface, ListenerId, Result, Sent, Transport};
 use std::{net::SocketAddr, os::fd::BorrowedFd, ptr::NonNull, sync::atomic::AtomicU64};
 
 pub use abi::{
@@ -108,10 +108,15 @@ pub struct Transfer<'a> {
     /// The peer's key, which is untrusted.
     pub remote_key: &'a [u8],
     pub(crate) token: abi::Token,
-    pub(crate) deferral: &'a Deferral,
+    pub(crate) deferral: &'a Deferral<'a>,
 }
 
-impl Transfer<'_> {
+impl<'a> Transfer<'a> {
+    /// What [`Held::parts`](crate::Held::parts) asks for, so that earlier messages can leave first.
+    pub fn call(&self) -> Call<'a> {
+        self.deferral.call
+    }
+
     /// Leaves the transfer incomplete.
     pub fn defer(self) -> Completion {
         self.deferral.take(self.token)
@@ -146,10 +151,15 @@ pub struct Atomic<'a> {
     /// The peer's key, which is untrusted.
     pub remote_key: &'a [u8],
     pub(crate) token: abi::Token,
-    pub(crate) deferral: &'a Deferral,
+    pub(crate) deferral: &'a Deferral<'a>,
 }
 
-impl Atomic<'_> {
+impl<'a> Atomic<'a> {
+    /// What [`Held::parts`](crate::Held::parts) asks for, so that earlier messages can leave first.
+    pub fn call(&self) -> Call<'a> {
+        self.deferral.call
+    }
+
     /// The completion, for [`Events::complete_with`](crate::Events::complete_with).
     pub fn defer(self) -> Completion {
         self.deferral.take(self.token)

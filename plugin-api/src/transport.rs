@@ -72,6 +72,7 @@ pub trait Interface: Send + Sized + 'static {
 
     /// Ends a connection, lost or not, and completes all that it still holds. Sends already
     /// complete must still arrive, and then the peer sees the connection lost.
+    /// Whatever it does not hand back is revoked when this returns.
     fn disconnect(&mut self, connection: ConnectionId, events: &mut Events<'_>);
 
     /// Sends a message. It is complete on return unless [`Message::hold`] or [`Message::defer`]

@@ -8,7 +8,7 @@ use std::path::{self, Path, PathBuf};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
 use crate::abi::Entry;
-use crate::driver::Plugin;
+use crate::driver::{Plugin, TrustedEntry};
 use crate::report::Refusal;
 use crate::{elf, search};
 
@@ -32,13 +32,13 @@ pub fn open(path: &Path) -> Result<Plugin, Refusal> {
     mem::forget(library);
     let entry =
         entry.map_err(|_| Refusal::rejected(format!("it lacks the entry function {symbol}")))?;
-    describe(name, entry)
+    // SAFETY: a plugin is trusted code, and it is never unloaded.
+    describe(name, unsafe { TrustedEntry::new(entry) })
 }
 
 /// Reads the module table of a built-in, or of a library that is never unloaded.
-pub(crate) fn describe(name: &str, entry: Entry) -> Result<Plugin, Refusal> {
-    // SAFETY: whoever supplies an entry function vouches for it, and its code stays loaded.
-    let plugin = unsafe { Plugin::new(entry) }.map_err(Refusal::rejected)?;
+pub(crate) fn describe(name: &str, entry: TrustedEntry) -> Result<Plugin, Refusal> {
+    let plugin = Plugin::new(entry).map_err(Refusal::rejected)?;
     if plugin.name != name {
         let reason = format!("its module table calls it {:?}, not {name:?}", plugin.name);
         return Err(Refusal::rejected(reason));

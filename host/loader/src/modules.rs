@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use polyrail_config::{Config, ConfigError};
 
-use crate::abi::Entry;
-use crate::driver::{DeviceMemory, Plugin};
+use crate::driver::{DeviceMemory, Plugin, TrustedEntry};
 use crate::filter::{Filter, Seen, no_such_module};
 use crate::report::{ModuleReport, Refusal, Skipped, State};
 use crate::search::{self, Candidate};
@@ -46,14 +45,17 @@ impl Modules {
     /// Finds, checks and starts the modules, declaring their settings in `config`.
     ///
     /// `builtins` are the plugins linked into this binary, by name.
-    pub fn load(config: &mut Config, builtins: &[(&str, Entry)]) -> Result<Self, LoadError> {
+    pub fn load(config: &mut Config, builtins: &[(&str, TrustedEntry)]) -> Result<Self, LoadError> {
         let modules = Self::survey(config, builtins)?;
         modules.check_required(config)?;
         Ok(modules)
     }
 
     /// Like [`load`](Self::load) without `modules.required`, for showing why a module is missing.
-    pub fn survey(config: &mut Config, builtins: &[(&str, Entry)]) -> Result<Self, LoadError> {
+    pub fn survey(
+        config: &mut Config,
+        builtins: &[(&str, TrustedEntry)],
+    ) -> Result<Self, LoadError> {
         let found = search::find(config, builtins);
         let mut modules = Self {
             warnings: found.warnings,

@@ -7,7 +7,7 @@ use std::{env, fs};
 
 use polyrail_config::{Config, KNOWN_MODULES};
 
-use crate::abi::Entry;
+use crate::driver::TrustedEntry;
 use crate::dylib;
 
 /// The library directory under the prefix, which `cargo xtask install --libdir` sets.
@@ -22,7 +22,7 @@ pub enum Candidate {
     Added(PathBuf),
     /// A file in the installation's own directory.
     Installed(PathBuf),
-    BuiltIn(Entry),
+    BuiltIn(TrustedEntry),
 }
 
 impl Candidate {
@@ -41,7 +41,7 @@ pub struct Found {
     pub warnings: Vec<String>,
 }
 
-pub fn find(config: &Config, builtins: &[(&str, Entry)]) -> Found {
+pub fn find(config: &Config, builtins: &[(&str, TrustedEntry)]) -> Found {
     let known = KNOWN_MODULES.iter().map(|(name, _)| *name);
     let mut modules: BTreeMap<_, _> = known
         .clone()

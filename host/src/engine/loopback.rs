@@ -167,7 +167,7 @@ impl Queue {
                     let to = self.other_end(from).filter(|&to| Some(to) != closing);
                     if let Some(to) = to {
                         let in_place = held.as_ref().filter(|_| copied == 0);
-                        let payload = in_place.and_then(|held| held.parts().next());
+                        let payload = in_place.and_then(|held| held.parts(events.call()).next());
                         events.message(to, header, payload.unwrap_or(copy));
                     }
                     match (held, to) {

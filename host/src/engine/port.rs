@@ -47,9 +47,7 @@ fn open(transport: &Arc<Transport>, device: &Device) -> driver::Result<Port> {
 }
 
 fn open_loopback() -> driver::Result<(Port, Local)> {
-    // SAFETY: the entry comes from the plugin API's own macro.
-    let transport =
-        unsafe { Plugin::new(polyrail_plugin_api::entry!(loopback::module)) }?.start(0, &[])?;
+    let transport = Plugin::new(polyrail_plugin_api::entry!(loopback::module))?.start(0, &[])?;
     let device = transport
         .devices()
         .into_iter()

@@ -79,8 +79,7 @@ impl Site {
             ("sim", entry!(polyrail_sim::module)),
             ("simrdma", entry!(polyrail_sim::one_sided_module)),
         ];
-        // SAFETY: the entries come from the plugin API's macro.
-        unsafe { Context::with_modules(config, &simulated) }.unwrap()
+        Context::with_modules(config, &simulated).unwrap()
     }
 
     pub fn worker(&self) -> Worker {

@@ -4,31 +4,28 @@ use super::{catch, panicked, report};
 use crate::abi::{
     self, Bytes, ErrorText, InterfaceState, ManagerTable, ProgressFlags, SocketAddress, WakeupTable,
 };
-use crate::events::Deferral;
+use crate::call::{Deferral, Identity};
 use crate::optional::{Manager, Wakeup};
 use crate::{
-    ConnectionId, Error, Events, Interface, ListenerId, Message, Reach, Result, Sent, Status,
+    Call, ConnectionId, Error, Events, Interface, ListenerId, Message, Reach, Result, Sent, Status,
 };
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::{any::Any, os::fd::AsRawFd};
 
 /// What an `InterfaceState` pointer leads to.
 pub(super) struct Opened<I> {
     /// Once set, `interface` is never touched again, not even to drop it.
     panic: Option<Error>,
-    owner: u64,
+    identity: Identity,
     interface: I,
     address: Vec<u8>,
 }
 
 impl<I: Interface> Opened<I> {
     pub(super) fn new(interface: I) -> Self {
-        static OPENED: AtomicU64 = AtomicU64::new(0);
-        let owner = OPENED.fetch_add(1, Ordering::Relaxed);
         Self {
             panic: None,
-            owner,
+            identity: Identity::new(),
             address: interface.address(),
             interface,
         }
@@ -58,14 +55,14 @@ impl<I: Interface> Opened<I> {
 #[inline(always)]
 unsafe fn guard<I, R>(
     state: *mut InterfaceState,
-    call: impl FnOnce(&mut I, u64) -> Result<R>,
+    call: impl FnOnce(&mut I, Call<'_>) -> Result<R>,
 ) -> Result<R> {
     // SAFETY: the caller's promise.
     let opened = unsafe { &mut *state.cast::<Opened<I>>() };
     if let Some(panic) = &opened.panic {
         return Err(panic.clone());
     }
-    catch(|| call(&mut opened.interface, opened.owner)).inspect_err(|error| {
+    catch(|| call(&mut opened.interface, opened.identity.call())).inspect_err(|error| {
         if error.status() == Status::PANICKED {
             opened.panic = Some(error.clone());
         }
@@ -90,28 +87,25 @@ unsafe fn attempt<I>(
     }
 }
 
-/// As [`guard`], for a call that may keep its token.
+/// As [`guard`], for a call that may keep its token. After `PANICKED` it may have done so too.
 ///
 /// # Safety
 /// As for `guard`, and `error` must be writable.
 #[inline(always)]
 pub(super) unsafe fn post<I>(
     state: *mut InterfaceState,
+    connection: ConnectionId,
     error: *mut ErrorText,
-    call: impl FnOnce(&mut I, &Deferral) -> Result<Sent>,
+    call: impl FnOnce(&mut I, &Deferral<'_>) -> Result<Sent>,
 ) -> Status {
-    let call = |interface: &mut I, owner| {
-        let deferral = Deferral::new(owner);
-        let sent = call(interface, &deferral);
-        // Whatever the plugin says, the host must keep a buffer whose token was taken.
-        if deferral.was_taken() {
-            return Ok(Status::PENDING);
+    let call = |interface: &mut I, proof: Call<'_>| {
+        let deferral = Deferral::new(proof, connection);
+        match call(interface, &deferral) {
+            Err(error) if error.status() == Status::PANICKED => Err(error),
+            // Whatever else the plugin says, the host must keep a buffer whose token was taken.
+            _ if deferral.was_taken() => Ok(Status::PENDING),
+            sent => Ok(done_if(sent? == Sent::Taken)),
         }
-        Ok(if sent? == Sent::Taken {
-            Status::OK
-        } else {
-            Status::WOULD_BLOCK
-        })
     };
     // SAFETY: the caller's promise.
     unsafe { report(guard(state, call), error) }
@@ -127,10 +121,11 @@ pub(super) unsafe extern "C" fn close<I: Interface>(
         // Its invariants are broken, and a device may still use its memory.
         return std::mem::forget(opened);
     }
+    let (identity, interface) = (opened.identity, opened.interface);
     // SAFETY: the callbacks are valid during the call.
-    let mut events = unsafe { Events::new(&*events, opened.owner) };
+    let mut events = unsafe { Events::new(&*events, identity.call()) };
     let _ = catch(|| {
-        opened.interface.close(&mut events);
+        interface.close(&mut events);
         Ok(())
     });
 }
@@ -178,11 +173,16 @@ pub(super) unsafe extern "C" fn disconnect<I: Interface>(
     // SAFETY: the state is live and the callbacks are valid during the call.
     // A panic here is reported by the next progress call.
     let _ = unsafe {
-        guard(state, |interface: &mut I, owner| {
-            interface.disconnect(connection, &mut Events::new(&*events, owner));
+        guard(state, |interface: &mut I, call| {
+            interface.disconnect(connection, &mut Events::new(&*events, call));
             Ok(())
         })
     };
+    // SAFETY: the state is live, and the call above has ended.
+    let opened = unsafe { &mut *state.cast::<Opened<I>>() };
+    if let Err(error) = opened.identity.revoke(connection) {
+        opened.panic.get_or_insert(error);
+    }
 }
 
 pub(super) unsafe extern "C" fn send<I: Interface>(
@@ -193,7 +193,7 @@ pub(super) unsafe extern "C" fn send<I: Interface>(
 ) -> Status {
     // SAFETY: the state is live and the message keeps the ABI's promises.
     unsafe {
-        post(state, error, |interface: &mut I, deferral| {
+        post(state, connection, error, |interface: &mut I, deferral| {
             interface.send(connection, Message::new(&*message, deferral))
         })
     }
@@ -208,8 +208,8 @@ pub(super) unsafe extern "C" fn progress<I: Interface>(
     let housekeeping = flags.contains(ProgressFlags::HOUSEKEEPING);
     // SAFETY: the state is live and the host's pointers are valid during the call.
     unsafe {
-        let moved = guard(state, |interface: &mut I, owner| {
-            interface.progress(&mut Events::new(&*events, owner), housekeeping)
+        let moved = guard(state, |interface: &mut I, call| {
+            interface.progress(&mut Events::new(&*events, call), housekeeping)
         });
         report(moved.map(done_if), error)
     }

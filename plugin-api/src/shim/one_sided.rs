@@ -35,7 +35,7 @@ unsafe extern "C" fn transfer<T: OneSided, const PUT: bool>(
     // SAFETY: the state is live and the host's pointers are valid during the call.
     unsafe {
         let raw = &*raw;
-        post(state, error, |interface, deferral| {
+        post(state, connection, error, |interface, deferral| {
             let transfer = Transfer {
                 local: raw.local,
                 length: raw.length,
@@ -75,7 +75,7 @@ unsafe extern "C" fn atomic<T: Atomics>(
     // SAFETY: the state is live and the host's pointers are valid during the call.
     unsafe {
         let raw = &*raw;
-        post(state, error, |interface, deferral| {
+        post(state, connection, error, |interface, deferral| {
             let atomic = Atomic {
                 op: raw.op,
                 width: raw.width as usize,

@@ -65,7 +65,8 @@ struct Use<D: Driver> {
     _mapping: Option<Arc<Held<D>>>,
 }
 
-impl<D: Driver> Lease for Use<D> {
+// SAFETY: it keeps its mapping. An allocation of this process is kept by the transfer that named it.
+unsafe impl<D: Driver> Lease for Use<D> {
     fn range(&self) -> Range<usize> {
         self.range.clone()
     }

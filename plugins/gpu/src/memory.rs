@@ -44,7 +44,8 @@ impl<D: Driver> Held<D> {
     }
 }
 
-impl<D: Driver> Lease for Held<D> {
+// SAFETY: the range is the driver's answer, and only dropping this undoes it.
+unsafe impl<D: Driver> Lease for Held<D> {
     fn range(&self) -> Range<usize> {
         self.range.clone()
     }
@@ -64,7 +65,8 @@ impl<D: Driver> Drop for Held<D> {
     }
 }
 
-impl<D: Driver> DeviceMemory for Memory<D> {
+// SAFETY: the driver classifies and allocates, and a queue gives a token when the driver ends its copy.
+unsafe impl<D: Driver> DeviceMemory for Memory<D> {
     type Queue = Queue<D>;
 
     fn start(settings: &Settings) -> Result<Self> {

@@ -5,7 +5,7 @@ use crate::inbox::Inbox;
 use crate::liveness::Watch;
 use crate::outbox::{self, BATCH_BYTES, Outbox, Spares};
 use crate::poller::{Poller, Source};
-use polyrail_plugin_api::{ConnectionId, Error, Events, Message, Sent};
+use polyrail_plugin_api::{Call, ConnectionId, Error, Events, Message, Sent};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use std::{fmt::Display, net::SocketAddr, os::fd::AsFd};
@@ -109,18 +109,19 @@ impl Connection {
             }
         }
         let outbox = self.outbox.get_or_insert_with(|| spares.take());
+        let call = message.call();
         outbox.push(message, written);
         if urgent || outbox.is_full() {
-            self.write();
+            self.write(call);
         }
         Sent::Taken
     }
 
-    fn write(&mut self) {
+    fn write(&mut self, call: Call<'_>) {
         if let Some(outbox) = &mut self.outbox
             && !(outbox.is_empty() || self.blocked || self.failure.is_some())
         {
-            match outbox.write(self.socket.as_fd()) {
+            match outbox.write(self.socket.as_fd(), call) {
                 Ok(whole) => self.blocked = !whole,
                 Err(error) => self.write_failed(error),
             }
@@ -136,7 +137,7 @@ impl Connection {
 
     /// Writes what is held, and completes what has left.
     pub fn flush(&mut self, spares: &mut Spares, events: &mut Events<'_>) {
-        self.write();
+        self.write(events.call());
         if let Some(outbox) = &mut self.outbox {
             outbox.report(events);
         }
@@ -147,7 +148,7 @@ impl Connection {
 
     /// Hands back everything it holds. Gives the socket if the peer may still be reading.
     pub fn end(mut self, poller: &Poller, events: &mut Events<'_>) -> Option<(Descriptor, Watch)> {
-        self.write();
+        self.write(events.call());
         poller.remove(&self.socket);
         let error = self.failure.clone().unwrap_or_else(Error::cancelled);
         if let Some(outbox) = &mut self.outbox {

@@ -4,7 +4,7 @@
 //! is placed, so all that a connection keeps between reads is a part of one frame's head.
 
 use crate::frame::{self, MAX_HEAD};
-use polyrail_plugin_api::{ConnectionId, Error, Events, Flow, Placement};
+use polyrail_plugin_api::{Call, ConnectionId, Error, Events, Flow, Placement};
 use rustix::net::{RecvFlags, recv};
 use std::{io::IoSliceMut, os::fd::BorrowedFd};
 
@@ -25,8 +25,8 @@ struct Arriving {
 
 impl Arriving {
     /// What is left of the host's buffer, which may end before the payload does.
-    fn room(&mut self) -> &mut [u8] {
-        let buffer = self.placement.buffer();
+    fn room<'a>(&'a mut self, call: Call<'a>) -> &'a mut [u8] {
+        let buffer = self.placement.buffer(call);
         let end = buffer.len().min(self.length);
         &mut buffer[self.received.min(end)..end]
     }
@@ -62,6 +62,7 @@ impl Inbox {
         &mut self,
         socket: BorrowedFd,
         buffer: &mut [u8],
+        call: Call<'_>,
     ) -> rustix::io::Result<Option<usize>> {
         let filled = std::mem::take(&mut self.filled);
         let mut window = if filled { WIDE } else { NARROW };
@@ -74,12 +75,12 @@ impl Inbox {
             return Ok((count > 0).then_some(carried + count));
         };
         let left = arriving.length - arriving.received;
-        let room = arriving.room().len();
+        let room = arriving.room(call).len();
         if arriving.length >= LARGE && room == left {
             // The next payload is likely to be large too, so take only its head.
             window = MAX_HEAD;
         }
-        let mut targets = [arriving.room(), &mut buffer[..window]].map(IoSliceMut::new);
+        let mut targets = [arriving.room(call), &mut buffer[..window]].map(IoSliceMut::new);
         let count = rustix::io::readv(socket, &mut targets)?;
         self.filled = count == room + window;
         arriving.received += count.min(room);
@@ -125,7 +126,7 @@ impl Inbox {
             return;
         };
         let (part, rest) = bytes.split_at(bytes.len().min(arriving.length - arriving.received));
-        let room = arriving.room();
+        let room = arriving.room(events.call());
         let kept = room.len().min(part.len());
         room[..kept].copy_from_slice(&part[..kept]);
         arriving.received += part.len();

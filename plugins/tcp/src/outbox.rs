@@ -1,7 +1,7 @@
 //! Sends that are taken but not complete.
 
 use crate::frame;
-use polyrail_plugin_api::{Completion, Error, Events, Held, MAX_PARTS, Message};
+use polyrail_plugin_api::{Call, Completion, Error, Events, Held, MAX_PARTS, Message};
 use rustix::io::Result;
 use rustix::net::{SendAncillaryBuffer, SendFlags, send, sendmsg};
 use std::{io::IoSlice, os::fd::BorrowedFd};
@@ -109,14 +109,14 @@ impl Outbox {
     }
 
     /// Writes once, and says whether the whole batch has left.
-    pub fn write(&mut self, socket: BorrowedFd) -> Result<bool> {
+    pub fn write(&mut self, socket: BorrowedFd, call: Call<'_>) -> Result<bool> {
         self.written += if self.held.is_empty() {
             send(socket, &self.copies[self.written..], SendFlags::NOSIGNAL)?
         } else {
             let mut start = 0;
             let parts = self.held.iter().flat_map(|(end, held)| {
                 let copies = &self.copies[std::mem::replace(&mut start, *end)..*end];
-                [copies].into_iter().chain(held.parts())
+                [copies].into_iter().chain(held.parts(call))
             });
             let last = &self.copies[self.held.last().map_or(0, |(end, _)| *end)..];
             let mut slices = [IoSlice::new(&[]); BATCH_SLICES + SLICES_PER_MESSAGE];

@@ -255,7 +255,10 @@ impl TcpInterface {
                 break;
             }
             let socket = connection.socket.as_fd();
-            match connection.inbox.read(socket, &mut self.buffer) {
+            match connection
+                .inbox
+                .read(socket, &mut self.buffer, events.call())
+            {
                 Ok(Some(length)) => {
                     let more = connection.inbox.expects_more();
                     self.schedule.settle(id, connection, &self.poller);

@@ -24,8 +24,7 @@ pub fn context(module: &str, transport: &str, changes: &[(&str, &str)]) -> Conte
         ("sim", entry!(polyrail_sim::module)),
         ("simrdma", entry!(polyrail_sim::one_sided_module)),
     ];
-    // SAFETY: the entries come from the plugin API's own macro.
-    unsafe { Context::with_modules(config(module, &[&base, changes].concat()), &linked) }.unwrap()
+    Context::with_modules(config(module, &[&base, changes].concat()), &linked).unwrap()
 }
 
 /// Some of a memory's bytes as a bare pointer, whose type is not stated.

@@ -36,8 +36,7 @@ thread_local! {
         for (key, value) in [("modules", "wires"), ("log", "error"), ("rendezvous.threshold", "2k")] {
             config.set(key, value).unwrap();
         }
-        // SAFETY: the entry comes from the plugin API's macro.
-        unsafe { Context::with_modules(config, &[("wires", entry!(wires::module))]) }.unwrap()
+        Context::with_modules(config, &[("wires", entry!(wires::module))]).unwrap()
     };
 }
 

@@ -192,7 +192,7 @@ impl Plug {
     fn receive(&mut self, id: ConnectionId, board: &mut Board, events: &mut Events<'_>) -> bool {
         let mut moved = false;
         if let Some((mut placement, payload)) = self.placing.take() {
-            let buffer = placement.buffer();
+            let buffer = placement.buffer(events.call());
             buffer.copy_from_slice(&payload[..buffer.len()]);
             events.complete(placement);
             moved = true;

@@ -9,6 +9,9 @@ use crate::abi::{
 use std::{net::SocketAddr, os::fd::BorrowedFd, sync::Arc};
 
 /// What became of a send, put, get or atomic.
+///
+/// After an error nothing is held, unless its [`status`](Error::status) is `PANICKED`. The plugin may
+/// then have kept the token, which never comes back, and a device may still use the memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Posted {
     /// It is complete.

@@ -15,7 +15,7 @@ pub use interface::{Interface, Posted};
 pub use memory::{Allocation, Attachment, Registration};
 pub use plugin::{Plugin, SettingInfo};
 pub use polyrail_plugin_api::optional::Next;
-pub use polyrail_plugin_api::{Error, Result};
+pub use polyrail_plugin_api::{Error, Result, TrustedEntry};
 pub use short::ShortCalls;
 pub use transport::{Device, Transport, UnusableDevice};
 

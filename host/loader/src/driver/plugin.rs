@@ -1,8 +1,8 @@
 //! A plugin's description, and what the host offers it.
 
-use super::{Error, Result, Transport, table};
+use super::{Error, Result, Transport, TrustedEntry, table};
 use crate::abi::{
-    self, Bytes, Entry, LogLevel, LogTable, ModuleTable, SettingKind, SettingValue, Startup, Table,
+    self, Bytes, LogLevel, LogTable, ModuleTable, SettingKind, SettingValue, Startup, Table,
     TableId, TableRef,
 };
 use std::sync::Arc;
@@ -23,7 +23,7 @@ pub struct SettingInfo {
 /// A plugin whose module table passed the checks.
 #[derive(Clone, Debug)]
 pub struct Plugin {
-    entry: Entry,
+    entry: TrustedEntry,
     /// The name it gives itself.
     pub name: String,
     /// Its own version.
@@ -36,11 +36,8 @@ pub struct Plugin {
 
 impl Plugin {
     /// Reads the module table. A mismatch has the status `INVALID`.
-    ///
-    /// # Safety
-    /// `entry` must keep the ABI's rules, and its code must stay loaded for good.
-    pub unsafe fn new(entry: Entry) -> Result<Self> {
-        // SAFETY: the caller's promise covers the table and everything it points at.
+    pub fn new(entry: TrustedEntry) -> Result<Self> {
+        // SAFETY: the trust in the entry covers the table and everything it points at.
         unsafe {
             let module = table::fetch::<ModuleTable>(entry, 0)?
                 .ok_or_else(|| Error::invalid("its entry function gave no module table"))?;
@@ -73,8 +70,7 @@ impl Plugin {
     }
 
     pub(super) fn table<T: Table>(&self, transport: usize) -> Result<Option<&'static T>> {
-        // SAFETY: the promise made to `new`.
-        unsafe { table::fetch(self.entry, transport as u32) }
+        table::fetch(self.entry, transport as u32)
     }
 
     pub(super) fn with_startup<R>(

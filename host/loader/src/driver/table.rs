@@ -1,17 +1,14 @@
 //! Fetching a plugin's table and checking it before use.
 
-use super::{Error, Result};
-use crate::abi::{Entry, LayoutFormat, Table, TableId};
+use super::{Error, Result, TrustedEntry};
+use crate::abi::{LayoutFormat, Table, TableId};
 use abi_stable::abi_stability::abi_checking::check_layout_compatibility;
 use abi_stable::type_layout::TypeLayout;
 
 /// Asks for a table, which is `None` if the plugin lacks it.
-///
-/// # Safety
-/// `entry` must keep the ABI's rules, and its code must stay loaded for good.
-pub(super) unsafe fn fetch<T: Table>(entry: Entry, transport: u32) -> Result<Option<&'static T>> {
-    // SAFETY: the caller's promise.
-    let found = unsafe { entry(T::ID, transport) };
+pub(super) fn fetch<T: Table>(entry: TrustedEntry, transport: u32) -> Result<Option<&'static T>> {
+    // SAFETY: the entry keeps the ABI's rules.
+    let found = unsafe { entry.get()(T::ID, transport) };
     if found.table.is_null() {
         return Ok(None);
     }

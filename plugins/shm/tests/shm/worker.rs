@@ -15,8 +15,7 @@ const TIME_LIMIT: Duration = Duration::from_secs(120);
 /// Starts the transport with its defaults, but for `changes`.
 pub fn start(changes: &[(&str, &str)]) -> Arc<Transport> {
     let entry = polyrail_plugin_api::entry!(polyrail_shm_transport::module);
-    // SAFETY: the entry is made by the plugin API and linked into this program.
-    let plugin = unsafe { Plugin::new(entry) }.unwrap();
+    let plugin = Plugin::new(entry).unwrap();
     let mut config = polyrail_config::Config::defaults();
     for (name, value) in changes {
         config.set(&format!("shm.{name}"), value).unwrap();

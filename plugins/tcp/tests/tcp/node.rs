@@ -24,8 +24,7 @@ pub fn payload(length: usize) -> &'static [u8] {
 
 pub fn start(settings: &[(&str, &str)]) -> Result<Arc<Transport>> {
     let entry = polyrail_plugin_api::entry!(polyrail_tcp_transport::module);
-    // SAFETY: the entry is made by the macro, and is part of this program.
-    let plugin = unsafe { Plugin::new(entry) }?;
+    let plugin = Plugin::new(entry)?;
     let mut config = Config::defaults();
     for (name, value) in settings {
         config.set(&format!("tcp.{name}"), value).unwrap();

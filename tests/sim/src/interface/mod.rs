@@ -236,7 +236,7 @@ impl Connection {
         for deferred in due {
             match deferred {
                 Deferred::Send(header, held) => {
-                    let payload = Vec::from_iter(held.parts()).concat();
+                    let payload = Vec::from_iter(held.parts(events.call())).concat();
                     let wire = state.wires.get_mut(&self.wire).expect("it is held");
                     wire.queues[1 - self.side].push_back(Packet { header, payload });
                     events.complete(held);
@@ -257,7 +257,7 @@ impl Connection {
         events: &mut Events<'_>,
     ) {
         if let Some((mut placement, payload)) = self.placing.take() {
-            let buffer = placement.buffer();
+            let buffer = placement.buffer(events.call());
             buffer.copy_from_slice(&payload[..buffer.len()]);
             events.complete(placement);
         }

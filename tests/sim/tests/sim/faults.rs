@@ -42,8 +42,7 @@ fn heard_after(fault: impl FnOnce(&Network)) -> [Vec<String>; 2] {
     let (network, mut config) = (Network::new(), Config::defaults());
     config.note_module("sim");
     config.set("sim.network", network.name()).unwrap();
-    // SAFETY: the plugin is part of this program.
-    let plugin = unsafe { Plugin::new(entry!(module)) }.unwrap();
+    let plugin = Plugin::new(entry!(module)).unwrap();
     let values = polyrail_loader::plugin_settings(&mut config, &plugin).unwrap();
     let transport = plugin.start(0, &values).unwrap();
     let device = transport.devices().remove(0).unwrap();

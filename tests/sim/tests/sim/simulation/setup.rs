@@ -95,8 +95,7 @@ impl Setup {
             ("sim", entry!(module)),
             ("simrdma", entry!(one_sided_module)),
         ];
-        // SAFETY: the entries come from the plugin API's macro.
-        let context = unsafe { Context::with_modules(config, &modules) }.unwrap();
+        let context = Context::with_modules(config, &modules).unwrap();
         // Ids are random, and their order decides who dials, so only those in order are kept.
         loop {
             let first = network.interfaces();

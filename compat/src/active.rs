@@ -149,7 +149,7 @@ impl Worker {
                 self.deliver(delivery, Payload::Fetched(block), data, length, false);
             }
             Some(_) if completion.buffer_lost => std::mem::forget(block),
-            Some(error) => tracing::warn!("an active message was lost: {error}"),
+            Some(error) => polyrail_log::warn!("an active message was lost: {error}"),
         }
     }
 

@@ -69,7 +69,7 @@ extern "C" fn ucp_init_version(
         }
         let host = polyrail::Context::with_config(config)
             .map_err(|error| fail(UCS_ERR_NO_DEVICE, error))?;
-        tracing::info!("libucp is Polyrail {}", env!("CARGO_PKG_VERSION"));
+        polyrail_log::info!("libucp is Polyrail {}", env!("CARGO_PKG_VERSION"));
         let name = params.name().get().and_then(Text::optional);
         let context = Context {
             host,

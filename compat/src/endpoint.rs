@@ -92,11 +92,11 @@ impl Worker {
         };
         match endpoint.on_error.get() {
             Some(callback) => {
-                tracing::info!("{error}");
+                polyrail_log::info!("{error}");
                 callback(endpoint.user_data.get(), handle, code_of(error));
             }
             None if error.kind() == ErrorKind::Closed => {}
-            None => tracing::error!("an endpoint with no error handler failed: {error}"),
+            None => polyrail_log::error!("an endpoint with no error handler failed: {error}"),
         }
     }
 }

@@ -3,7 +3,6 @@
 use crate::abi::*;
 use polyrail::{Error, ErrorKind};
 use std::fmt::Display;
-use std::io::Write;
 
 /// `ucs_status_t`, which is a packed enum.
 pub type Code = i8;
@@ -17,12 +16,7 @@ pub type Result<T = (), E = Failure> = std::result::Result<T, E>;
 /// Logs why a call fails, since a status alone cannot say.
 #[cold]
 pub fn fail(code: Code, cause: impl Display) -> Failure {
-    if tracing::dispatcher::has_been_set() {
-        tracing::error!("{cause}");
-    } else {
-        // No context has started the log yet.
-        let _ = writeln!(std::io::stderr(), "ERROR polyrail: {cause}");
-    }
+    polyrail_log::error!("{cause}");
     Failure(code)
 }
 
@@ -63,7 +57,7 @@ impl From<Error> for Failure {
         use ErrorKind::{Cancelled, Closed, PeerFailed, Rejected, Truncated};
         // Correct programs meet these, and the status says it all.
         if let Cancelled | Closed | PeerFailed | Rejected | Truncated = error.kind() {
-            tracing::debug!("{error}");
+            polyrail_log::debug!("{error}");
             return Self(code_of(&error));
         }
         fail(code_of(&error), error)

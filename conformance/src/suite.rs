@@ -114,13 +114,13 @@ impl Suite {
         self
     }
 
-    /// Runs the cases, printing each finding for the test harness to capture.
+    /// Runs the cases, as a test does.
     ///
     /// # Panics
     /// Unless at least one case passes and none fails.
     #[track_caller]
     pub fn assert(&self) -> Report {
-        let report = match self.run(|finding| eprintln!("{finding}")) {
+        let report = match self.run(|_| ()) {
             Ok(report) => report,
             Err(error) => panic!("the conformance suite cannot run: {error}"),
         };

@@ -29,7 +29,7 @@ pub fn builtins() -> Vec<(&'static str, TrustedEntry)> {
 
 /// Loaded modules and their settings: the start of every program. Clones share them.
 ///
-/// The first context logs to standard error, unless a `tracing` subscriber is already installed.
+/// Logs go to the program's `tracing` subscriber, and to standard error while it has none.
 #[derive(Clone)]
 pub struct Context(Arc<Inner>);
 
@@ -59,12 +59,11 @@ impl Context {
     /// As [`with_config`](Self::with_config), with more modules that are linked into the program.
     /// `polyrail_plugin_api::entry!` gives their entries.
     pub fn with_modules(mut config: Config, linked: &[(&str, TrustedEntry)]) -> Result<Self> {
-        log_to_stderr(&config);
         let entries = [linked, &builtins()].concat();
         let modules = Modules::load(&mut config, &entries)
             .map_err(|error| Error::new(ErrorKind::Config, error))?;
         for warning in config.warnings().iter().chain(modules.warnings()) {
-            tracing::warn!("{warning}");
+            polyrail_log::warn!("{warning}");
         }
         let tuning = Tuning::from(&config);
         let site = crate::discovery::discover(&config, &modules)?;
@@ -140,16 +139,6 @@ impl fmt::Debug for Context {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.debug_struct("Context").finish_non_exhaustive()
     }
-}
-
-fn log_to_stderr(config: &Config) {
-    let level = config.text("log").parse().unwrap_or(tracing::Level::WARN);
-    // It fails only if there is a subscriber already, which then gets the lines.
-    let _ = tracing_subscriber::fmt()
-        .with_max_level(level)
-        .with_writer(std::io::stderr)
-        .without_time()
-        .try_init();
 }
 
 /// Names the running kernel, which containers on one machine share.

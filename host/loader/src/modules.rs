@@ -56,6 +56,7 @@ impl Modules {
         config: &mut Config,
         builtins: &[(&str, TrustedEntry)],
     ) -> Result<Self, LoadError> {
+        polyrail_log::show(config.text("log"));
         let found = search::find(config, builtins);
         let mut modules = Self {
             warnings: found.warnings,
@@ -167,7 +168,7 @@ impl Modules {
             Err(Refusal { state, reason }) => (state, reason),
         };
         let path = candidate.and_then(Candidate::path);
-        tracing::debug!("the module {name} is {state}: {reason}");
+        polyrail_log::debug!("the module {name} is {state}: {reason}");
         if state == State::Rejected {
             let what = path.map_or(name.into(), |path| path.to_string_lossy());
             self.warnings

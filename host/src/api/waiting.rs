@@ -213,7 +213,7 @@ impl<M: Mode> Handle<M> {
 
 #[cold]
 fn nap(error: crate::Error) -> bool {
-    tracing::debug!("the worker polls, since it cannot sleep: {error}");
+    polyrail_log::debug!("the worker polls, since it cannot sleep: {error}");
     thread::sleep(NAP);
     false
 }

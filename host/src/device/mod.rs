@@ -98,7 +98,7 @@ impl Vendor {
 }
 
 fn staging_instead(error: &driver::Error) {
-    tracing::debug!("GPU memory will go through host memory: {error}");
+    polyrail_log::debug!("GPU memory will go through host memory: {error}");
 }
 
 /// Bytes in a local peer's GPU memory.

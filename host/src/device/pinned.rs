@@ -103,7 +103,9 @@ impl Pool {
                 shelves.slabs.push((lease, pages));
                 shelves.room = room;
             }
-            Err(error) => tracing::info!("GPU copies will use memory that is not pinned: {error}"),
+            Err(error) => {
+                polyrail_log::info!("GPU copies will use memory that is not pinned: {error}")
+            }
         }
     }
 }

@@ -55,7 +55,7 @@ impl Resident {
                 self.vendor
                     .register(context, key, address..address + length)
             }
-            .inspect_err(|error| tracing::info!("peers will use messages: {error}"))
+            .inspect_err(|error| polyrail_log::info!("peers will use messages: {error}"))
             .ok()
             .map(|registration| (resource, registration))
         };

@@ -61,7 +61,7 @@ impl Engine {
                         &error,
                     ));
                 }
-                Err(error) => tracing::info!(
+                Err(error) => polyrail_log::info!(
                     "{} does not listen on {bound}: {error}",
                     self.state.locals[port].transport
                 ),

@@ -183,7 +183,7 @@ impl Engine {
         for (port, local) in self.state.locals.iter().enumerate() {
             let (sent, received) = self.state.meter.frames(port);
             if sent + received > 0 {
-                tracing::info!(
+                polyrail_log::info!(
                     "{} sent {sent} frames and received {received}",
                     local.name()
                 );

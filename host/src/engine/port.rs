@@ -87,7 +87,7 @@ pub(super) fn open_all(context: &Context) -> Result<Opened> {
                 .registrations()
                 .with_room(pin_buffers)
                 .map_err(|error| {
-                    tracing::warn!("{} is skipped: {error}", local.name());
+                    polyrail_log::warn!("{} is skipped: {error}", local.name());
                     format!("it failed to open: {error}")
                 })
         },
@@ -123,7 +123,7 @@ impl Engine {
 
     #[cold]
     pub(super) fn fail_port(&mut self, port: usize, error: &driver::Error) {
-        tracing::error!("{} has failed: {error}", self.state.locals[port].name());
+        polyrail_log::error!("{} has failed: {error}", self.state.locals[port].name());
         self.close_port(port, error.message());
     }
 }

@@ -271,7 +271,7 @@ impl Engine {
                 self.drop_link(link);
             }
         }
-        tracing::info!(
+        polyrail_log::info!(
             "the lane to {:016x} is {}",
             self.state.peers[id].worker,
             self.state.locals[self.state.links[lane].port].name()

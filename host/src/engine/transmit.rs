@@ -67,7 +67,7 @@ impl Engine {
 
     #[cold]
     fn send_failed(&mut self, port: usize, error: &driver::Error) -> Posted {
-        tracing::debug!(
+        polyrail_log::debug!(
             "a send on {} failed: {error}",
             self.state.locals[port].name()
         );

@@ -168,7 +168,7 @@ impl Context {
                             name,
                         );
                     }
-                    Err(error) => tracing::warn!(
+                    Err(error) => polyrail_log::warn!(
                         "local peers will reach {length} bytes by messages: {name}: {error}"
                     ),
                 }
@@ -434,7 +434,7 @@ unsafe fn register_everywhere(
                 registrations.push((index, registration));
                 atomics = domain;
             }
-            Err(error) => tracing::warn!(
+            Err(error) => polyrail_log::warn!(
                 "{} will reach {length} bytes by messages: {error}",
                 resource.device.name
             ),

@@ -90,7 +90,7 @@ impl From<Refusal> for Error {
 
 /// No request of the owner's can carry the driver's message, so the log does.
 pub(crate) fn gpu_failed(error: Error) -> Refusal {
-    tracing::warn!("a peer's access to GPU memory failed: {error}");
+    polyrail_log::warn!("a peer's access to GPU memory failed: {error}");
     Refusal::GpuFailed
 }
 

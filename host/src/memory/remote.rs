@@ -139,7 +139,7 @@ fn attach(context: &Context, key: &KeyContents) -> Option<Attachment> {
     })?;
     let attachment = Attachment::new(transport, &key.sharing_key)
         .inspect_err(|error| {
-            tracing::info!("a local peer's memory will be reached by messages: {error}")
+            polyrail_log::info!("a local peer's memory will be reached by messages: {error}")
         })
         .ok()?;
     let aligned = (attachment.data().addr() as u64 | key.address).is_multiple_of(8);

@@ -205,7 +205,7 @@ impl State {
         }
         let name = self.locals[port].name();
         let text = format!("a rail was lost, and {name} carries on: {}", severed.cause);
-        tracing::info!("{text}");
+        polyrail_log::info!("{text}");
         self.warn_once("failover", text);
         self.chores.push_back(Chore::Greet(survivor));
         self.chores.push_back(Chore::Route(id));

@@ -19,7 +19,7 @@ impl State {
             (Phase::Broken, _) => return,
             (Phase::Stranger { .. }, _) => {
                 self.counters.strangers_dropped += 1;
-                tracing::debug!("dropped a stranger on {name}: {reason}");
+                polyrail_log::debug!("dropped a stranger on {name}: {reason}");
             }
             (Phase::Open { .. }, Some(peer)) => {
                 let cause = format!("{name}: {reason}");
@@ -52,7 +52,7 @@ impl State {
                         .iter_mut()
                         .for_each(|plan| plan.note_failure(candidate, reason.clone())),
                 }
-                tracing::info!(
+                polyrail_log::info!(
                     "{} by {name} failed: {reason}",
                     if rail { "a rail" } else { "a connection" }
                 );
@@ -136,7 +136,7 @@ impl State {
         } else if matches!(error.kind(), ErrorKind::PeerFailed | ErrorKind::Unreachable) {
             self.counters.failed_peers += 1;
             (self.meter).note_failure(peer.worker, peer.channels.len(), &error);
-            tracing::info!("{error}");
+            polyrail_log::info!("{error}");
         }
         match peer.session {
             0 => self.peers_by_worker.remove(&peer.worker),

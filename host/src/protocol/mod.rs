@@ -202,7 +202,7 @@ impl State {
     #[cold]
     pub fn warn_once(&mut self, topic: &'static str, text: impl std::fmt::Display) {
         if self.warned.insert(topic) {
-            tracing::warn!("{text}");
+            polyrail_log::warn!("{text}");
         }
     }
 }

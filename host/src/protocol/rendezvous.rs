@@ -227,7 +227,7 @@ impl State {
             _ => return self.finish(id, Err(error)),
         };
         if may_ask {
-            tracing::info!("large messages will come in pieces: {error}");
+            polyrail_log::info!("large messages will come in pieces: {error}");
             self.links[link].get_denied = true;
             return self.pull(id);
         }

@@ -158,7 +158,7 @@ pub(crate) struct Sheet(Option<Arc<File>>);
 impl Sheet {
     pub fn new() -> Self {
         let file = File::new().inspect_err(|error| {
-            tracing::info!("`polyrail stat` will not see this context: {error}")
+            polyrail_log::info!("`polyrail stat` will not see this context: {error}")
         });
         Self(file.ok().map(Arc::new))
     }

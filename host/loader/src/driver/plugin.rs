@@ -112,11 +112,11 @@ extern "C" fn host_table(id: TableId) -> TableRef {
 
 unsafe extern "C" fn log(level: LogLevel, line: Bytes) {
     // SAFETY: the line is valid during the call.
-    let line = unsafe { line.to_text() };
+    let line = String::from_utf8_lossy(unsafe { line.as_slice() });
     match level {
-        LogLevel::ERROR => tracing::error!("{line}"),
-        LogLevel::WARN => tracing::warn!("{line}"),
-        LogLevel::INFO => tracing::info!("{line}"),
-        _ => tracing::debug!("{line}"),
+        LogLevel::ERROR => polyrail_log::error!("{line}"),
+        LogLevel::WARN => polyrail_log::warn!("{line}"),
+        LogLevel::INFO => polyrail_log::info!("{line}"),
+        _ => polyrail_log::debug!("{line}"),
     }
 }

@@ -35,7 +35,7 @@ pub(super) fn fetch<T: Table>(entry: TrustedEntry, transport: u32) -> Result<Opt
         if !std::ptr::eq(layout, T::LAYOUT)
             && let Err(errors) = check_layout_compatibility(T::LAYOUT, layout)
         {
-            tracing::debug!("the layout of {name} differs: {errors}");
+            polyrail_log::debug!("the layout of {name} differs: {errors}");
             return Err(mismatch(first_difference(&errors.to_string())));
         }
     }

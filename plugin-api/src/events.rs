@@ -55,6 +55,7 @@ impl Placement {
     /// # Safety
     /// Every use of the bytes must end before the connection's `disconnect` or the interface's
     /// `close` returns, and before any call on the interface panics or gives [`Error::broken`].
+    /// It must also end before the placement is shown to a [`Search`](crate::optional::Search).
     #[inline]
     pub unsafe fn buffer_unchecked(&mut self) -> &mut [u8] {
         if self.length == 0 {
@@ -62,6 +63,21 @@ impl Placement {
         }
         // SAFETY: the caller's promise; and the token has not come back, as that consumes `self`.
         unsafe { std::slice::from_raw_parts_mut(self.data, self.length) }
+    }
+
+    pub(crate) fn completion(&self) -> &Completion {
+        &self.completion
+    }
+
+    /// Moves the buffer to `target`, or empties it if that is null.
+    ///
+    /// # Safety
+    /// Unless it is null, `target` must be as long as the buffer, and lent on the same terms.
+    pub(crate) unsafe fn redirect(&mut self, target: *mut u8) {
+        self.data = target;
+        if target.is_null() {
+            self.length = 0;
+        }
     }
 }
 

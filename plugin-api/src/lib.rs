@@ -21,13 +21,14 @@ mod log;
 mod message;
 mod module;
 pub mod optional;
+mod recall;
 mod settings;
 mod shim;
 mod transport;
 
 pub use abi::{
-    ConnectionId, Costs, DeviceFlags, Flow, ListenerId, LogLevel, MAX_ADDRESS, MAX_HEADER,
-    MAX_PARTS, MIN_PAYLOAD, Reach, Status,
+    Capabilities, ConnectionId, Costs, DeviceFlags, Flow, ListenerId, LogLevel, MAX_ADDRESS,
+    MAX_HEADER, MAX_PARTS, MIN_PAYLOAD, Reach, Status,
 };
 pub use call::Call;
 pub use connections::Connections;

@@ -89,6 +89,7 @@ impl<'a> Message<'a> {
         Held {
             parts,
             count,
+            copy: None,
             completion: self.defer(),
         }
     }
@@ -106,6 +107,8 @@ impl<'a> Message<'a> {
 pub struct Held {
     parts: [Bytes; MAX_PARTS],
     count: usize,
+    /// What `parts` point into, once the host has recalled its memory.
+    copy: Option<Vec<u8>>,
     completion: Completion,
 }
 
@@ -137,13 +140,42 @@ impl Held {
     /// # Safety
     /// Every use of the bytes must end before the connection's `disconnect` or the interface's
     /// `close` returns, and before any call on the interface panics or gives
-    /// [`Error::broken`](crate::Error::broken).
+    /// [`Error::broken`](crate::Error::broken). It must also end before the payload is shown to a
+    /// [`Search`](crate::optional::Search).
     #[inline]
     pub unsafe fn parts_unchecked(&self) -> impl Iterator<Item = &[u8]> {
         // SAFETY: the caller's promise; and the token has not come back, as that consumes `self`.
         self.parts[..self.count]
             .iter()
             .map(|part| unsafe { part.as_slice() })
+    }
+
+    pub(crate) fn completion(&self) -> &Completion {
+        &self.completion
+    }
+
+    /// Replaces the host's memory by a copy. `false` if there is no room for one.
+    pub(crate) fn own_payload(&mut self, call: Call<'_>) -> bool {
+        call.check_lent(&self.completion);
+        if self.copy.is_some() {
+            return true;
+        }
+        let parts = &mut self.parts[..self.count];
+        let mut copy = Vec::new();
+        let length = parts.iter().map(|part| part.length).sum();
+        if copy.try_reserve_exact(length).is_err() {
+            return false;
+        }
+        for part in &*parts {
+            // SAFETY: the host lends it for the rest of the call, as checked above.
+            copy.extend_from_slice(unsafe { part.as_slice() });
+        }
+        let mut rest = self.copy.insert(copy).as_slice();
+        for part in parts {
+            let (own, after) = rest.split_at(part.length);
+            (*part, rest) = (Bytes::of(own), after);
+        }
+        true
     }
 }
 

@@ -2,7 +2,9 @@
 
 use crate::abi::{Bytes, ModuleTable, Table, TableId, TableRef};
 use crate::device_memory::DeviceMemory;
-use crate::optional::{Atomics, Manager, OneSided, Registrar, Sharing, Short, Wakeup};
+use crate::optional::{
+    Atomics, Delivery, Manager, OneSided, Recall, Registrar, Sharing, Short, Wakeup,
+};
 use crate::{Setting, Transport, shim};
 use std::{marker::PhantomData, sync::OnceLock};
 
@@ -30,6 +32,28 @@ impl<T: Transport> Offer<T> {
         T::Interface: Wakeup,
     {
         self.with(shim::interface::wakeup_table::<T::Interface>())
+    }
+
+    /// Adds [`Delivery`].
+    pub fn delivery(self) -> Self
+    where
+        T::Interface: Delivery,
+    {
+        self.with(shim::interface::delivery_table::<T::Interface>())
+    }
+
+    /// Adds [`Recall`].
+    pub fn recall(self) -> Self
+    where
+        T::Interface: Recall,
+    {
+        self.with(shim::interface::recall_table::<T::Interface>())
+    }
+
+    /// States each device's [`capabilities`](crate::Device::capabilities). Otherwise the host takes
+    /// a device that is `INTRA_NODE` for shared memory, and any other for a network adapter.
+    pub fn capabilities(self) -> Self {
+        self.with(shim::transport::capabilities_table::<T>())
     }
 
     /// Adds [`Short`].

@@ -5,9 +5,10 @@ use crate::call::Deferral;
 use crate::{Call, Completion, ConnectionId, Interface, ListenerId, Result, Sent, Transport};
 use std::{net::SocketAddr, os::fd::BorrowedFd, ptr::NonNull, sync::atomic::AtomicU64};
 
+pub use crate::recall::Search;
 pub use abi::{
-    Access, AtomicInfo, AtomicOps, MAX_KEY, MemoryKind, OneSidedFlags, OneSidedInfo, Region,
-    SHORT_HEADER,
+    Access, AtomicInfo, AtomicOps, MAX_KEY, MemoryKind, OneSidedFlags, OneSidedInfo, Position,
+    Region, SHORT_HEADER,
 };
 
 /// Lets a worker sleep until the interface has work.
@@ -18,6 +19,24 @@ pub trait Wakeup: Interface {
     /// Returns `false` if progress has work now. After `true`, the descriptor must be readable as
     /// soon as it has: a message, connection, loss or completion, or room for a blocked send.
     fn arm(&mut self) -> Result<bool>;
+}
+
+/// Lets a flush or a close wait until the peer's side has what was sent. A transport needs it
+/// unless a complete send already survives this process's exit and a cut link.
+pub trait Delivery: Interface {
+    /// How far a connection's messages have come, even if it is lost. It never overstates or waits,
+    /// but may ask the peer's side for confirmation, which must need no call by the peer's program.
+    ///
+    /// After an error the host takes nothing as delivered.
+    fn delivery(&mut self, connection: ConnectionId) -> Result<Position>;
+}
+
+/// Lets the host take back the memory of a pending send or a placement, for a cancel or a forced
+/// close. The operation goes on, and completes as usual.
+pub trait Recall: Interface {
+    /// Shows `search` every send and placement that the connection holds, except a send that a
+    /// device is reading.
+    fn recall(&mut self, connection: ConnectionId, search: &mut Search<'_>);
 }
 
 /// Moves the commonest messages in fewer steps. It pays where a message costs tens of nanoseconds.

@@ -1,6 +1,8 @@
 //! The two traits that every transport implements.
 
-use crate::{ConnectionId, Costs, DeviceFlags, Events, Message, Reach, Result, Sent, Settings};
+use crate::{
+    Capabilities, ConnectionId, Costs, DeviceFlags, Events, Message, Reach, Result, Sent, Settings,
+};
 
 /// A device that a transport can open interfaces on.
 #[derive(Clone, Debug)]
@@ -12,6 +14,8 @@ pub struct Device {
     pub pci_bus_id: String,
     /// Facts about it.
     pub flags: DeviceFlags,
+    /// How it works. This counts only with [`Offer::capabilities`](crate::Offer::capabilities).
+    pub capabilities: Capabilities,
     /// The longest payload of a message: at least [`MIN_PAYLOAD`](crate::MIN_PAYLOAD).
     pub max_payload: usize,
     /// What messages cost.
@@ -27,6 +31,7 @@ impl Device {
             name: name.into(),
             pci_bus_id: String::new(),
             flags: DeviceFlags::default(),
+            capabilities: Capabilities::default(),
             max_payload,
             costs,
             unusable: None,
@@ -86,7 +91,7 @@ pub trait Interface: Send + Sized + 'static {
     /// `housekeeping` is set, which is several times a millisecond and after each sleep.
     fn progress(&mut self, events: &mut Events<'_>, housekeeping: bool) -> Result<bool>;
 
-    /// Disconnects everything. It waits, for a bounded time, until the completed sends can arrive
-    /// without this process.
+    /// Disconnects everything. It waits until the completed sends can arrive without this process,
+    /// or their peer's machine is silent.
     fn close(self, events: &mut Events<'_>);
 }

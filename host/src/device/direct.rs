@@ -2,7 +2,7 @@
 
 use super::{Staged, Vendor, lock};
 use crate::{Context, Error, ErrorKind, Result};
-use polyrail_loader::abi::{Access, DeviceFlags, Extent, MemoryKind, Region};
+use polyrail_loader::abi::{Access, Capabilities, Extent, MemoryKind, Region};
 use polyrail_loader::driver::{self, Registration};
 use polyrail_topology::PathClass;
 use std::ops::Range;
@@ -49,7 +49,7 @@ impl Vendor {
         extent.kind == MemoryKind::DEVICE
             && self.direct.limit > 0
             && target.transport.has_registration()
-            && !target.device.flags.contains(DeviceFlags::INTRA_NODE)
+            && !(target.device.capabilities).contains(Capabilities::HOST_MEMORY_ONLY)
             && self.distance(context, extent.device, resource) <= context.tuning().gpu_distance
     }
 

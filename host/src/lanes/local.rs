@@ -2,7 +2,7 @@
 
 use super::Gpu;
 use crate::wire::AddressEntry;
-use polyrail_loader::abi::{DeviceFlags, OneSidedFlags};
+use polyrail_loader::abi::{Capabilities, DeviceFlags, OneSidedFlags};
 use polyrail_loader::driver::Device;
 use polyrail_topology::{Path, PathClass};
 
@@ -44,7 +44,7 @@ pub(crate) struct Local {
     /// Once it is placed, its costs include the path from the worker's CPUs.
     pub device: Device,
     pub needs_registration: bool,
-    /// The class of that path; `None` for a device that never leaves the machine.
+    /// The class of that path; `None` for a device that is on no bus.
     pub distance: Option<PathClass>,
     pub slot: Slot,
     /// By [`Gpu`].
@@ -54,13 +54,13 @@ pub(crate) struct Local {
 impl Local {
     /// A device whose place is not known.
     pub fn new(resource: u16, transport: &str, device: &Device, needs_registration: bool) -> Self {
-        let intra_node = device.flags.contains(DeviceFlags::INTRA_NODE);
+        let on_bus = !device.capabilities.contains(Capabilities::NO_BUS);
         Self {
             resource,
             transport: transport.to_owned(),
             device: device.clone(),
             needs_registration,
-            distance: (!intra_node).then_some(PathClass::Unknown),
+            distance: on_bus.then_some(PathClass::Unknown),
             slot: Slot::default(),
             gpus: Vec::new(),
         }
@@ -68,6 +68,10 @@ impl Local {
 
     pub fn has(&self, flag: DeviceFlags) -> bool {
         self.device.flags.contains(flag)
+    }
+
+    pub fn can(&self, capability: Capabilities) -> bool {
+        self.device.capabilities.contains(capability)
     }
 
     pub fn name(&self) -> String {

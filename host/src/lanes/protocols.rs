@@ -2,7 +2,7 @@
 
 use super::tuning::Scheme;
 use super::{Local, Tuning};
-use polyrail_loader::abi::DeviceFlags;
+use polyrail_loader::abi::Capabilities;
 
 /// The longest payload sent before its receiver asks, whatever the settings.
 pub(crate) const MAX_EAGER: usize = 16 << 20;
@@ -75,7 +75,7 @@ impl Protocols {
         eager.ns_per_byte += UNEXPECTED_SHARE * 1e9 / tuning.copy_bandwidth;
         let handshake_ns = hop_ns.saturating_mul(2).saturating_add(RENDEZVOUS_NS);
         let mut stream = Cost::new(handshake_ns.saturating_add(hop_ns), costs.bandwidth);
-        if lane.needs_registration && !lane.has(DeviceFlags::INTRA_NODE) {
+        if lane.needs_registration && !lane.can(Capabilities::NO_BOUNCE) {
             // Such a device sends messages from its own buffers, which a get leaves out.
             eager.ns_per_byte += 1e9 / tuning.copy_bandwidth;
             stream.ns_per_byte += 1e9 / tuning.copy_bandwidth;
@@ -119,12 +119,12 @@ impl Protocols {
             rendezvous_from,
             gpu_copy_from,
             get_from: get_from.map(|size| size.max(1)),
-            device_get_from: match lane.has(DeviceFlags::INTRA_NODE) {
+            device_get_from: match lane.can(Capabilities::CPU_GET) {
                 true => AUTOMATIC_EAGER.0,
                 false => 0,
             },
             device_put: one_sided.max_put > 0,
-            overlap_piece: match lane.has(DeviceFlags::INTRA_NODE) && piece < LEAST_PIECE.0 as f64 {
+            overlap_piece: match lane.can(Capabilities::CPU_COPY) && piece < LEAST_PIECE.0 as f64 {
                 true => LEAST_OVERLAP_PIECE,
                 false => usize::MAX,
             },

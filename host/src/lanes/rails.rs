@@ -2,6 +2,7 @@
 
 use super::local::Slot;
 use super::{Candidate, Gpu, Local, Selection, Tuning};
+use polyrail_loader::abi::Capabilities;
 use std::cmp::Reverse;
 
 /// A rail this many times slower than the fastest costs more in waiting than it carries.
@@ -92,8 +93,13 @@ impl<'a> Bundle<'a> {
 }
 
 /// Whether a candidate leads where a lane that is known to work does.
-fn check_network(lane: &Candidate, other: &Candidate) -> Result<(), &'static str> {
-    if lane.intra_node || other.intra_node {
+fn check_network(
+    locals: &[Local],
+    lane: &Candidate,
+    other: &Candidate,
+) -> Result<(), &'static str> {
+    let never_cut = |it: &Candidate| locals[it.local].can(Capabilities::NEVER_CUT);
+    if never_cut(lane) || never_cut(other) {
         Err("rails do not help within one machine")
     } else if other.last_resort {
         Err("it seldom leads to other machines")
@@ -117,7 +123,7 @@ impl Selection {
         let first = &self.candidates[lane];
         let (mut open, mut refused) = (Vec::new(), Verdicts::new());
         for (index, candidate) in self.candidates.iter().enumerate() {
-            let mut verdict = check_network(first, candidate);
+            let mut verdict = check_network(locals, first, candidate);
             if locals[candidate.local].transport != locals[first.local].transport {
                 verdict = verdict.and(Err("rails share one transport"));
             }
@@ -145,7 +151,8 @@ impl Selection {
         for index in (0..self.candidates.len()).filter(|&index| usable(index)) {
             let candidate = &self.candidates[index];
             let local = &locals[candidate.local];
-            let verdict = check_network(&self.candidates[lane], candidate).map_err(str::to_owned);
+            let verdict =
+                check_network(locals, &self.candidates[lane], candidate).map_err(str::to_owned);
             match verdict.and_then(|()| local.check_gpu(gpu)) {
                 Ok(view) => able.push((view, index)),
                 Err(why) => refused.push((index, Err(why))),

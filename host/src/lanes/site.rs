@@ -3,7 +3,7 @@
 use super::local::{GpuView, Slot};
 use super::select::ranking_time;
 use super::{Local, Rejection, Tuning};
-use polyrail_loader::abi::DeviceFlags;
+use polyrail_loader::abi::{Capabilities, DeviceFlags};
 use polyrail_loader::driver::Device;
 use polyrail_topology::{BusId, CpuSet, PathClass, Place, Topology};
 use std::cmp::Reverse;
@@ -98,7 +98,7 @@ impl Site {
         let (mut opened, mut left_out) = (Vec::new(), Vec::new());
         for (local, outcome) in locals.into_iter().zip(outcomes) {
             let outcome = match outcome {
-                None if local.has(DeviceFlags::INTRA_NODE) => open(&local),
+                None if local.can(Capabilities::NO_BUS) => open(&local),
                 None => Err("not opened: `interfaces.max` is reached".to_owned()),
                 Some(outcome) => outcome,
             };
@@ -122,7 +122,7 @@ impl Site {
         let gpus = Vec::from_iter((0..self.gpus.len()).map(|gpu| self.place_of(Gpu(gpu))));
 
         for (local, id) in locals.iter_mut().zip(&ids) {
-            if local.has(DeviceFlags::INTRA_NODE) {
+            if local.can(Capabilities::NO_BUS) {
                 continue;
             }
             let there = id.map_or_else(nowhere, Place::from);
@@ -241,11 +241,11 @@ fn distinct(ids: &[Option<BusId>], members: impl Iterator<Item = usize>) -> Vec<
     found
 }
 
-/// The indexes of the network devices, by `key`.
+/// The indexes of the devices on a bus, by `key`.
 fn group<'a, K: Ord>(locals: &'a [Local], key: impl Fn(&'a Local) -> K) -> Vec<Vec<usize>> {
     let mut groups = BTreeMap::<K, Vec<usize>>::new();
     for (index, local) in locals.iter().enumerate() {
-        if !local.has(DeviceFlags::INTRA_NODE) {
+        if !local.can(Capabilities::NO_BUS) {
             groups.entry(key(local)).or_default().push(index);
         }
     }

@@ -3,7 +3,7 @@
 use super::{Buffer, Memory, Use};
 use crate::device::Staged;
 use crate::{Context, Error, ErrorKind, Result};
-use polyrail_loader::abi::{self, Access, DeviceFlags, Key, MemoryKind};
+use polyrail_loader::abi::{self, Access, Capabilities, Key, MemoryKind};
 use polyrail_loader::driver::Registration;
 use polyrail_regcache::Wanted;
 use std::sync::Arc;
@@ -90,7 +90,8 @@ impl Lease {
             // buffer is valid until the lease is dropped.
             unsafe { Registration::new(&target.transport, &target.device, &region) }
         };
-        let found = if target.device.flags.contains(DeviceFlags::INTRA_NODE) {
+        let capabilities = target.device.capabilities;
+        let found = if capabilities.contains(Capabilities::FREE_REGISTRATION) {
             // It pins nothing, so the cache and its thread would cost more than they save.
             register(Wanted::Once).map(Arc::new)
         } else {

@@ -1,6 +1,8 @@
 //! Set operations for the types whose values are bits.
 
-use crate::{Access, AtomicOps, DeviceFlags, OneSidedFlags, ProgressFlags, SendFlags};
+use crate::{
+    Access, AtomicOps, Capabilities, DeviceFlags, OneSidedFlags, ProgressFlags, SendFlags,
+};
 
 macro_rules! bit_sets {
     ($($name:ident),*) => {$(
@@ -26,6 +28,7 @@ macro_rules! bit_sets {
 bit_sets!(
     Access,
     AtomicOps,
+    Capabilities,
     DeviceFlags,
     OneSidedFlags,
     ProgressFlags,

@@ -12,6 +12,8 @@
 //!   [`InterfaceState`] come one at a time, though not always from the same thread.
 //! - No function pointer in a table may be null.
 
+mod capabilities;
+mod delivery;
 mod device_memory;
 mod events;
 mod flags;
@@ -20,11 +22,14 @@ mod memory;
 mod module;
 mod one_sided;
 mod primitives;
+mod recall;
 mod short;
 mod table;
 mod transport;
 mod wakeup;
 
+pub use capabilities::*;
+pub use delivery::*;
 pub use device_memory::*;
 pub use events::*;
 pub use manager::*;
@@ -32,6 +37,7 @@ pub use memory::*;
 pub use module::*;
 pub use one_sided::*;
 pub use primitives::*;
+pub use recall::*;
 pub use short::*;
 pub use table::*;
 pub use transport::*;

@@ -35,6 +35,12 @@ impl TableId {
     pub const DEVICE_MEMORY: TableId = TableId(9);
     /// [`ShortTable`](crate::ShortTable).
     pub const SHORT: TableId = TableId(10);
+    /// [`DeliveryTable`](crate::DeliveryTable).
+    pub const DELIVERY: TableId = TableId(20);
+    /// [`RecallTable`](crate::RecallTable).
+    pub const RECALL: TableId = TableId(21);
+    /// [`CapabilitiesTable`](crate::CapabilitiesTable).
+    pub const CAPABILITIES: TableId = TableId(22);
     /// [`LogTable`](crate::LogTable); offered by the host.
     pub const LOG: TableId = TableId(0x1001);
 }

@@ -145,8 +145,8 @@ pub struct TransportTable {
         interface: *mut *mut InterfaceState,
         error: *mut ErrorText,
     ) -> Status,
-    /// Disconnects everything, hands back every token and frees the interface. It waits, for a
-    /// bounded time, until the sends reported complete can arrive without this process.
+    /// Disconnects everything, hands back every token and frees the interface. It waits until the
+    /// sends reported complete can arrive without this process, or their peer's machine is silent.
     pub close: unsafe extern "C" fn(interface: *mut InterfaceState, events: *const Events),
     /// What a peer needs to connect: at most [`MAX_ADDRESS`] bytes, valid until `close`.
     pub address: unsafe extern "C" fn(interface: *mut InterfaceState) -> Bytes,

@@ -219,6 +219,44 @@ typedef struct PolyrailAttachment {
   const uint64_t *alive;
 } PolyrailAttachment;
 
+/** How a device works, as bits. A network adapter has none of them. Unknown bits are ignored. */
+typedef uint64_t PolyrailCapabilities;
+/**
+ * Registering pins nothing and is cheap, and deregistering stops a peer's access at once. The
+ * host registers for each transfer, and caches nothing.
+ */
+#define POLYRAIL_CAPABILITIES_FREE_REGISTRATION 1
+/**
+ * The path cannot fail while the peer lives. The host adds no rails to it, and keeps no copies
+ * for failover.
+ */
+#define POLYRAIL_CAPABILITIES_NEVER_CUT 2
+/**
+ * A message is not copied to a registered buffer first, although the transport registers
+ * memory. The host adds no such copy to its costs.
+ */
+#define POLYRAIL_CAPABILITIES_NO_BOUNCE 4
+/** The caller's CPU does a get, at a fixed cost above a message's. Short gets go by message. */
+#define POLYRAIL_CAPABILITIES_CPU_GET 8
+/**
+ * The sender's CPU copies a payload in and the receiver's copies it out. The host cuts a long
+ * one up, so that both copy at once.
+ */
+#define POLYRAIL_CAPABILITIES_CPU_COPY 16
+/** It cannot register an accelerator's memory, so the host does not try. */
+#define POLYRAIL_CAPABILITIES_HOST_MEMORY_ONLY 32
+/** It is on no bus, so its costs do not depend on its distance from CPUs or accelerators. */
+#define POLYRAIL_CAPABILITIES_NO_BUS 64
+
+/**
+ * States each device's capabilities. Without it, a device has the first seven if it is
+ * `INTRA_NODE`, and otherwise none.
+ */
+typedef struct PolyrailCapabilitiesTable {
+  /** The capabilities of a usable device, which never change. */
+  PolyrailCapabilities (*describe)(struct PolyrailTransportState *transport, uint32_t device);
+} PolyrailCapabilitiesTable;
+
 /** What messages cost on a device. Estimates serve: they rank lanes and place thresholds. */
 typedef struct PolyrailCosts {
   /** The one-way time of a small message, in nanoseconds. */
@@ -232,6 +270,32 @@ typedef struct PolyrailCosts {
   /** The latency added by each connected peer, in picoseconds. */
   uint64_t peer_latency_ps;
 } PolyrailCosts;
+
+/**
+ * How far a connection's messages have come. Both counters are in a unit of the plugin's choice,
+ * such as bytes or packets, and only grow.
+ */
+typedef struct PolyrailPosition {
+  /** The end of the last message that was taken, complete or not. Each message raises it. */
+  uint64_t sent;
+  /**
+   * How far the peer's kernel, device or ring is known to have them, so that they arrive even if
+   * this process exits or the link is cut now. At most `sent`.
+   */
+  uint64_t delivered;
+} PolyrailPosition;
+
+/** Lets a flush or a close wait for the peer's side. Without it, complete counts as delivered. */
+typedef struct PolyrailDeliveryTable {
+  /**
+   * Answers from `connect`, `dial` or `accepted` until `disconnect`, for a lost connection too,
+   * and never overstates. It does not wait, but may ask the peer's side for confirmation.
+   * `delivered` must reach `sent` with calls to this and `progress` alone, and none by the peer's
+   * program, as long as the peer's side has room. No descriptor need signal that it has.
+   */
+  struct PolyrailPosition (*position)(struct PolyrailInterfaceState *interface,
+                                      PolyrailConnectionId connection);
+} PolyrailDeliveryTable;
 
 /** Which ends of a copy are an accelerator's memory, managed or not. */
 typedef uint32_t PolyrailDirection;
@@ -370,6 +434,12 @@ typedef uint32_t PolyrailTableId;
 #define POLYRAIL_TABLE_ID_DEVICE_MEMORY 9
 /** PolyrailShortTable. */
 #define POLYRAIL_TABLE_ID_SHORT 10
+/** PolyrailDeliveryTable. */
+#define POLYRAIL_TABLE_ID_DELIVERY 20
+/** PolyrailRecallTable. */
+#define POLYRAIL_TABLE_ID_RECALL 21
+/** PolyrailCapabilitiesTable. */
+#define POLYRAIL_TABLE_ID_CAPABILITIES 22
 /** PolyrailLogTable; offered by the host. */
 #define POLYRAIL_TABLE_ID_LOG 4097
 
@@ -759,6 +829,30 @@ typedef uint32_t PolyrailReach;
 /** It looks to be on the same link or fabric. */
 #define POLYRAIL_REACH_DIRECT 2
 
+/**
+ * Lets a cancel or a forced close end a request at once and keep the connection. Without it, the
+ * memory stays lent until its token is back.
+ */
+typedef struct PolyrailRecallTable {
+  /**
+   * After `OK` the plugin never again touches the memory that was lent with `token`. The token
+   * still comes back as usual, but not in this call.
+   *
+   * For a pending send, `target` is null: the plugin copies what it still needs, and goes on
+   * sending. For a placement, it goes on writing at the same offsets from `target`, which is as
+   * long as the placement and is now the memory lent with the token. If that is null, it drops
+   * the rest.
+   *
+   * `WOULD_BLOCK` changes nothing. It is allowed only for a token that the connection does not
+   * hold, for a put, get or atomic, and for a send that a device is reading or that there is no
+   * memory to copy.
+   */
+  PolyrailStatus (*recall)(struct PolyrailInterfaceState *interface,
+                           PolyrailConnectionId connection,
+                           PolyrailToken token,
+                           uint8_t *target);
+} PolyrailRecallTable;
+
 /** Memory to register. */
 typedef struct PolyrailRegion {
   /** Its first byte. */
@@ -895,8 +989,8 @@ typedef struct PolyrailTransportTable {
                          struct PolyrailInterfaceState **interface,
                          struct PolyrailErrorText *error);
   /**
-   * Disconnects everything, hands back every token and frees the interface. It waits, for a
-   * bounded time, until the sends reported complete can arrive without this process.
+   * Disconnects everything, hands back every token and frees the interface. It waits until the
+   * sends reported complete can arrive without this process, or their peer's machine is silent.
    */
   void (*close)(struct PolyrailInterfaceState *interface, const struct PolyrailEvents *events);
   /** What a peer needs to connect: at most POLYRAIL_MAX_ADDRESS bytes, valid until `close`. */

@@ -2,10 +2,11 @@
 
 use super::{catch, panicked, report};
 use crate::abi::{
-    self, Bytes, ErrorText, InterfaceState, ManagerTable, ProgressFlags, SocketAddress, WakeupTable,
+    self, Bytes, DeliveryTable, ErrorText, InterfaceState, ManagerTable, Position, ProgressFlags,
+    RecallTable, SocketAddress, Token, WakeupTable,
 };
 use crate::call::{Deferral, Identity};
-use crate::optional::{Manager, Wakeup};
+use crate::optional::{Delivery, Manager, Recall, Search, Wakeup};
 use crate::{
     Call, ConnectionId, Error, Events, Interface, ListenerId, Message, Reach, Result, Sent, Status,
 };
@@ -251,6 +252,50 @@ pub(crate) fn wakeup_table<I: Wakeup>() -> WakeupTable {
     WakeupTable {
         descriptor: descriptor::<I>,
         arm: arm::<I>,
+    }
+}
+
+pub(crate) fn delivery_table<I: Delivery>() -> DeliveryTable {
+    unsafe extern "C" fn position<I: Delivery>(
+        state: *mut InterfaceState,
+        connection: ConnectionId,
+    ) -> Position {
+        /// Confirms no send, whether it was made before this answer or after.
+        const UNKNOWN: Position = Position {
+            sent: u64::MAX,
+            delivered: 0,
+        };
+        // SAFETY: the state is live. A panic here is reported by the next progress call.
+        unsafe { guard(state, |interface: &mut I, _| interface.delivery(connection)) }
+            .unwrap_or(UNKNOWN)
+    }
+
+    DeliveryTable {
+        position: position::<I>,
+    }
+}
+
+pub(crate) fn recall_table<I: Recall>() -> RecallTable {
+    unsafe extern "C" fn recall<I: Recall>(
+        state: *mut InterfaceState,
+        connection: ConnectionId,
+        token: Token,
+        target: *mut u8,
+    ) -> Status {
+        // SAFETY: the state is live, and the host lends `target` as the table says. A panic here is
+        // reported by the next progress call.
+        let recalled = unsafe {
+            guard(state, |interface: &mut I, call| {
+                let mut search = Search::new(call, token, target);
+                interface.recall(connection, &mut search);
+                Ok(search.is_over())
+            })
+        };
+        done_if(recalled.unwrap_or(false))
+    }
+
+    RecallTable {
+        recall: recall::<I>,
     }
 }
 

@@ -3,7 +3,8 @@
 use super::interface::{self, Opened};
 use super::{catch, free, greet, report};
 use crate::abi::{
-    Bytes, DeviceInfo, ErrorText, InterfaceState, Startup, TransportState, TransportTable,
+    Bytes, Capabilities, CapabilitiesTable, DeviceInfo, ErrorText, InterfaceState, Startup,
+    TransportState, TransportTable,
 };
 use crate::{Device, Error, Status, Transport};
 
@@ -36,6 +37,18 @@ pub(crate) fn table<T: Transport>() -> TransportTable {
         disconnect: interface::disconnect::<T::Interface>,
         send: interface::send::<T::Interface>,
         progress: interface::progress::<T::Interface>,
+    }
+}
+
+pub(crate) fn capabilities_table<T: Transport>() -> CapabilitiesTable {
+    unsafe extern "C" fn describe<T>(state: *mut TransportState, device: u32) -> Capabilities {
+        // SAFETY: the state is live.
+        let devices = &unsafe { Started::<T>::of(state) }.devices;
+        (devices.get(device as usize)).map_or_else(Capabilities::default, |it| it.capabilities)
+    }
+
+    CapabilitiesTable {
+        describe: describe::<T>,
     }
 }
 

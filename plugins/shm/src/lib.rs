@@ -25,7 +25,7 @@ mod watch;
 
 use interface::ShmInterface;
 use polyrail_plugin_api::{
-    Costs, Device, DeviceFlags, Module, Offer, Result, Setting, Settings, Transport,
+    Capabilities, Costs, Device, DeviceFlags, Module, Offer, Result, Setting, Settings, Transport,
 };
 use std::path::PathBuf;
 
@@ -66,7 +66,7 @@ fn nanoseconds(settings: &Settings, name: &str) -> u64 {
 
 /// Describes the plugin.
 pub fn module() -> Module {
-    let offer = Offer::<Shm>::new("shm").wakeup().short();
+    let offer = Offer::<Shm>::new("shm").capabilities().wakeup().short();
     Module::new("shm", env!("CARGO_PKG_VERSION"))
         .settings(SETTINGS)
         .transport(offer.sharing().registration().one_sided())
@@ -114,6 +114,13 @@ impl Transport for Shm {
         };
         let mut device = Device::new("memory", lane::MAX_PAYLOAD, costs);
         device.flags = DeviceFlags::INTRA_NODE | DeviceFlags::CONNECT_PROVES;
+        device.capabilities = Capabilities::FREE_REGISTRATION
+            | Capabilities::NEVER_CUT
+            | Capabilities::NO_BOUNCE
+            | Capabilities::CPU_GET
+            | Capabilities::CPU_COPY
+            | Capabilities::HOST_MEMORY_ONLY
+            | Capabilities::NO_BUS;
         vec![device]
     }
 

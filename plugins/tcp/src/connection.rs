@@ -5,6 +5,8 @@ use crate::inbox::Inbox;
 use crate::liveness::Watch;
 use crate::outbox::{self, BATCH_BYTES, Outbox, Spares};
 use crate::poller::{Poller, Source};
+use crate::{frame, sys};
+use polyrail_plugin_api::optional::{Position, Search};
 use polyrail_plugin_api::{Call, ConnectionId, Error, Events, Message, Sent};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
@@ -16,6 +18,8 @@ pub struct Connection {
     pub peer: SocketAddr,
     pub inbox: Inbox,
     outbox: Option<Box<Outbox>>,
+    /// In bytes of frames. `delivered` is as it was when the kernel was last asked.
+    position: Position,
     pub watch: Watch,
     /// Why it is broken. It is still read until nothing is left.
     pub failure: Option<Error>,
@@ -39,6 +43,7 @@ impl Connection {
             peer,
             inbox: Inbox::new(),
             outbox: None,
+            position: Position::default(),
             watch: Watch::new(),
             failure: None,
             lost: false,
@@ -97,11 +102,14 @@ impl Connection {
             return Sent::WouldBlock;
         }
         let urgent = !message.may_batch() || message.payload_len() >= BATCH_BYTES;
-        let mut written = 0;
+        let (mut written, length) = (0, frame::length(&message));
         if urgent && self.outbox.as_ref().is_none_or(|outbox| outbox.is_empty()) {
             match outbox::write_one(self.socket.as_fd(), &message, &mut spares.scratch) {
-                Ok((count, length)) if count == length => return Sent::Taken,
-                Ok((count, _)) => (written, self.blocked) = (count, true),
+                Ok(count) if count == length => {
+                    self.position.sent += length as u64;
+                    return Sent::Taken;
+                }
+                Ok(count) => (written, self.blocked) = (count, true),
                 Err(error) => {
                     self.write_failed(error);
                     return Sent::WouldBlock;
@@ -110,6 +118,7 @@ impl Connection {
         }
         let outbox = self.outbox.get_or_insert_with(|| spares.take());
         let call = message.call();
+        self.position.sent += length as u64;
         outbox.push(message, written);
         if urgent || outbox.is_full() {
             self.write(call);
@@ -143,6 +152,27 @@ impl Connection {
         }
         if let Some(outbox) = self.outbox.take_if(|outbox| outbox.is_empty()) {
             spares.give(outbox);
+        }
+    }
+
+    /// How much was taken, and how much of that the peer's kernel has acknowledged.
+    pub fn position(&mut self) -> Position {
+        let Position { sent, delivered } = &mut self.position;
+        let written = *sent - self.outbox.as_ref().map_or(0, |it| it.unwritten()) as u64;
+        if *delivered < written
+            && let Ok(unacknowledged) = sys::unacknowledged(self.socket.as_fd())
+        {
+            *delivered = written
+                .saturating_sub(unacknowledged as u64)
+                .max(*delivered);
+        }
+        self.position
+    }
+
+    pub fn recall(&mut self, search: &mut Search<'_>) {
+        self.inbox.recall(search);
+        if let Some(outbox) = &mut self.outbox {
+            outbox.recall(search);
         }
     }
 

@@ -18,6 +18,12 @@ pub struct Head<'a> {
     pub rest: &'a [u8],
 }
 
+/// The bytes that a message takes on the wire.
+#[inline]
+pub fn length(message: &Message<'_>) -> usize {
+    PREFIX + message.header().len() + message.payload_len()
+}
+
 /// Appends everything but the payload.
 #[inline]
 pub fn write_head(message: &Message<'_>, target: &mut Vec<u8>) {

@@ -4,6 +4,7 @@
 //! is placed, so all that a connection keeps between reads is a part of one frame's head.
 
 use crate::frame::{self, MAX_HEAD};
+use polyrail_plugin_api::optional::Search;
 use polyrail_plugin_api::{Call, ConnectionId, Error, Events, Flow, Placement};
 use rustix::net::{RecvFlags, recv};
 use std::{io::IoSliceMut, os::fd::BorrowedFd};
@@ -133,6 +134,12 @@ impl Inbox {
         *bytes = rest;
         if let Some(whole) = self.arriving.take_if(|it| it.received == it.length) {
             events.complete(whole.placement);
+        }
+    }
+
+    pub fn recall(&mut self, search: &mut Search<'_>) {
+        if let Some(arriving) = &mut self.arriving {
+            search.placement(&mut arriving.placement);
         }
     }
 

@@ -9,7 +9,7 @@ use crate::outbox::Spares;
 use crate::poller::Poller;
 use crate::progress::Schedule;
 use crate::{Network, address, frame, inbox, socket};
-use polyrail_plugin_api::optional::{Manager, Wakeup};
+use polyrail_plugin_api::optional::{Delivery, Manager, Position, Recall, Search, Wakeup};
 use polyrail_plugin_api::{
     ConnectionId, Connections, Context, Error, Events, Interface, ListenerId, LogLevel, Message,
     Reach, Result, Sent, Status, log,
@@ -164,6 +164,20 @@ impl Wakeup for TcpInterface {
 
     fn arm(&mut self) -> Result<bool> {
         self.prepare_to_sleep()
+    }
+}
+
+impl Delivery for TcpInterface {
+    fn delivery(&mut self, id: ConnectionId) -> Result<Position> {
+        Ok(self.connections.get(id)?.position())
+    }
+}
+
+impl Recall for TcpInterface {
+    fn recall(&mut self, id: ConnectionId, search: &mut Search<'_>) {
+        if let Ok(connection) = self.connections.get(id) {
+            connection.recall(search);
+        }
     }
 }
 

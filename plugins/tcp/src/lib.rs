@@ -30,9 +30,10 @@ use std::{os::fd::AsFd, sync::Arc};
 
 /// The `tcp` module, for `export_plugin!` or `entry!`.
 pub fn module() -> Module {
+    let offer = Offer::<Tcp>::new("tcp").wakeup().manager();
     Module::new("tcp", env!("CARGO_PKG_VERSION"))
         .settings(options::SETTINGS)
-        .transport(Offer::<Tcp>::new("tcp").wakeup().manager())
+        .transport(offer.delivery().recall())
 }
 
 /// The settings and the network interfaces, as they were at the start.

@@ -1,6 +1,7 @@
 //! Sends that are taken but not complete.
 
 use crate::frame;
+use polyrail_plugin_api::optional::Search;
 use polyrail_plugin_api::{Call, Completion, Error, Events, Held, MAX_PARTS, Message};
 use rustix::io::Result;
 use rustix::net::{SendAncillaryBuffer, SendFlags, send, sendmsg};
@@ -15,25 +16,23 @@ const BATCH_SLICES: usize = 192;
 /// A head, a payload's parts, and the copies that may follow.
 const SLICES_PER_MESSAGE: usize = MAX_PARTS + 2;
 
-/// Writes one message without keeping it. Gives the bytes written and the frame's length.
+/// Writes one message without keeping it. Gives the bytes written.
 #[inline]
 pub fn write_one(
     socket: BorrowedFd,
     message: &Message<'_>,
     scratch: &mut Vec<u8>,
-) -> Result<(usize, usize)> {
+) -> Result<usize> {
     scratch.clear();
     frame::write_head(message, scratch);
-    let length = scratch.len() + message.payload_len();
-    let written = if message.payload_len() <= COPIED {
+    if message.payload_len() <= COPIED {
         copy_payload(message, scratch);
-        send(socket, scratch, SendFlags::NOSIGNAL)?
+        send(socket, scratch, SendFlags::NOSIGNAL)
     } else {
         let mut slices = [IoSlice::new(&[]); MAX_PARTS + 1];
         let parts = [&scratch[..]].into_iter().chain(message.parts());
-        write_parts(socket, &mut slices, parts, 0)?
-    };
-    Ok((written, length))
+        write_parts(socket, &mut slices, parts, 0)
+    }
 }
 
 #[inline]
@@ -106,6 +105,20 @@ impl Outbox {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.length == 0
+    }
+
+    pub fn unwritten(&self) -> usize {
+        self.length - self.written
+    }
+
+    pub fn recall(&mut self, search: &mut Search<'_>) {
+        for (_, held) in &mut self.held {
+            search.held(held);
+        }
+        let copied = self.messages.iter().filter_map(|(_, it)| it.as_ref());
+        for completion in copied.chain(&self.finished) {
+            search.deferred(completion);
+        }
     }
 
     /// Writes once, and says whether the whole batch has left.

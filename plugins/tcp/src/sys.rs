@@ -87,6 +87,8 @@ pub fn set_option(socket: BorrowedFd, level: c_int, name: c_int, value: &[u8]) -
 }
 
 /// The bytes that the peer's machine has not acknowledged. The end of the stream counts as one.
+///
+/// This is a difference of sequence numbers, so it stays true when a reset empties the send queue.
 pub fn unacknowledged(socket: BorrowedFd) -> io::Result<usize> {
     let mut bytes: c_int = 0;
     // SAFETY: the request writes one integer.

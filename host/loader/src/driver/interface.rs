@@ -4,7 +4,7 @@ use super::events::callbacks;
 use super::{Device, Error, Handler, Result, ShortCalls, Transport, checked, failure, required};
 use crate::abi::{
     Atomic, Bytes, ConnectionId, ErrorText, InterfaceState, ListenerId, MAX_ADDRESS, Message,
-    ProgressFlags, Reach, SocketAddress, Status, Transfer, TransportTable,
+    Position, ProgressFlags, Reach, SocketAddress, Status, Token, Transfer, TransportTable,
 };
 use std::{net::SocketAddr, os::fd::BorrowedFd, sync::Arc};
 
@@ -126,6 +126,36 @@ impl Interface {
             (self.base.progress)(self.state, &callbacks(handler), flags, &raw mut *self.error)
         };
         Ok(self.posted(status)? != Posted::WouldBlock)
+    }
+
+    /// How far a connection's messages have come, until it is disconnected. `None` if the transport
+    /// lacks the table, so that a complete send counts as delivered.
+    ///
+    /// An interface that has panicked confirms nothing: `delivered` is then 0, and `sent` is not.
+    pub fn delivery(&mut self, connection: ConnectionId) -> Option<Position> {
+        let table = self.transport.delivery?;
+        // SAFETY: the state is live.
+        Some(unsafe { (table.position)(self.state, connection) })
+    }
+
+    /// Takes back the memory of a pending send or a placement. After `true` the plugin never touches
+    /// it again, and the token still comes back as usual. After `false` nothing has changed.
+    ///
+    /// A placement goes on at the same offsets from `target`, or drops the rest if that is null.
+    ///
+    /// # Safety
+    /// `target` must be null for a send. Otherwise it must be null, or writable for the placement's
+    /// length until the token comes back or is recalled again.
+    pub unsafe fn recall(
+        &mut self,
+        connection: ConnectionId,
+        token: Token,
+        target: *mut u8,
+    ) -> bool {
+        self.transport.recall.is_some_and(|table| {
+            // SAFETY: the state is live, and the caller's promise.
+            unsafe { (table.recall)(self.state, connection, token, target) == Status::OK }
+        })
     }
 
     /// Writes a peer's memory.

@@ -2,9 +2,10 @@
 
 use super::{Error, Plugin, Result, checked};
 use crate::abi::{
-    AtomicInfo, AtomicTable, Bytes, Costs, DeviceFlags, DeviceInfo, MIN_PAYLOAD, ManagerTable,
-    OneSidedInfo, OneSidedTable, RegistrationTable, SharingTable, ShortTable, Startup,
-    TransportState, TransportTable, WakeupTable,
+    AtomicInfo, AtomicTable, Bytes, Capabilities, CapabilitiesTable, Costs, DeliveryTable,
+    DeviceFlags, DeviceInfo, MIN_PAYLOAD, ManagerTable, OneSidedInfo, OneSidedTable, RecallTable,
+    RegistrationTable, SharingTable, ShortTable, Startup, TransportState, TransportTable,
+    WakeupTable,
 };
 
 /// A usable device.
@@ -18,6 +19,8 @@ pub struct Device {
     pub pci_bus_id: Option<String>,
     /// Facts about it.
     pub flags: DeviceFlags,
+    /// How it works.
+    pub capabilities: Capabilities,
     /// The longest payload of a message.
     pub max_payload: usize,
     /// What messages cost.
@@ -43,6 +46,9 @@ pub struct Transport {
     name: String,
     pub(super) state: *mut TransportState,
     pub(super) base: &'static TransportTable,
+    capabilities: Option<&'static CapabilitiesTable>,
+    pub(super) delivery: Option<&'static DeliveryTable>,
+    pub(super) recall: Option<&'static RecallTable>,
     pub(super) short: Option<&'static ShortTable>,
     pub(super) wakeup: Option<&'static WakeupTable>,
     pub(super) manager: Option<&'static ManagerTable>,
@@ -67,6 +73,8 @@ impl Transport {
         let (one_sided, atomic) = (plugin.table(index)?, plugin.table(index)?);
         let (registration, sharing) = (plugin.table(index)?, plugin.table(index)?);
         let short = plugin.table(index)?;
+        let capabilities = plugin.table(index)?;
+        let (delivery, recall) = (plugin.table(index)?, plugin.table(index)?);
         let mut state = std::ptr::null_mut();
         // SAFETY: the table was checked, and the pointers outlive the call.
         checked(|error| unsafe { (base.start)(startup, &raw mut state, error) })?;
@@ -74,6 +82,9 @@ impl Transport {
             name,
             state,
             base,
+            capabilities,
+            delivery,
+            recall,
             short,
             wakeup,
             manager,
@@ -92,6 +103,21 @@ impl Transport {
     /// Whether it has a cheaper way for short messages.
     pub fn has_short(&self) -> bool {
         self.short.is_some()
+    }
+
+    /// Whether it tells how far its sends have come. If not, a complete send counts as delivered.
+    pub fn has_delivery(&self) -> bool {
+        self.delivery.is_some()
+    }
+
+    /// Whether it gives lent memory back on request.
+    pub fn has_recall(&self) -> bool {
+        self.recall.is_some()
+    }
+
+    /// Whether it states its devices' capabilities. If not, they follow from the devices' flags.
+    pub fn has_capabilities(&self) -> bool {
+        self.capabilities.is_some()
     }
 
     /// Whether its interfaces can wake a sleeping worker.
@@ -152,6 +178,10 @@ impl Transport {
                 name,
                 pci_bus_id: Some(info.pci_bus_id.to_text()).filter(|id| !id.is_empty()),
                 flags: info.flags,
+                capabilities: match self.capabilities {
+                    Some(table) => (table.describe)(self.state, index),
+                    None => implied_capabilities(info.flags),
+                },
                 max_payload: info.max_payload,
                 costs: info.costs,
                 one_sided: self
@@ -165,6 +195,20 @@ impl Transport {
             })
         }
     }
+}
+
+/// A plugin that states no capabilities is taken for shared memory or else for a network adapter.
+fn implied_capabilities(flags: DeviceFlags) -> Capabilities {
+    if !flags.contains(DeviceFlags::INTRA_NODE) {
+        return Capabilities::default();
+    }
+    Capabilities::FREE_REGISTRATION
+        | Capabilities::NEVER_CUT
+        | Capabilities::NO_BOUNCE
+        | Capabilities::CPU_GET
+        | Capabilities::CPU_COPY
+        | Capabilities::HOST_MEMORY_ONLY
+        | Capabilities::NO_BUS
 }
 
 impl Drop for Transport {

@@ -1,6 +1,7 @@
 //! What is particular to TCP, driven through the plugin ABI.
 
 mod addresses;
+mod delivery;
 mod ending;
 mod framing;
 mod namespaces;

@@ -1,8 +1,8 @@
 //! What an operation can own while it runs. Moving any of these leaves its bytes in place.
 
-use crate::memory::{Buffer, MemoryType, Use};
-use crate::{Memory, Result};
-use std::sync::Arc;
+use crate::memory::{Buffer, MemoryType, Reservation, Use, overlap};
+use crate::{Error, Memory, RemoteKey, Result};
+use std::{ops::Range, sync::Arc};
 
 /// Bytes to send: `Vec<u8>`, `String`, `Arc<[u8]>`, `&'static [u8]`, `&'static str`, a gather list
 /// `Vec<Vec<u8>>`, a [`Window`] or a [`Packed`].
@@ -16,8 +16,15 @@ impl<T: Writable + Send + 'static> Sink for T {}
 
 pub trait Readable {
     /// # Safety
-    /// `self` must live, and not be used, until the buffer's operation ends.
+    /// `self` must live, and not be used, until the buffer's operation ends. So must the
+    /// reservation of its window, if it is one.
     unsafe fn lend(&mut self) -> Buffer;
+
+    /// Others can reach the bytes of a window, so owning one does not make them the operation's.
+    #[inline(always)]
+    fn as_window(&self) -> Option<&Window> {
+        None
+    }
 }
 
 pub trait Writable {
@@ -26,6 +33,12 @@ pub trait Writable {
     unsafe fn lend_mut(&mut self) -> Buffer;
 
     fn filled(&mut self, _length: usize) {}
+
+    /// As [`Readable::as_window`].
+    #[inline(always)]
+    fn as_window(&self) -> Option<&Window> {
+        None
+    }
 }
 
 /// # Safety
@@ -76,6 +89,9 @@ impl Writable for Vec<Vec<u8>> {
 }
 
 /// A part of a [`Memory`] as the buffer of an operation, which then needs no registration.
+///
+/// Any number of requests may read the same bytes at once. One that writes them needs them to itself
+/// from its start to its end, and a request that would break this rule fails at once.
 #[derive(Clone, Debug)]
 pub struct Window {
     memory: Memory,
@@ -95,16 +111,45 @@ impl Memory {
     }
 }
 
+impl Window {
+    fn bytes(&self) -> Range<usize> {
+        self.offset..self.offset + self.length
+    }
+
+    /// Keeps the memory's other users off the bytes that an operation will read or write.
+    pub(super) fn reserve(&self, access: Use) -> Result<Reservation> {
+        self.memory.reserve(self.bytes(), access)
+    }
+
+    /// Refuses a put or get between this window and some of its own bytes.
+    pub(super) fn check_apart(&self, key: &RemoteKey, offset: usize) -> Result<()> {
+        let remote = offset..offset.saturating_add(self.length);
+        if key.region_id() == self.memory.region_id() && overlap(&self.bytes(), &remote) {
+            return Err(Error::invalid(
+                "the source and the target are overlapping parts of one memory; copy through another buffer",
+            ));
+        }
+        Ok(())
+    }
+}
+
 impl Readable for Window {
+    fn as_window(&self) -> Option<&Window> {
+        Some(self)
+    }
+
     unsafe fn lend(&mut self) -> Buffer {
-        // SAFETY: the range was checked, and the memory lives. Others may write it meanwhile, but
-        // it is only ever copied, never seen as a slice.
+        // SAFETY: the range was checked, the memory lives, and the caller keeps a reservation.
         unsafe { Buffer::new(self.memory.as_ptr().wrapping_add(self.offset), self.length) }
             .within(&self.memory)
     }
 }
 
 impl Writable for Window {
+    fn as_window(&self) -> Option<&Window> {
+        Some(self)
+    }
+
     unsafe fn lend_mut(&mut self) -> Buffer {
         // SAFETY: the caller's promise.
         unsafe { self.lend() }

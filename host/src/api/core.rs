@@ -7,6 +7,7 @@ use super::handlers::Handlers;
 use super::mode::Mode;
 use super::watcher::{Wakers, Watcher};
 use crate::ConnectionRequest;
+use crate::memory::Reservation;
 use crate::raw::{Completion, Engine, Event, Found, ListenerId};
 use rustc_hash::FxHashMap;
 use slab::Slab;
@@ -17,7 +18,8 @@ pub(super) const DETACHED: u64 = u64::MAX;
 
 /// A pending operation. Its index is the cookie.
 pub(super) enum Slot {
-    Waiting(Option<Waker>),
+    /// With the bytes that it has reserved, if its buffer is a window.
+    Waiting(Option<Waker>, Option<Box<Reservation>>),
     Ended(Completion),
     /// Its request was dropped, and left the buffer here.
     Orphan(Box<dyn Send>),
@@ -56,7 +58,14 @@ fn end(slots: &mut Slab<Slot>, later: &mut Vec<Later>, completion: Completion) {
         return;
     };
     match std::mem::replace(slot, Slot::Ended(completion)) {
-        Slot::Waiting(Some(waker)) => later.push(Later::Wake(waker)),
+        Slot::Waiting(waker, reservation) => {
+            if let Some(waker) = waker {
+                later.push(Later::Wake(waker));
+            }
+            if buffer_lost {
+                std::mem::forget(reservation);
+            }
+        }
         Slot::Orphan(buffer) => {
             slots.remove(index);
             if buffer_lost {
@@ -65,7 +74,7 @@ fn end(slots: &mut Slab<Slot>, later: &mut Vec<Later>, completion: Completion) {
                 later.push(Later::Drop(buffer))
             }
         }
-        Slot::Waiting(None) | Slot::Ended(_) => {}
+        Slot::Ended(_) => {}
     }
 }
 
@@ -126,7 +135,7 @@ impl<M: Mode> Core<M> {
         index: usize,
         waker: Option<&Waker>,
     ) -> Option<Completion> {
-        if let Slot::Waiting(known) = &mut self.slots[index] {
+        if let Slot::Waiting(known, _) = &mut self.slots[index] {
             if let Some(waker) = waker
                 && let Some(earlier) = known.replace(waker.clone())
                 && !earlier.will_wake(waker)

@@ -30,7 +30,7 @@ impl<M: Mode> Drop for Driving<M> {
             core.drivers -= 1;
             core.note_move();
             for (_, slot) in &mut core.slots {
-                if let Slot::Waiting(waker) = slot {
+                if let Slot::Waiting(waker, _) = slot {
                     core.later.extend(waker.take().map(Later::Wake));
                 }
             }

@@ -117,6 +117,9 @@ impl<M: Mode> Endpoint<M> {
     /// [`flush`](Self::flush) says that the bytes are in place, or that the memory was released.
     #[inline]
     pub fn put<B: Source>(&self, key: &RemoteKey, offset: usize, buffer: B) -> Request<B, M> {
+        if let Some(Err(error)) = buffer.as_window().map(|it| it.check_apart(key, offset)) {
+            return Request::refused(buffer, error);
+        }
         self.core.start_from(buffer, |engine, buffer, cookie| {
             engine.put(self.id, buffer, remote_address(key, offset), key, cookie)
         })
@@ -133,6 +136,9 @@ impl<M: Mode> Endpoint<M> {
     /// Fills the buffer from the peer's memory at `offset`.
     #[inline]
     pub fn get<B: Sink>(&self, key: &RemoteKey, offset: usize, buffer: B) -> Request<B, M> {
+        if let Some(Err(error)) = buffer.as_window().map(|it| it.check_apart(key, offset)) {
+            return Request::refused(buffer, error);
+        }
         self.core.start_into(buffer, |engine, buffer, cookie| {
             engine.get(self.id, buffer, remote_address(key, offset), key, cookie)
         })

@@ -4,6 +4,7 @@ use super::buffers::{Sink, Source, host};
 use super::core::{Core, Handle, Later, Slot};
 use super::mode::{Local, Mode};
 use super::waiting::{Patience, Poller};
+use crate::memory::{Reservation, Use};
 use crate::raw::{Buffer, Completion, Engine, Operation, Outcome, Started};
 use crate::{Error, Result};
 use std::task::{Context, Poll, Waker};
@@ -179,6 +180,38 @@ impl<B: Send + 'static, M: Mode> Request<B, M> {
     }
 }
 
+impl<B: Send + 'static, M: Mode> Request<B, M> {
+    /// One that could not start.
+    #[cold]
+    pub(super) fn refused(buffer: B, error: Error) -> Self {
+        Self {
+            stage: Stage::Ended(Completion::new(0, Outcome::default(), Some(error))),
+            buffer: Some(buffer),
+            fill: None,
+            cancel_on_drop: false,
+        }
+    }
+
+    /// Keeps a window's bytes reserved until the operation ends, observed or not.
+    #[inline(always)]
+    fn reserving(self, reservation: Option<Reservation>) -> Self {
+        match (&self.stage, reservation) {
+            (Stage::Pending(pending), Some(reservation)) => {
+                pending
+                    .core
+                    .peek(|core| match &mut core.slots[pending.slot] {
+                        Slot::Waiting(_, kept) => *kept = Some(Box::new(reservation)),
+                        Slot::Ended(ended) => drop(keep_unless(ended.buffer_lost, reservation)),
+                        Slot::Orphan(_) => {}
+                    });
+            }
+            (Stage::Ended(ended), Some(it)) => drop(keep_unless(ended.buffer_lost, it)),
+            _ => {}
+        }
+        self
+    }
+}
+
 fn keep_unless<B>(lost: bool, buffer: B) -> Option<B> {
     if lost {
         std::mem::forget(buffer);
@@ -241,10 +274,13 @@ impl<M: Mode> Core<M> {
         self.take_events();
     }
 
-    fn orphan(&mut self, slot: usize, buffer: Box<dyn Send>) {
+    fn orphan(&mut self, slot: usize, mut buffer: Box<dyn Send>) {
+        if let Slot::Waiting(_, reservation @ Some(_)) = &mut self.slots[slot] {
+            buffer = Box::new((buffer, reservation.take()));
+        }
         match std::mem::replace(&mut self.slots[slot], Slot::Orphan(buffer)) {
             Slot::Ended(completion) => self.complete(completion),
-            Slot::Waiting(Some(waker)) => self.later.push(Later::Drop(Box::new(waker))),
+            Slot::Waiting(Some(waker), _) => self.later.push(Later::Drop(Box::new(waker))),
             _ => {}
         }
     }
@@ -279,7 +315,7 @@ impl<M: Mode> Handle<M> {
             match start(&mut core.engine, slot as u64) {
                 Started::Ended(completion) => Ok(completion),
                 Started::Pending(operation) => {
-                    core.slots.insert(Slot::Waiting(None));
+                    core.slots.insert(Slot::Waiting(None, None));
                     Err(Pending {
                         core: self.clone(),
                         slot,
@@ -329,9 +365,15 @@ impl<M: Mode> Handle<M> {
         mut source: B,
         start: impl FnOnce(&mut Engine, Buffer, u64) -> Started,
     ) -> Request<B, M> {
+        let reserved = source.as_window().map(|it| it.reserve(Use::Read));
+        let reservation = match reserved.transpose() {
+            Ok(reservation) => reservation,
+            Err(error) => return Request::refused(source, error),
+        };
         // SAFETY: the request keeps the source until the operation ends, or leaves it to the core.
         let buffer = unsafe { source.lend() };
         self.request(source, None, |engine, cookie| start(engine, buffer, cookie))
+            .reserving(reservation)
     }
 
     /// Starts an operation that writes `sink`.
@@ -341,6 +383,11 @@ impl<M: Mode> Handle<M> {
         mut sink: B,
         start: impl FnOnce(&mut Engine, Buffer, u64) -> Started,
     ) -> Request<B, M> {
+        let reserved = sink.as_window().map(|it| it.reserve(Use::Write));
+        let reservation = match reserved.transpose() {
+            Ok(reservation) => reservation,
+            Err(error) => return Request::refused(sink, error),
+        };
         // SAFETY: as in `start_from`.
         let buffer = unsafe { sink.lend_mut() };
         let fill: fn(&mut B, &mut Outcome) = |sink, outcome| sink.filled(outcome.length);
@@ -348,7 +395,7 @@ impl<M: Mode> Handle<M> {
             start(engine, buffer, cookie)
         });
         request.cancel_on_drop = true;
-        request
+        request.reserving(reservation)
     }
 
     /// Runs an operation that reads `bytes` to its end.

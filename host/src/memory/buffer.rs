@@ -1,6 +1,6 @@
 //! The memory that an operation reads or writes.
 
-use super::Memory;
+use super::{Memory, shared};
 use crate::device::Staged;
 use polyrail_loader::abi::{Bytes, MAX_PARTS};
 use std::ptr::{self, NonNull};
@@ -403,7 +403,7 @@ impl Buffer {
         }
         // SAFETY: the caller's promise, and that of the buffer's maker.
         self.each_run(0, self.len(), |done, run| unsafe {
-            ptr::copy(source.add(done), run.data, run.length)
+            shared::copy(source.add(done), run.data, run.length)
         });
     }
 
@@ -419,7 +419,7 @@ impl Buffer {
         }
         // SAFETY: the caller's promise, and that of the buffer's maker.
         self.each_run(0, self.len(), |done, run| unsafe {
-            ptr::copy(run.data, target.add(done), run.length)
+            shared::copy(run.data, target.add(done), run.length)
         });
     }
 

@@ -1,8 +1,9 @@
 //! Memory that peers may access, as its owner holds it.
 
 use super::pages::Pages;
+use super::ranges::{Ranges, Reservation, Turn};
 use super::region::Grant;
-use super::{Atomic, Backing, Buffer, MemoryType, Region, Use};
+use super::{Atomic, Backing, MemoryType, Region, Use, shared};
 use crate::context::random_id;
 use crate::device::Resident;
 use crate::wire::{AtomicDomain, DeviceKey, KeyContents};
@@ -11,7 +12,7 @@ use polyrail_loader::abi::{self, Access, MemoryKind};
 use polyrail_loader::driver::{Allocation, Registration};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
-use std::{fmt, sync::Arc};
+use std::{fmt, ops::Range, sync::Arc};
 
 /// What peers may do with memory. Atomics need both.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,6 +48,10 @@ impl Permissions {
 ///
 /// Peers can write it at any time, so it offers copies and atomics, never slices. Dropping the last
 /// clone revokes the key.
+///
+/// Its copies and atomics may come from any threads, and those that overlap take turns. They fail
+/// on bytes that a request is writing through a [`Window`](crate::Window), and writes fail on bytes
+/// that one is reading too.
 #[derive(Clone)]
 pub struct Memory(Arc<Inner>);
 
@@ -54,6 +59,7 @@ struct Inner {
     context: Context,
     key: KeyContents,
     region: Arc<Region>,
+    ranges: Arc<Ranges>,
     /// Before `_backing`, so that devices let go of the pages before they are freed.
     registrations: Vec<(u16, Registration)>,
     _backing: Arc<Backing>,
@@ -251,6 +257,7 @@ impl Memory {
             context: context.clone(),
             key,
             region,
+            ranges: Arc::default(),
             registrations,
             _backing: backing,
         })))
@@ -285,25 +292,27 @@ impl Memory {
     /// Copies out the bytes at `offset`.
     pub fn read(&self, offset: usize, target: &mut [u8]) -> Result<()> {
         let source = self.locate(offset, target.len(), Use::Read)?;
+        let _turn = self.turn(offset, target.len(), Use::Read)?;
         if let Some(resident) = &self.0.region.resident {
             // SAFETY: `locate` checked the range.
             return unsafe { resident.read(source, target) };
         }
         fence(Ordering::Acquire);
         // SAFETY: `locate` checked the range, and `target` is borrowed for the copy.
-        unsafe { Buffer::new(target.as_mut_ptr(), target.len()).copy_from(source) };
+        unsafe { shared::copy(source, target.as_mut_ptr(), target.len()) };
         Ok(())
     }
 
     /// Copies `bytes` in at `offset`.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         let target = self.locate(offset, bytes.len(), Use::Write)?;
+        let _turn = self.turn(offset, bytes.len(), Use::Write)?;
         if let Some(resident) = &self.0.region.resident {
             // SAFETY: `locate` checked the range.
             return unsafe { resident.write(target, bytes) };
         }
         // SAFETY: `locate` checked the range, and `bytes` is borrowed for the copy.
-        unsafe { Buffer::new(bytes.as_ptr(), bytes.len()).copy_to(target) };
+        unsafe { shared::copy(bytes.as_ptr(), target, bytes.len()) };
         fence(Ordering::Release);
         Ok(())
     }
@@ -311,8 +320,10 @@ impl Memory {
     /// Reads the aligned 64-bit word at `offset` in one piece.
     pub fn load(&self, offset: usize) -> Result<u64> {
         let word = self.locate(offset, 8, Use::Atomic)?;
-        if self.0.region.resident.is_some() {
-            return self.atomic(offset, Atomic::u64(super::AtomicOp::Or, 0));
+        let _turn = self.turn(offset, 8, Use::Read)?;
+        if let Some(resident) = &self.0.region.resident {
+            // SAFETY: `locate` checked the range and its alignment.
+            return unsafe { resident.atomic(word, Atomic::u64(super::AtomicOp::Or, 0)) };
         }
         // SAFETY: `locate` checked the range and its alignment.
         Ok(unsafe { AtomicU64::from_ptr(word.cast()) }.load(Ordering::Acquire))
@@ -321,6 +332,7 @@ impl Memory {
     /// Applies an atomic with this CPU, and gives the word's earlier value.
     pub fn atomic(&self, offset: usize, atomic: Atomic) -> Result<u64> {
         let word = self.locate(offset, atomic.width.into(), Use::Atomic)?;
+        let _turn = self.turn(offset, atomic.width.into(), Use::Atomic)?;
         // SAFETY: `locate` checked the range and its alignment.
         unsafe {
             match &self.0.region.resident {
@@ -328,6 +340,21 @@ impl Memory {
                 None => Ok(atomic.apply(word)),
             }
         }
+    }
+
+    /// For a range that [`locate`](Self::locate) has checked.
+    fn turn(&self, offset: usize, length: usize, access: Use) -> Result<Turn<'_>> {
+        self.0.ranges.turn(offset..offset + length, access)
+    }
+
+    /// Sets a checked range aside for an operation.
+    pub(crate) fn reserve(&self, bytes: Range<usize>, access: Use) -> Result<Reservation> {
+        self.0.ranges.reserve(bytes, access)
+    }
+
+    /// As [`RemoteKey::region_id`](crate::RemoteKey::region_id).
+    pub(crate) fn region_id(&self) -> u64 {
+        self.0.key.region
     }
 
     /// The owner may do anything within bounds.

@@ -6,8 +6,10 @@ mod buffer;
 mod handle;
 mod lease;
 mod pages;
+mod ranges;
 mod region;
 mod remote;
+mod shared;
 mod word;
 
 pub use buffer::{Buffer, MemoryType};
@@ -15,6 +17,7 @@ pub(crate) use buffer::{Parts, Place, Span};
 pub use handle::{Memory, Permissions};
 pub(crate) use lease::Lease;
 pub(crate) use pages::Pages;
+pub(crate) use ranges::{Reservation, overlap};
 pub(crate) use region::{Backing, Region, Regions, Use, gpu_failed};
 pub use remote::RemoteKey;
 pub use word::{Atomic, AtomicOp};

@@ -1,7 +1,7 @@
 //! The owner's side of remote access: every message from a peer is checked here.
 
 use super::pages::Pages;
-use super::{Atomic, Buffer, MemoryType, Permissions, Span};
+use super::{Atomic, Buffer, MemoryType, Permissions, Span, shared};
 use crate::device::Resident;
 use crate::wire::{Refusal, Share};
 use crate::{Error, ErrorKind};
@@ -160,7 +160,7 @@ impl Region {
                 match &self.resident {
                     Some(resident) => resident.write(span.data, bytes).map_err(gpu_failed),
                     None => {
-                        Buffer::new(span.data, span.length).write(0, bytes);
+                        shared::copy(bytes.as_ptr(), span.data, span.length);
                         Ok(())
                     }
                 }

@@ -1,0 +1,19 @@
+//! Copying to or from memory that a peer may be writing.
+//!
+//! Nothing orders a peer's put with the owner's read, or with another put. The values are then the
+//! program's concern, but an ordinary copy would also be a data race, on which the compiler may act.
+//! So these copies are made where it cannot see them, which gives them the meaning of a relaxed
+//! atomic access to each byte, at the speed of `memmove`.
+
+/// # Safety
+/// As for [`std::ptr::copy`], except that others may access either range meanwhile.
+#[inline(always)]
+pub(super) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
+    type Copy = unsafe extern "C" fn(*mut u8, *const u8, usize) -> *mut u8;
+    unsafe extern "C" {
+        fn memmove(to: *mut u8, from: *const u8, length: usize) -> *mut u8;
+    }
+    static OPAQUE: Copy = memmove;
+    // SAFETY: the caller's promise. The read is volatile, so the compiler cannot know the function.
+    unsafe { (&raw const OPAQUE).read_volatile()(to, from, length) };
+}

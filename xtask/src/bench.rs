@@ -6,6 +6,7 @@
 mod figures;
 mod kit;
 mod mpi;
+mod operations;
 mod pair;
 mod perftest;
 mod plot;
@@ -25,7 +26,7 @@ use kit::Kit;
 #[derive(clap::Args)]
 pub struct Args {
     /// The tables to measure
-    #[arg(default_values = ["ucp", "perftest"])]
+    #[arg(default_values = ["ucp", "operations", "perftest"])]
     tables: Vec<Table>,
     /// Only rows whose names contain all these words, such as 'shm latency'
     #[arg(long, default_value = "", value_name = "WORDS")]
@@ -36,6 +37,12 @@ pub struct Args {
     /// The length of one run; a sweep's runs take a fifth of it
     #[arg(long, default_value_t = 0.1, value_parser = seconds)]
     seconds: f64,
+    /// The bytes of each payload in the table of operations
+    #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
+    size: u32,
+    /// Make every worker thread-safe in the table of operations
+    #[arg(long)]
+    thread_safe: bool,
     /// The CPUs of the two processes
     #[arg(long, num_args = 2, default_values = ["0", "1"], value_name = "CPU")]
     cpus: Vec<u16>,
@@ -66,6 +73,8 @@ pub struct Args {
 enum Table {
     /// One C program on both libraries, beside tuned UCX and the floor
     Ucp,
+    /// The CPU time of each kind of operation, with both ends in one thread
+    Operations,
     /// ucx_perftest on both libraries, and polyrail perf
     Perftest,
     /// shm latency with every module loaded, and with shm alone
@@ -108,8 +117,9 @@ impl Args {
 /// Measures a table's chosen rows. The Markdown is empty if it has none.
 type Measure = fn(&Kit) -> Result<String>;
 
-const TABLES: [(Table, Measure); 6] = [
+const TABLES: [(Table, Measure); 7] = [
     (Table::Ucp, ucp::main_table),
+    (Table::Operations, operations::table),
     (Table::Perftest, perftest::table),
     (Table::Modules, ucp::modules_table),
     (Table::Crowd, ucp::crowd_table),
@@ -175,7 +185,7 @@ pub fn check(workspace: &Workspace) -> Result<()> {
         args: Args,
     }
     let common = "bench --ucx /usr --profile dev --rounds 1 --seconds 0.001 --processes 4";
-    for tables in ["ucp crowd", "sweep --rows shm,latency,warm"] {
+    for tables in ["ucp operations crowd", "sweep --rows shm,latency,warm"] {
         let words = common.split(' ').chain(tables.split(' '));
         run(
             workspace,

@@ -43,7 +43,7 @@ pub struct Kit<'a> {
     /// For programs and results.
     pub folder: PathBuf,
     pub ucx: PathBuf,
-    ucx_libraries: PathBuf,
+    pub ucx_libraries: PathBuf,
     /// Has shm, tcp and libucp, and the command if a table needs it.
     pub polyrail: PathBuf,
     /// Has every plugin that this machine can build.
@@ -70,11 +70,13 @@ impl<'a> Kit<'a> {
         };
         kit.compile("bare_shm", "bare_shm", |cc| cc)?;
         kit.compile("bare_tcp", "bare_tcp", |cc| cc)?;
-        kit.compile("ucp", "ucp", |cc| {
-            cc.arg("-isystem").arg(kit.ucx.join("include"));
-            cc.arg(kit.ucx_libraries.join("libucp.so.0"));
-            cc.arg("-Wl,--allow-shlib-undefined")
-        })?;
+        for program in ["ucp", "operations"] {
+            kit.compile(program, program, |cc| {
+                cc.arg("-isystem").arg(kit.ucx.join("include"));
+                cc.arg(kit.ucx_libraries.join("libucp.so.0"));
+                cc.arg("-Wl,--allow-shlib-undefined")
+            })?;
+        }
         Ok(kit)
     }
 

@@ -153,7 +153,7 @@ impl Interface for TcpInterface {
         for id in self.connections.ids() {
             self.disconnect(id, events);
         }
-        self.lingering.finish(self.network.options.linger);
+        self.lingering.finish(&self.network.options);
     }
 }
 

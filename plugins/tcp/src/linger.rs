@@ -3,23 +3,27 @@
 //! Closing a socket that has or later gets unread input resets the connection and throws away its
 //! send queue. So it stays open, and its input is discarded, until that queue is empty.
 
-use crate::descriptor::Descriptor;
+use crate::descriptor::{self, Descriptor};
 use crate::liveness::{Patience, Watch};
 use crate::poller::{Poller, Source};
-use crate::sys;
+use crate::{options::Options, socket::plain, sys};
 use polyrail_plugin_api::{LogLevel, log};
-use rustix::event::{PollFd, PollFlags, Timespec, epoll::EventFlags, poll};
+use rustix::event::{PollFd, PollFlags, epoll::EventFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, Shutdown};
-use std::collections::BTreeMap;
-use std::os::fd::{AsFd, RawFd};
+use std::collections::{BTreeMap, HashSet};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::time::{Duration, Instant};
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
+const LONGEST_PAUSE: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
 pub struct Lingering(BTreeMap<RawFd, (Descriptor, Watch)>);
 
 /// Discards some input, and says whether closing the socket now loses nothing.
-fn is_settled(socket: &Descriptor) -> bool {
+fn is_settled(socket: BorrowedFd) -> bool {
     let mut sink = [std::mem::MaybeUninit::uninit(); 32 << 10];
     for _ in 0..32 {
         match net::recv(socket, &mut sink, RecvFlags::empty()) {
@@ -30,13 +34,13 @@ fn is_settled(socket: &Descriptor) -> bool {
         }
     }
     // The end of the stream counts as a byte, and a reset says as much.
-    !matches!(sys::unacknowledged(socket.as_fd()), Ok(2..))
+    !matches!(sys::unacknowledged(socket), Ok(2..))
 }
 
 impl Lingering {
     /// Ends the stream, and keeps the socket if it has to.
     pub fn add(&mut self, socket: Descriptor, watch: Watch, poller: &Poller) {
-        if net::shutdown(&socket, Shutdown::Write).is_ok() && !is_settled(&socket) {
+        if net::shutdown(&socket, Shutdown::Write).is_ok() && !is_settled(socket.as_fd()) {
             // If this fails, ticks still drain it.
             let _ = poller.add(&socket, Source::Lingering(socket.number()), EventFlags::IN);
             self.0.insert(socket.number(), (socket, watch));
@@ -49,7 +53,7 @@ impl Lingering {
 
     pub fn drain(&mut self, number: RawFd, poller: &Poller) {
         if let Some((socket, _)) = self.0.get(&number)
-            && is_settled(socket)
+            && is_settled(socket.as_fd())
         {
             poller.remove(socket);
             self.0.remove(&number);
@@ -59,8 +63,9 @@ impl Lingering {
     /// Closes the sockets that have settled or whose link is cut.
     pub fn tick(&mut self, patience: Patience, poller: &Poller) {
         let now = Instant::now();
+        descriptor::close_orphans(is_settled);
         self.0.retain(|_, (socket, watch)| {
-            let over = is_settled(socket) || watch.is_cut(socket.as_fd(), now, patience);
+            let over = is_settled(socket.as_fd()) || watch.is_cut(socket.as_fd(), now, patience);
             if over {
                 poller.remove(socket);
             }
@@ -68,29 +73,77 @@ impl Lingering {
         });
     }
 
-    /// Waits until every socket has settled, for at most `limit`.
-    pub fn finish(self, limit: Duration) {
-        // No event tells of an empty send queue.
-        const RECHECK: Timespec = Timespec {
-            tv_sec: 0,
-            tv_nsec: 1_000_000,
-        };
-        let start = Instant::now();
-        let mut sockets = Vec::from_iter(self.0.into_values().map(|(socket, _)| socket));
+    /// Waits until every socket has settled or its link is cut, for at most `tcp.linger`.
+    ///
+    /// Two sides that close at once do not wait for each other: each reads on to the other's end of
+    /// stream, which settles the socket.
+    pub fn finish(self, options: &Options) {
+        let (start, patience) = (Instant::now(), options.patience);
+        let mut sockets = orphan_those_within_this_process(self.0.into_values());
+        descriptor::close_orphans(is_settled);
+        let mut last_tick = start;
         loop {
-            sockets.retain(|socket| !is_settled(socket));
+            sockets.retain(|(socket, _)| !is_settled(socket.as_fd()));
+            let (now, before) = (Instant::now(), sockets.len());
+            if now - last_tick >= patience.tick {
+                last_tick = now;
+                sockets.retain_mut(|(socket, watch)| !watch.is_cut(socket.as_fd(), now, patience));
+            }
+            if sockets.len() < before {
+                warn(before - sockets.len(), "their machines do not answer");
+            }
             if sockets.is_empty() {
                 return;
             }
-            if start.elapsed() >= limit {
-                let count = sockets.len();
-                let line = format!(
-                    "tcp: closing {count} connections whose peers have not taken the last bytes after {limit:?}; raise tcp.linger if they are only slow"
-                );
-                return log(LogLevel::WARN, line);
+            if now - start >= options.linger {
+                let cause = "tcp.linger has passed; remove that setting if they are only slow";
+                return warn(sockets.len(), cause);
             }
-            let inputs = sockets.iter().map(|it| PollFd::new(it, PollFlags::IN));
-            let _ = poll(&mut Vec::from_iter(inputs), Some(&RECHECK));
+            // No event tells of an empty send queue.
+            let pause = ((now - start) / 8).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+            let inputs = sockets.iter().map(|it| PollFd::new(&it.0, PollFlags::IN));
+            let _ = poll(&mut Vec::from_iter(inputs), pause.try_into().ok().as_ref());
         }
     }
+}
+
+fn warn(count: usize, cause: &str) {
+    let line =
+        format_args!("tcp: the peers of {count} connections lack the last bytes sent: {cause}");
+    log(LogLevel::WARN, line);
+}
+
+/// A socket's own address and, unless it listens, its peer's.
+fn ends(socket: BorrowedFd) -> Option<(SocketAddr, Option<SocketAddr>)> {
+    let own = net::getsockname(socket).and_then(plain).ok()?;
+    match net::getpeername(socket) {
+        Ok(Some(peer)) => Some((own, Some(plain(peer).ok()?))),
+        _ => (net::sockopt::socket_acceptconn(socket) == Ok(true)).then_some((own, None)),
+    }
+}
+
+/// Gives the sockets whose peers are in other processes. Waiting for any other could last for ever,
+/// as its reader may be this very thread; and it need not, as the reader ends with this process.
+fn orphan_those_within_this_process(
+    sockets: impl ExactSizeIterator<Item = (Descriptor, Watch)>,
+) -> Vec<(Descriptor, Watch)> {
+    let mut ours = HashSet::new();
+    if sockets.len() > 0 {
+        descriptor::for_each(|socket| ours.extend(ends(socket)));
+    }
+    let (within, outside): (Vec<_>, _) = sockets.partition(|(socket, _)| {
+        let Some((own, Some(peer))) = ends(socket.as_fd()) else {
+            return false;
+        };
+        // A connection that is not yet accepted is known by its listener. One on a wildcard address
+        // is ours only if the connection stays on this machine.
+        let wildcards = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
+        let stays = peer.ip().is_loopback() || peer.ip() == own.ip();
+        let listens = |ip: IpAddr| ours.contains(&((ip, peer.port()).into(), None));
+        ours.contains(&(peer, Some(own)))
+            || listens(peer.ip())
+            || (stays && wildcards.into_iter().any(listens))
+    });
+    within.into_iter().for_each(|(socket, _)| socket.orphan());
+    outside
 }

@@ -18,8 +18,8 @@ pub const SETTINGS: &[Setting] = &[
     ),
     Setting::duration(
         "linger",
-        "10 s",
-        "How long closing a worker may wait for its peers' machines to take the last bytes sent.",
+        "inf",
+        "How long closing a worker may wait for live peers to take the last bytes sent. A limit can lose them.",
     ),
     Setting::text(
         "congestion",

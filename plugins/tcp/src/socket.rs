@@ -115,12 +115,18 @@ fn listen_at(
     if address.is_ipv6() {
         sockopt::set_ipv6_v6only(&socket, false)?;
     }
-    bind_and_listen(&socket, address)?;
+    bind_and_listen(&socket, address, options)?;
     let bound = plain(net::getsockname(&socket)?)?;
     Ok((socket, bound))
 }
 
-fn bind_and_listen(socket: &Descriptor, address: SocketAddr) -> rustix::io::Result<()> {
+fn bind_and_listen(
+    socket: &Descriptor,
+    address: SocketAddr,
+    options: &Options,
+) -> rustix::io::Result<()> {
+    // Connections inherit this, so one that waits to be accepted already shows signs of life.
+    options.patience.apply(socket.as_fd())?;
     sockopt::set_socket_reuseaddr(socket, true)?;
     net::bind(socket, &address)?;
     net::listen(socket, i32::MAX)
@@ -139,7 +145,7 @@ pub fn listen_by_device(
     // No other worker can join in, as each binds its first listener without this option.
     sockopt::set_socket_reuseport(first, true)?;
     sockopt::set_socket_reuseport(&socket, true)?;
-    bind_and_listen(&socket, address)?;
+    bind_and_listen(&socket, address, options)?;
     Ok(socket)
 }
 

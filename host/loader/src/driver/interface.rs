@@ -93,7 +93,9 @@ impl Interface {
         unsafe { (self.base.disconnect)(self.state, connection, &callbacks(handler)) }
     }
 
-    /// Closes the interface; its tokens come back to `handler`.
+    /// Closes the interface; its tokens come back to `handler`. This waits for live peers to have
+    /// the complete sends, so first disconnect the connections of all the worker's interfaces.
+    /// Otherwise two workers that close theirs in different orders can wait for each other.
     pub fn close(self, handler: &mut impl Handler) {
         // SAFETY: the state is live and, as `self` is consumed, never used again.
         unsafe { (self.base.close)(self.state, &callbacks(handler)) };

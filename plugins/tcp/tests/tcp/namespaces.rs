@@ -2,6 +2,7 @@
 
 use crate::node::{IN, MIB, NOW, Node, OUT, start, until};
 use polyrail_loader::abi::{DeviceFlags, ListenerId, Reach, Status};
+use polyrail_loader::driver::Posted;
 use rustix::thread::{UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use std::fs::{self, File};
 use std::os::fd::{AsFd, AsRawFd};
@@ -102,6 +103,27 @@ fn a_stopped_peer_with_a_full_socket_is_not_dead() {
     });
     b.record.messages.clear();
     a.pass(&mut b, MIB);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_cut_link_confirms_nothing_more_and_ends_the_wait_of_a_close() {
+    let (near, far) = wired();
+    far.enter();
+    let server = std::net::TcpListener::bind("10.1.0.2:0").unwrap();
+    let mut node = near.open("rail0", IMPATIENT);
+    (node.interface.dial(OUT, server.local_addr().unwrap(), None)).unwrap();
+    until(|| {
+        node.progress();
+        node.send(OUT, 100, NOW) == Posted::Done
+    });
+    let arrived = node.interface.delivery(OUT).unwrap().sent;
+    until(|| node.interface.delivery(OUT).unwrap().delivered == arrived);
+    far.ip("link set rail0 down");
+    assert_eq!(node.send(OUT, 100, NOW), Posted::Done);
+    assert_eq!(node.interface.delivery(OUT).unwrap().delivered, arrived);
+    let closing = std::thread::spawn(|| node.close());
+    until(|| closing.is_finished());
 }
 
 #[test]

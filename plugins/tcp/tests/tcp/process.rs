@@ -1,27 +1,38 @@
 //! Forks, signals and the descriptor limit. Each test runs a part of itself in a second process.
 
-use crate::node::{NOW, Node, OUT, until};
+use crate::node::{FILLER, IN, NOW, Node, OUT, until};
 use polyrail_loader::abi::{ConnectionId, Status};
+use polyrail_loader::driver::Posted;
 use rustix::process::{Resource, Rlimit, setrlimit};
 use std::process::{Child, Command, Stdio};
-use std::{env, fs::File, io::Read};
+use std::{env, fs::File, io::Read, thread};
 
 const ARGUMENT: &str = "POLYRAIL_TEST_ARGUMENT";
 
-fn rerun(test: &str, argument: &str) -> Child {
+/// Starts the current test again in a second process.
+fn rerun(argument: &str) -> Child {
     Command::new(env::current_exe().unwrap())
-        .args(["--exact", &format!("process::{test}"), "--nocapture"])
+        .args(["--exact", thread::current().name().unwrap(), "--nocapture"])
         .env(ARGUMENT, argument)
         .stdin(Stdio::piped())
-        .stdout(Stdio::null())
+        .stdout(Stdio::piped())
         .spawn()
         .unwrap()
 }
 
+/// The harness also exits with success when a name matches no test.
+fn assert_passed(mut second: Child) {
+    until(|| second.try_wait().unwrap().is_some());
+    let report = String::from_utf8(second.wait_with_output().unwrap().stdout).unwrap();
+    assert!(report.contains("ok. 1 passed"), "{report}");
+}
+
 /// Whether this is the second process. If not, runs that one to success.
-fn is_alone(test: &str) -> bool {
+fn is_alone() -> bool {
     let alone = env::var_os(ARGUMENT).is_some();
-    assert!(alone || rerun(test, "").wait().unwrap().success());
+    if !alone {
+        assert_passed(rerun(""));
+    }
     alone
 }
 
@@ -35,13 +46,12 @@ fn a_lingering_child_does_not_hide_its_parents_death() {
         if unsafe { libc::fork() } == 0 {
             let _ = std::io::stdin().read(&mut [0]);
         } else {
-            until(|| node.send(OUT, 1, NOW) == polyrail_loader::driver::Posted::Done);
+            until(|| node.send(OUT, 1, NOW) == Posted::Done);
         }
         // SAFETY: nothing needs cleaning up.
         unsafe { libc::_exit(0) }
     }
-    let test = "a_lingering_child_does_not_hide_its_parents_death";
-    let mut parent = rerun(test, &node.listen().to_string());
+    let mut parent = rerun(&node.listen().to_string());
     let _keeps_the_child = parent.stdin.take();
     assert!(parent.wait().unwrap().success());
     until(|| !node.progress().lost.is_empty());
@@ -50,7 +60,7 @@ fn a_lingering_child_does_not_hide_its_parents_death() {
 
 #[test]
 fn a_child_that_closes_what_it_inherited_harms_nobody() {
-    if !is_alone("a_child_that_closes_what_it_inherited_harms_nobody") {
+    if !is_alone() {
         return;
     }
     let (mut a, mut b) = Node::pair();
@@ -70,7 +80,7 @@ fn a_child_that_closes_what_it_inherited_harms_nobody() {
 
 #[test]
 fn out_of_descriptors_only_delays_new_connections() {
-    if !is_alone("out_of_descriptors_only_delays_new_connections") {
+    if !is_alone() {
         return;
     }
     let (mut a, mut b) = Node::pair();
@@ -95,7 +105,7 @@ fn out_of_descriptors_only_delays_new_connections() {
 
 #[test]
 fn writing_to_a_closed_peer_raises_no_signal() {
-    if !is_alone("writing_to_a_closed_peer_raises_no_signal") {
+    if !is_alone() {
         return;
     }
     // SAFETY: this only undoes the Rust runtime's choice to ignore the signal.
@@ -106,4 +116,37 @@ fn writing_to_a_closed_peer_raises_no_signal() {
         until(|| a.try_send(OUT, length, NOW).is_err());
         until(|| !a.progress().lost.is_empty());
     }
+}
+
+/// Each process waits first on the interface that the other closes last.
+#[test]
+fn two_processes_with_full_sockets_close_in_opposite_orders() {
+    let mut nodes = [(); 2].map(|()| Node::loopback());
+    let (mut id, mut second) = (OUT, None);
+    if let Ok(servers) = env::var(ARGUMENT) {
+        for (node, server) in nodes.iter_mut().zip(servers.split(' ')) {
+            (node.interface.dial(id, server.parse().unwrap(), None)).unwrap();
+        }
+        nodes.reverse();
+        // The other side reads nothing from the moment that it closes our input.
+        let _ = std::io::stdin().read(&mut [0]);
+    } else {
+        let servers = nodes.each_mut().map(|node| node.listen().to_string());
+        let child = second.insert(rerun(&servers.join(" ")));
+        for node in &mut nodes {
+            until(|| !node.progress().accepted.is_empty());
+        }
+        (id, child.stdin) = (IN, None);
+    }
+    for node in &mut nodes {
+        while node
+            .try_send(id, FILLER, NOW)
+            .is_ok_and(|sent| sent == Posted::Done)
+        {}
+        node.interface.disconnect(id, &mut node.record);
+    }
+    let closing = thread::spawn(|| drop(nodes.map(Node::close)));
+    until(|| closing.is_finished());
+    closing.join().unwrap();
+    second.into_iter().for_each(assert_passed);
 }

@@ -91,16 +91,14 @@ impl RemoteKey {
     #[inline(always)]
     fn locate(&self, address: u64, length: usize, access: Use) -> Result<*mut u8, Refusal> {
         let offset = self.0.grant.check(address, length as u64, access)?;
-        let attachment = self
-            .0
-            .attachment
-            .as_ref()
-            .filter(|attachment| attachment.is_alive());
-        Ok(attachment
-            .ok_or(Refusal::Released)?
-            .data()
-            .cast::<u8>()
-            .wrapping_add(offset))
+        let data = self.live_attachment()?.data();
+        Ok(data.cast::<u8>().wrapping_add(offset))
+    }
+
+    #[inline(always)]
+    fn live_attachment(&self) -> Result<&Attachment, Refusal> {
+        let attachment = self.0.attachment.as_ref();
+        (attachment.filter(|it| it.is_alive())).ok_or(Refusal::Released)
     }
 
     #[inline(always)]
@@ -117,7 +115,8 @@ impl RemoteKey {
         // SAFETY: as in `put_direct`.
         unsafe { target.copy_from(source) };
         fence(Ordering::Acquire);
-        Ok(())
+        // A release during the copy may have freed the pages under it.
+        self.live_attachment().map(drop)
     }
 
     #[inline(always)]

@@ -7,7 +7,7 @@ use polyrail_plugin_api::{
     Settings, Transport, entry,
 };
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::process::Resource;
 use std::fs::File;
 use std::io::{Seek, SeekFrom, Write};
 use std::os::fd::{AsFd, AsRawFd};
@@ -170,8 +170,7 @@ fn a_file_at_its_size_limit_raises_no_signal() {
         let mut file = File::from(memfd_create("log", MemfdFlags::CLOEXEC).unwrap());
         file.seek(SeekFrom::Start(limit)).unwrap();
         replace_stderr(file);
-        let (current, maximum) = (Some(limit), Some(limit));
-        setrlimit(Resource::Fsize, Rlimit { current, maximum }).unwrap();
+        crate::limit(Resource::Fsize, limit);
         provoke(&context(&[]));
     });
 }

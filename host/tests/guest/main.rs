@@ -1,9 +1,11 @@
 //! The library is a guest in its process: it leaves the log to the program, and lives within limits.
 
+mod descriptors;
 mod logs;
 
 use polyrail::{Config, Context};
 use polyrail_testkit::Limited;
+use rustix::process::{Resource, Rlimit, setrlimit};
 use std::process::Command;
 
 const IN_CHILD: &str = "GUEST_TEST_CHILD";
@@ -23,6 +25,11 @@ fn alone(body: impl FnOnce()) -> String {
     let (status, text) = (ended.status, ended.text);
     assert_eq!(status.code(), Some(42), "{status}:\n{text}");
     text
+}
+
+fn limit(resource: Resource, value: u64) {
+    let (current, maximum) = (Some(value), Some(value));
+    setrlimit(resource, Rlimit { current, maximum }).unwrap();
 }
 
 fn config(settings: &[(&str, &str)]) -> Config {

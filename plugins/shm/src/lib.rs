@@ -27,7 +27,7 @@ use interface::ShmInterface;
 use polyrail_plugin_api::{
     Capabilities, Costs, Device, DeviceFlags, Module, Offer, Result, Setting, Settings, Transport,
 };
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Mutex};
 
 const SETTINGS: &[Setting] = &[
     Setting::text(
@@ -81,6 +81,7 @@ struct Shm {
     /// Nanoseconds, and bytes each second.
     window_cost: (u64, u64),
     cma_cost: (u64, u64),
+    regions: Mutex<sharing::Regions>,
 }
 
 impl Transport for Shm {
@@ -101,6 +102,7 @@ impl Transport for Shm {
                 nanoseconds(settings, "cma_latency"),
                 settings.size("cma_bandwidth") as u64,
             ),
+            regions: Mutex::default(),
         })
     }
 

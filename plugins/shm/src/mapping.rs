@@ -11,9 +11,7 @@ use std::sync::atomic::AtomicU64;
 pub fn sealed_file(name: &str, length: usize, flags: MemfdFlags) -> Result<OwnedFd> {
     let flags = flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
     let file = fs::memfd_create(name, flags).context("cannot create shared memory")?;
-    // Growing a file past this limit raises SIGXFSZ, which would end the process.
-    let limit = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
-    if limit.is_some_and(|limit| limit < length as u64) {
+    if length > file_size_limit() {
         return Err(Error::new(
             polyrail_plugin_api::Status::EXHAUSTED,
             format!(
@@ -25,6 +23,18 @@ pub fn sealed_file(name: &str, length: usize, flags: MemfdFlags) -> Result<Owned
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
         .context("cannot seal shared memory")?;
     Ok(file)
+}
+
+/// Growing a file past this raises SIGXFSZ, which would end the process.
+pub fn file_size_limit() -> usize {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
+    (limit.and_then(|limit| limit.try_into().ok())).unwrap_or(usize::MAX)
+}
+
+/// The size of the pages behind a memory file.
+pub fn page_size_of(file: impl AsFd) -> Result<usize> {
+    let system = fs::fstatfs(file).context("cannot examine shared memory")?;
+    Ok(system.f_bsize as usize)
 }
 
 /// The length of a file, if it is sealed against shrinking.

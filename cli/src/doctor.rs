@@ -1,14 +1,15 @@
 //! `polyrail doctor`: what stops or slows a job here, each with its fix.
 
 mod machine;
+mod settings;
 
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use polyrail::{Config, Context};
+use polyrail::{Config, Context, Worker};
+use polyrail_loader::Modules;
 use polyrail_loader::abi::DeviceFlags;
-use polyrail_loader::{Modules, State};
 use serde::Serialize;
 
 use crate::output::{self, Table};
@@ -83,13 +84,16 @@ fn examine(findings: &mut Findings) -> Result<()> {
     let mut quiet = config.clone();
     quiet.set("log", "error")?;
     let modules = crate::modules::find(&mut config)?;
-    settings(findings, &config, &modules);
+    settings::settings(findings, &config, &modules);
+    settings::policy(findings, &config, &modules);
     let topology = crate::topo::load(None, None)?;
     machine::modules(findings, &modules, &topology);
     machine::topology(findings, &topology);
     machine::limits(findings, &modules);
     machine::cross_memory(findings, &config);
     let context = Context::with_config(quiet)?;
+    // A required module must open a device too.
+    drop(Worker::new(&context)?);
     match context.registration_cache() {
         Ok(()) => findings.add(Level::Ok, "registration", "the cache is on"),
         Err(cause) => {
@@ -105,44 +109,11 @@ fn examine(findings: &mut Findings) -> Result<()> {
     Ok(())
 }
 
-fn settings(findings: &mut Findings, config: &Config, modules: &Modules) {
-    let before = findings.0.len();
-    let warnings = config.warnings();
-    let rejections = modules
-        .reports()
-        .iter()
-        .filter(|it| it.state == State::Rejected);
-    let is_new = |text: &&String| !rejections.clone().any(|it| text.ends_with(&it.reason));
-    for warning in warnings
-        .iter()
-        .chain(modules.warnings().iter().filter(is_new))
-    {
-        findings.add(Level::Note, "settings", warning);
-    }
-    for unused in config.unused() {
-        if !warnings
-            .iter()
-            .any(|warning| warning.contains(&unused.reason))
-        {
-            let (name, origin, reason) = (unused.name, unused.origin, unused.reason);
-            let text = format!("{name} has no effect: {reason}; remove it from {origin}");
-            findings.add(Level::Note, "settings", text);
-        }
-    }
-    if findings.0.len() == before {
-        findings.add(Level::Ok, "settings", "each one has an effect");
-    }
-}
-
 fn transfers(findings: &mut Findings, modules: &Modules) {
     let resources = modules.resources().iter();
     let carriers = resources.filter(|it| !it.device.flags.contains(DeviceFlags::MANAGER_ONLY));
     let mut names = Vec::from_iter(carriers.map(|it| it.transport.name()));
     names.dedup();
-    if names.is_empty() {
-        let text = "no transport is left; `polyrail modules` says what left each one out";
-        findings.add(Level::Broken, "transfer", text);
-    }
     for name in names {
         let only = [("POLYRAIL_TRANSPORTS", name)];
         match trial::run(

@@ -27,6 +27,8 @@ pub fn run(arguments: &str, variables: &[(&str, &str)], limit: Duration) -> Resu
         .args(["perf", "--local", "--json"])
         .args(arguments.split(' '))
         .env("POLYRAIL_LOG", "error")
+        // A trial runs on one transport, which leaves out the other modules.
+        .env("POLYRAIL_MODULES_REQUIRED", "none")
         .envs(variables.iter().copied())
         .stdin(Stdio::null())
         .stdout(figures.try_clone()?)

@@ -9,15 +9,20 @@ use polyrail_config::{Config, Origin, Sources, ucx_counterparts};
 
 pub struct Settings(pub Mutex<Config>);
 
-/// Reads Polyrail's files, `UCX_*`, `<prefix>_UCX_*` and `POLYRAIL_*`. The file name is ignored.
+/// Reads `ucx.conf`, the named file, Polyrail's files, `UCX_*`, `<prefix>_UCX_*` and `POLYRAIL_*`.
 #[unsafe(no_mangle)]
-extern "C" fn ucp_config_read(prefix: Text, _file: Text, out: Out<Handle<Settings>>) -> Code {
+extern "C" fn ucp_config_read(prefix: Text, file: Text, out: Out<Handle<Settings>>) -> Code {
     status(|| {
-        let sources = match prefix.optional().filter(|prefix| !prefix.is_empty()) {
-            Some(prefix) => Sources::system().with_ucx_prefix(&prefix),
-            None => Sources::system(),
-        };
-        out.put(|| Ok(Handle::new(Settings(Config::load_from(&sources)?.into()))))
+        let mut sources = Sources::system();
+        if let Some(prefix) = prefix.optional().filter(|prefix| !prefix.is_empty()) {
+            sources = sources.with_ucx_prefix(&prefix);
+        }
+        if let Some(file) = file.optional().filter(|file| !file.is_empty()) {
+            sources = sources.with_ucx_file(&*file);
+        }
+        let config = Config::load_from(&sources)?;
+        polyrail::inspect::report_faults(&config);
+        out.put(|| Ok(Handle::new(Settings(config.into()))))
     })
 }
 
@@ -27,7 +32,7 @@ extern "C" fn ucp_config_release(settings: Handle<Settings>) {
     barrier(|| unsafe { settings.take() }.map(drop))
 }
 
-/// A name with no counterpart is accepted, and has no effect.
+/// A name with no counterpart is accepted, and has no effect. One that UCX lacks is refused.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_config_modify(settings: Handle<Settings>, name: Text, value: Text) -> Code {
     status(|| Ok((settings.get()?.0.lock()).set_ucx(&name.get()?, &value.get()?)?))
@@ -45,7 +50,9 @@ extern "C" fn ucp_config_print(settings: Handle<Settings>, file: File, title: Te
         if flags & UCS_CONFIG_PRINT_CONFIG == 0 {
             return file.write(&text);
         }
+        let mut shown = std::collections::HashSet::new();
         let theirs = ucx_counterparts()
+            .filter(|(name, _)| shown.insert(name.clone()))
             .filter_map(|(name, key)| Some((format!("UCX_{name}"), config.entry(key)?)));
         let ours = config.entries().into_iter();
         for (name, entry) in theirs.chain(ours.map(|entry| (entry.setting.variable(), entry))) {

@@ -60,6 +60,25 @@ impl AllowList {
         self.excludes
     }
 
+    /// The plain names that it allows.
+    #[doc(hidden)]
+    pub fn wanted(&self) -> impl Iterator<Item = &str> {
+        let plain = |item: &&Item| item.glob.is_none() && !self.excludes;
+        self.items.iter().filter(plain).map(|item| &*item.text)
+    }
+
+    /// Whether it allows nothing but, at most, some of `names`.
+    #[doc(hidden)]
+    pub fn is_within(&self, names: &[&str]) -> bool {
+        !self.excludes && self.items.iter().all(|item| names.contains(&&*item.text))
+    }
+
+    /// Like [`unmatched`](Self::unmatched), with the precautions too.
+    #[doc(hidden)]
+    pub fn idle(&self, noun: &str, valid: &[&str]) -> Vec<String> {
+        self.report(noun, valid, |_| true)
+    }
+
     /// One line for each item that matches none of the `valid` names of a `noun`, with the
     /// nearest of them. A glob after `^` is a precaution, and need not match.
     #[doc(hidden)]

@@ -55,6 +55,8 @@ pub(crate) struct Assignment {
     pub key: String,
     pub value: Written,
     pub origin: Origin,
+    /// The UCX setting that it was translated from.
+    pub ucx: Option<String>,
 }
 
 impl Assignment {
@@ -63,6 +65,7 @@ impl Assignment {
             key: key.to_owned(),
             value: Written::One(value.to_owned()),
             origin,
+            ucx: None,
         }
     }
 

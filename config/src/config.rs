@@ -10,7 +10,7 @@ use crate::declared::{HOST_SETTINGS, KNOWN_MODULES};
 use crate::error::ConfigError;
 use crate::policy::Policy;
 use crate::setting::Setting;
-use crate::sources::{Assignments, Sources};
+use crate::sources::{Assignments, Said, Sources};
 use crate::ucx;
 use crate::undeclared::Verdict;
 use crate::value::{self, Value};
@@ -29,12 +29,15 @@ pub struct Entry {
     pub default: Value,
     /// Where the value in force came from.
     pub origin: Origin,
+    /// The UCX setting that the value was translated from.
+    pub(crate) ucx: Option<String>,
 }
 
 impl Entry {
     fn assign(&mut self, assignment: &Assignment) -> Result<(), ConfigError> {
         self.value = assignment.parse(&self.setting.name, &self.setting.kind)?;
         self.origin = assignment.origin.clone();
+        self.ucx = assignment.ucx.clone();
         Ok(())
     }
 }
@@ -51,6 +54,10 @@ pub struct Config {
     pub(crate) undeclared: Assignments,
     /// Each module heard of, and whether it has declared its settings.
     pub(crate) modules: BTreeMap<String, bool>,
+    /// What was wrong with the sources, short of an error.
+    pub(crate) faults: Vec<String>,
+    passed_over: Vec<PathBuf>,
+    ucx: ucx::Values,
     policy: Policy,
 }
 
@@ -75,24 +82,26 @@ impl Config {
 
     /// Reads the given files and variables.
     pub fn load_from(sources: &Sources) -> Result<Self, ConfigError> {
-        let (assignments, policy) = sources.read()?;
-        Self::new(assignments, policy)
+        Self::new(sources.read()?)
     }
 
     /// Every setting at its default. Reads nothing, not even the site's policy.
     pub fn defaults() -> Self {
-        Self::new(Assignments::new(), Policy::default()).expect("the host's defaults are valid")
+        Self::new(Said::default()).expect("the host's defaults are valid")
     }
 
-    fn new(undeclared: Assignments, policy: Policy) -> Result<Self, ConfigError> {
+    fn new(said: Said) -> Result<Self, ConfigError> {
         let modules = KNOWN_MODULES
             .iter()
             .map(|(name, _)| (name.to_string(), false));
         let mut config = Self {
             entries: BTreeMap::new(),
-            undeclared,
+            undeclared: said.assignments,
             modules: modules.collect(),
-            policy,
+            faults: said.warnings,
+            passed_over: said.passed_over,
+            ucx: said.ucx,
+            policy: said.policy,
         };
         config.add(None, HOST_SETTINGS.iter().cloned())?;
         Ok(config)
@@ -104,12 +113,27 @@ impl Config {
     }
 
     /// Sets a UCX setting, named with or without `UCX_`, as `ucp_config_modify` does. One without
-    /// a counterpart is accepted and listed by [`unused`](Self::unused).
+    /// a counterpart is accepted and listed by [`unused`](Self::unused); one that UCX lacks is refused.
     #[doc(hidden)]
     pub fn set_ucx(&mut self, name: &str, value: &str) -> Result<(), ConfigError> {
         let name = name.trim().to_uppercase();
         let name = name.strip_prefix("UCX_").unwrap_or(&name);
-        self.assign(ucx::translate(name, value, Origin::Program))
+        if !ucx::is_real(name) {
+            return Err(ConfigError::Unknown(ucx::names::correction(name)));
+        }
+        let mut next = self.clone();
+        let name = Some(next.ucx.set(name, value, Origin::Program));
+        // The new value replaces the old one whole, with any feature that the old one turned off.
+        for earlier in next.undeclared.values_mut() {
+            earlier.retain(|earlier| earlier.ucx != name);
+        }
+        let (assignments, warnings) = next.ucx.translate();
+        next.faults.extend(warnings);
+        for assignment in assignments.into_iter().filter(|it| it.ucx == name) {
+            next.assign(assignment)?;
+        }
+        *self = next;
+        Ok(())
     }
 
     fn assign(&mut self, assignment: Assignment) -> Result<(), ConfigError> {
@@ -195,6 +219,7 @@ impl Config {
                 value: value.clone(),
                 default: value,
                 origin: Origin::Default,
+                ucx: None,
             };
             for assignment in self.undeclared.remove(&name).unwrap_or_default() {
                 entry.assign(&assignment)?;
@@ -220,6 +245,24 @@ impl Config {
     #[doc(hidden)]
     pub fn policy(&self) -> &Policy {
         &self.policy
+    }
+
+    /// The files in the site's `conf.d` that are not read.
+    #[doc(hidden)]
+    pub fn passed_over(&self) -> &[PathBuf] {
+        &self.passed_over
+    }
+
+    /// The transports that `transports` asks for by name, and so are expected to start.
+    #[doc(hidden)]
+    pub fn named_transports(&self) -> Vec<&str> {
+        let from_ucx = self
+            .entry("transports")
+            .is_some_and(|entry| entry.ucx.is_some());
+        let names = self.list("transports").wanted();
+        names
+            .filter(|name| *name != "self" && !(from_ucx && *name == ucx::IMPLIED))
+            .collect()
     }
 
     getter! {

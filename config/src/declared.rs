@@ -13,6 +13,12 @@ pub const KNOWN_MODULES: &[(&str, &[&str])] = &[
     ("gni", &["gni"]),
 ];
 
+/// The module that is expected to join the processes of one machine.
+pub const LOCAL_MODULE: &str = "shm";
+
+/// The modules that reach a GPU's memory, and carry no messages.
+pub const GPU_MODULES: &[&str] = &["cuda", "rocm"];
+
 pub(crate) const HOST_SETTINGS: &[Setting] = &[
     Setting::new(
         "modules",
@@ -24,7 +30,7 @@ pub(crate) const HOST_SETTINGS: &[Setting] = &[
         "modules.required",
         Kind::Names,
         "",
-        "Modules that must load; without one of them the program fails at start.",
+        "Modules that must load and open a device; without one of them the program fails at start.",
     ),
     Setting::new(
         "plugin_path",
@@ -45,10 +51,40 @@ pub(crate) const HOST_SETTINGS: &[Setting] = &[
         "Network devices that may be used, such as `eth0` or `mlx5_0:1`.",
     ),
     Setting::new(
+        "local_devices",
+        Kind::AllowList,
+        "all",
+        "Devices that may be used by transports that stay within the machine, such as shm's `memory`.",
+    ),
+    Setting::new(
+        "gpu.modules",
+        Kind::AllowList,
+        "all",
+        "Modules whose GPU memory may be used.",
+    ),
+    Setting::new(
+        "warn.unknown",
+        Kind::Bool,
+        "true",
+        "Warn of each key or variable that is no setting.",
+    ),
+    Setting::new(
+        "warn.unavailable",
+        Kind::Bool,
+        "true",
+        "Warn of each transport or device that a list names and this machine lacks.",
+    ),
+    Setting::new(
+        "log_file",
+        Kind::Text,
+        "",
+        "A file to log to, in place of standard error. `%p` stands for the process id and `%h` for the host's name.",
+    ),
+    Setting::new(
         "log",
         Kind::choice("error|warn|info|debug|trace"),
         "warn",
-        "How much is logged to standard error.",
+        "How much is logged.",
     ),
     Setting::new(
         "rendezvous.threshold",
@@ -84,7 +120,7 @@ pub(crate) const HOST_SETTINGS: &[Setting] = &[
         "interfaces.max",
         Kind::Count,
         "8",
-        "Most network devices opened per transport.",
+        "Most network devices opened per transport. Unless it is set, up to 64 more are opened that each lead to a network of their own.",
     ),
     Setting::new(
         "unexpected.budget",

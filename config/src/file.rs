@@ -113,6 +113,7 @@ fn flatten(
             key: key.to_owned(),
             value,
             origin: origin(offset),
+            ucx: None,
         }),
         Node::Table(entries) => {
             for (name, node) in entries {

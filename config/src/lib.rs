@@ -38,9 +38,10 @@ pub use value::Value;
 // For Polyrail's own crates. These may change in any release.
 #[doc(hidden)]
 pub use {
-    declared::KNOWN_MODULES,
+    declared::{GPU_MODULES, KNOWN_MODULES, LOCAL_MODULE},
     policy::Policy,
     quantity::{parse_duration, parse_size},
     suggest::nearest,
+    ucx::names::{UcxSetting, ucx_setting, ucx_settings},
     ucx::ucx_counterparts,
 };

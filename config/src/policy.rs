@@ -30,6 +30,11 @@ impl Policy {
         &self.devices
     }
 
+    /// Each ceiling on the places of plugins, with the line that set it.
+    pub fn plugin_dirs(&self) -> &[(Vec<PathBuf>, Origin)] {
+        &self.plugin_dirs
+    }
+
     /// The line that forbids loading `plugin` from where it really is, if one does.
     pub fn forbids_location(&self, plugin: &Path) -> Option<&Origin> {
         let holds = |dir: &PathBuf| match (dir.canonicalize(), plugin.canonicalize()) {

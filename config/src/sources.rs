@@ -22,10 +22,23 @@ pub struct Sources {
     site_dir: PathBuf,
     variables: BTreeMap<String, String>,
     ucx_prefix: Option<String>,
+    /// The installations' `ucx.conf` files, and then the program's.
+    ucx_installed: Vec<PathBuf>,
+    ucx_named: Option<PathBuf>,
+}
+
+/// All that the sources say.
+#[derive(Default)]
+pub(crate) struct Said {
+    pub assignments: Assignments,
+    pub policy: Policy,
+    pub ucx: ucx::Values,
+    pub warnings: Vec<String>,
+    pub passed_over: Vec<PathBuf>,
 }
 
 impl Sources {
-    /// `/etc/polyrail` and this process's environment.
+    /// `/etc/polyrail`, the installed `ucx.conf` files and this process's environment.
     pub fn system() -> Self {
         let variables = env::vars_os().map(|(name, value)| {
             (
@@ -33,7 +46,10 @@ impl Sources {
                 value.to_string_lossy().into_owned(),
             )
         });
-        Self::new("/etc/polyrail", variables)
+        let sources = Self::new("/etc/polyrail", variables);
+        let library_path = sources.variables.get("LD_LIBRARY_PATH");
+        let directories = ucx::conf::installed_directories(library_path.map(String::as_str));
+        sources.with_ucx_directories(directories)
     }
 
     /// The site files in `site_dir`, and `variables` in place of the environment.
@@ -50,6 +66,8 @@ impl Sources {
             site_dir: site_dir.into(),
             variables: variables.collect(),
             ucx_prefix: None,
+            ucx_installed: Vec::new(),
+            ucx_named: None,
         }
     }
 
@@ -61,32 +79,87 @@ impl Sources {
         self
     }
 
-    pub(crate) fn read(&self) -> Result<(Assignments, Policy), ConfigError> {
-        let mut policy = Policy::default();
-        let mut layers = Vec::new();
-        for path in self.site_files()? {
+    /// Reads the `ucx.conf` in each of these, before the user's own.
+    #[must_use]
+    #[doc(hidden)]
+    pub fn with_ucx_directories(mut self, directories: impl IntoIterator<Item = PathBuf>) -> Self {
+        self.ucx_installed =
+            Vec::from_iter(directories.into_iter().map(|dir| dir.join("ucx.conf")));
+        self
+    }
+
+    /// Also reads this file, over every `ucx.conf`, as `ucp_config_read` may be asked to.
+    #[must_use]
+    #[doc(hidden)]
+    pub fn with_ucx_file(mut self, file: impl Into<PathBuf>) -> Self {
+        self.ucx_named = Some(file.into());
+        self
+    }
+
+    pub(crate) fn read(&self) -> Result<Said, ConfigError> {
+        let mut said = Said::default();
+        self.read_ucx(&mut said)?;
+        let (translated, warnings) = said.ucx.translate();
+        said.warnings.extend(warnings);
+        let in_file = |assignment: &Assignment| matches!(assignment.origin, Origin::File { .. });
+        let (ucx_files, ucx_variables) = translated.into_iter().partition(in_file);
+
+        let mut layers = vec![ucx_files];
+        for path in self.site_files(&mut said.passed_over)? {
             let (ceilings, settings): (Vec<_>, _) =
                 file::read(&path)?.into_iter().partition(Policy::covers);
             ceilings
                 .iter()
-                .try_for_each(|ceiling| policy.add(ceiling))?;
+                .try_for_each(|ceiling| said.policy.add(ceiling))?;
             layers.push(settings);
         }
         for path in self.user_files() {
             layers.push(file::read(&path)?);
         }
-        layers.push(self.variables("UCX_", ucx::translate));
-        if let Some(prefix) = &self.ucx_prefix {
-            layers.push(self.variables(&format!("{prefix}_UCX_"), ucx::translate));
+        layers.push(ucx_variables);
+        let own = self.variables.iter().filter_map(|(name, value)| {
+            let key = after(name, "POLYRAIL_").filter(|key| *key != "CONFIG")?;
+            Some(Assignment::new(key, value, Origin::Variable(name.clone())))
+        });
+        layers.push(own.collect());
+        said.assignments = merge(layers);
+        Ok(said)
+    }
+
+    /// UCX also reads the working directory's file, which a job can come upon by accident.
+    fn read_ucx(&self, said: &mut Said) -> Result<(), ConfigError> {
+        let personal = ["HOME", "UCX_CONFIG_DIR"].map(|name| self.variables.get(name));
+        let personal = (personal.into_iter().flatten()).map(|dir| Path::new(dir).join("ucx.conf"));
+        let files = self.ucx_installed.iter().cloned().chain(personal);
+        let mut lines = Vec::new();
+        for file in files.chain(self.ucx_named.clone()) {
+            ucx::conf::read(&file, &mut lines, &mut said.warnings)?;
         }
-        let mut own = self.variables("POLYRAIL_", Assignment::new);
-        own.retain(|assignment| assignment.key != "CONFIG");
-        layers.push(own);
-        Ok((merge(layers), policy))
+        if let Some(file) = self.ucx_named.as_ref().filter(|file| !file.exists()) {
+            let text = format!(
+                "the program asks for the settings in {}, which does not exist",
+                file.display()
+            );
+            said.warnings.push(text);
+        }
+        let variables = self.variables.iter();
+        lines
+            .extend(variables.map(|(name, value)| {
+                (name.clone(), value.clone(), Origin::Variable(name.clone()))
+            }));
+        let own_prefix = self.ucx_prefix.as_ref().map(|it| format!("{it}_UCX_"));
+        for prefix in ["UCX_"].into_iter().chain(own_prefix.as_deref()) {
+            for (name, value, origin) in &lines {
+                if let Some(name) = after(name, prefix) {
+                    said.ucx.set(name, value, origin.clone());
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Only plain absence is forgiven: any other fault might hide a policy.
-    fn site_files(&self) -> Result<Vec<PathBuf>, ConfigError> {
+    fn site_files(&self, passed_over: &mut Vec<PathBuf>) -> Result<Vec<PathBuf>, ConfigError> {
         let present = |path: &Path| {
             !fs::symlink_metadata(path).is_err_and(|error| error.kind() == ErrorKind::NotFound)
         };
@@ -96,8 +169,8 @@ impl Sources {
             files = fs::read_dir(&dir)
                 .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect())
                 .map_err(|cause| ConfigError::Unreadable { path: dir, cause })?;
-            files.retain(|path| is_drop_in(path));
             files.sort();
+            passed_over.extend(files.extract_if(.., |path: &mut PathBuf| !is_drop_in(path)));
         }
         let main = self.site_dir.join("polyrail.toml");
         if present(&main) {
@@ -115,21 +188,12 @@ impl Sources {
             .filter(|file| file.exists());
         personal.into_iter().chain(path("POLYRAIL_CONFIG"))
     }
+}
 
-    fn variables(
-        &self,
-        prefix: &str,
-        assign: fn(&str, &str, Origin) -> Assignment,
-    ) -> Vec<Assignment> {
-        let read = |(name, value): (&String, &String)| {
-            let (start, key) = name.split_at_checked(prefix.len())?;
-            let origin = || Origin::Variable(name.clone());
-            start
-                .eq_ignore_ascii_case(prefix)
-                .then(|| assign(key, value, origin()))
-        };
-        self.variables.iter().filter_map(read).collect()
-    }
+/// The rest of a name that starts with `prefix`, in any letter case.
+fn after<'a>(name: &'a str, prefix: &str) -> Option<&'a str> {
+    let (start, rest) = name.split_at_checked(prefix.len())?;
+    start.eq_ignore_ascii_case(prefix).then_some(rest)
 }
 
 /// Hidden files are editors' locks and swap files.

@@ -1,5 +1,7 @@
 //! Telling a misspelt key from one that waits for a module that is not here.
 
+use std::collections::HashSet;
+
 use crate::assignment::{Assignment, Origin, flat_name};
 use crate::config::Config;
 use crate::policy::Policy;
@@ -26,18 +28,27 @@ pub(crate) enum Verdict {
 }
 
 impl Config {
-    /// One line for each misspelt key or `POLYRAIL_` variable. Ask after the modules have loaded,
-    /// since only then are their keys known.
+    /// One line for each misspelt key or variable, and each part of a `ucx.conf` that is passed
+    /// over. Ask after the modules have loaded, since only then are their keys known.
     pub fn warnings(&self) -> Vec<String> {
         let warning = |assignment: &Assignment| match self.judge(assignment) {
             Verdict::Mistake(cause) => Some(format!("{}: {cause}", assignment.origin)),
             Verdict::NoEffect(_) => None,
         };
-        self.undeclared
-            .values()
-            .flatten()
-            .filter_map(warning)
-            .collect()
+        let unknown = self.undeclared.values().flatten();
+        let unknown = unknown.filter(|_| self.bool("warn.unknown"));
+        let mut warnings = self.faults.clone();
+        warnings.extend(unknown.filter_map(warning));
+        // One `ucx.conf` can be found in several ways.
+        let mut seen = HashSet::new();
+        warnings.retain(|warning| seen.insert(warning.clone()));
+        warnings
+    }
+
+    /// Those of the [`warnings`](Self::warnings) that are known before any module has loaded.
+    #[doc(hidden)]
+    pub fn faults(&self) -> &[String] {
+        &self.faults
     }
 
     /// UCX settings without a counterpart, and the keys of modules that are not loaded.
@@ -45,8 +56,9 @@ impl Config {
         let unused = |assignment: &Assignment| match self.judge(assignment) {
             Verdict::Mistake(_) => None,
             Verdict::NoEffect(reason) => Some(Unused {
-                name: match &assignment.origin {
-                    Origin::Variable(name) => name.clone(),
+                name: match (&assignment.origin, &assignment.ucx) {
+                    (Origin::Variable(name), _) => name.clone(),
+                    (_, Some(theirs)) => format!("UCX_{theirs}"),
                     _ => assignment.key.clone(),
                 },
                 value: assignment.value.joined(),
@@ -54,18 +66,29 @@ impl Config {
                 reason,
             }),
         };
-        self.undeclared
-            .values()
-            .flatten()
-            .filter_map(unused)
-            .collect()
+        // A UCX setting may have several counterparts, of which one is enough.
+        let has_effect = |assignment: &Assignment| {
+            let mut entries = self.entries.values();
+            assignment.ucx.is_some() && entries.any(|entry| entry.ucx == assignment.ucx)
+        };
+        let mut seen = HashSet::new();
+        let is_new =
+            |it: &&Assignment| it.ucx.as_ref().is_none_or(|name| seen.insert(name.clone()));
+        let assignments = self.undeclared.values().flatten();
+        let assignments = assignments.filter(|it| !has_effect(it)).filter(is_new);
+        assignments.filter_map(unused).collect()
     }
 
     pub(crate) fn judge(&self, assignment: &Assignment) -> Verdict {
         let name = assignment.name();
-        let from_file = matches!(assignment.origin, Origin::File { .. });
-        if assignment.key.starts_with(ucx::NO_COUNTERPART) && !from_file {
-            return Verdict::NoEffect("Polyrail has no counterpart".to_owned());
+        match &assignment.ucx {
+            Some(theirs) if !ucx::is_real(theirs) => {
+                return Verdict::Mistake(ucx::names::correction(theirs));
+            }
+            Some(_) if assignment.key.starts_with(ucx::NO_COUNTERPART) => {
+                return Verdict::NoEffect("Polyrail has no counterpart".to_owned());
+            }
+            _ => {}
         }
         if Policy::covers(assignment) {
             return Verdict::Mistake("a policy counts only in the site's files".to_owned());

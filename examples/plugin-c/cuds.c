@@ -317,6 +317,10 @@ static const PolyrailTransportTable transport_table = {
 
 static const PolyrailWakeupTable wakeup_table = {.descriptor = cuds_descriptor, .arm = cuds_arm};
 
+#ifdef POLYRAIL_TRANSPORTS /* The header of Polyrail 0.1.0 lacks it. */
+POLYRAIL_TRANSPORTS(cuds, "cuds");
+#endif
+
 POLYRAIL_PLUGIN(cuds, id, transport)
 {
     (void)transport; /* There is only one. */

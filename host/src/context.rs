@@ -60,11 +60,12 @@ impl Context {
     /// `polyrail_plugin_api::entry!` gives their entries.
     pub fn with_modules(mut config: Config, linked: &[(&str, TrustedEntry)]) -> Result<Self> {
         let entries = [linked, &builtins()].concat();
-        let modules = Modules::load(&mut config, &entries)
-            .map_err(|error| Error::new(ErrorKind::Config, error))?;
+        let unusable = |error| Error::new(ErrorKind::Config, error);
+        let modules = Modules::load(&mut config, &entries).map_err(unusable)?;
         for warning in config.warnings().iter().chain(modules.warnings()) {
-            polyrail_log::warn!("{warning}");
+            crate::notice::warn_once(warning, warning);
         }
+        modules.check_any_transport(&config).map_err(unusable)?;
         let tuning = Tuning::from(&config);
         let site = crate::discovery::discover(&config, &modules)?;
         Ok(Self(Arc::new(Inner {

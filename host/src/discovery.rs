@@ -78,6 +78,11 @@ pub fn add_gpu_links(topology: &mut Topology, modules: &Modules) {
     }
 }
 
+/// Whether a launcher started this process as one rank of a job.
+pub(crate) fn is_launched() -> bool {
+    (RANK_VARIABLES.iter()).any(|name| std::env::var_os(name).is_some())
+}
+
 /// The process's number on its machine, if a setting or a launcher gives it.
 pub(crate) fn local_rank(
     config: &Config,

@@ -67,3 +67,11 @@ impl Scenario {
         report
     }
 }
+
+/// Warns of what was wrong with the sources of `config`, for a program that may never start a context.
+pub fn report_faults(config: &Config) {
+    for fault in config.faults() {
+        polyrail_loader::start_log(config);
+        crate::notice::warn_once(fault, fault);
+    }
+}

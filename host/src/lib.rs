@@ -30,12 +30,15 @@ mod device;
 mod discovery;
 mod engine;
 mod error;
+mod fallback;
 #[doc(hidden)]
 pub mod inspect;
 mod lanes;
 mod memory;
+mod notice;
 mod protocol;
 pub mod raw;
+mod sockets;
 #[doc(hidden)]
 pub mod stat;
 mod wire;

@@ -20,6 +20,7 @@ mod events;
 mod log;
 mod message;
 mod module;
+mod note;
 pub mod optional;
 mod recall;
 mod settings;
@@ -43,13 +44,24 @@ pub use settings::{Setting, Settings};
 pub use transport::{Device, Interface, Transport};
 
 #[doc(hidden)]
-pub use module::Exported;
+pub use {module::Exported, note::Note};
 
 /// Exports the module that `$module()` builds as `polyrail_plugin_<name>_v1`.
 ///
-/// Use it once, in a `cdylib` crate whose library is named `polyrail_<name>`.
+/// Use it once, in a `cdylib` crate whose library is named `polyrail_<name>`. With
+/// `transports = ["a", "b"]` the file says which transports it has, so that a job which allows none
+/// of them never loads it. A module with device memory lists its own name too.
 #[macro_export]
 macro_rules! export_plugin {
+    ($name:literal, $module:path, transports = [$first:literal $(, $more:literal)* $(,)?]) => {
+        $crate::export_plugin!($name, $module);
+        const _: () = {
+            const TEXT: &str = concat!($name, ":", $first $(, ",", $more)*);
+            #[used]
+            #[unsafe(link_section = ".note.polyrail")]
+            static NOTE: $crate::Note<{ TEXT.len().next_multiple_of(4) }> = $crate::Note::new(TEXT);
+        };
+    };
     ($name:literal, $module:path) => {
         const _: () = {
             #[unsafe(export_name = concat!("polyrail_plugin_", $name, "_v1"))]

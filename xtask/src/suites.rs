@@ -101,7 +101,7 @@ pub const SUITES: &[Suite] = &[
     Suite::new("unit", &[Rest]),
     Suite::new("doc", &[Doctests]),
     Suite::new("cli", &[Tests("cli")]),
-    Suite::new("plugin-files", &[Ignored("cli", "manual::"), Ignored("cli", "exports::")]).builds(&["plugins", "compat"]),
+    Suite::new("plugin-files", &[Ignored("cli", "manual::"), Ignored("cli", "exports::"), Ignored("cli", "sites::")]).builds(&["plugins", "compat"]),
     Suite::new("topologies", &[Ignored("host/topology", "real_machines::")]).needs(&[Need::Shared("topologies"), Program("bzip2", "bzip2")]),
     Suite::new("shm-loom", &[Tests("plugins/shm/model")]),
     Suite::new("shm-isolation", &[Ignored("plugins/shm", "isolation::")]).needs(&[ROOT]),

@@ -3,6 +3,7 @@
 mod commands;
 mod exports;
 mod manual;
+mod sites;
 
 use std::fs;
 use std::path::{Path, PathBuf};

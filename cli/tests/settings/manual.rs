@@ -64,8 +64,14 @@ fn the_hosts_settings_are_current() {
 
 #[test]
 fn the_ucx_counterparts_are_current() {
-    let rows = polyrail_config::ucx_counterparts()
-        .map(|(name, key)| format!("| `UCX_{name}` | `{key}` |\n"));
+    let mut keys = Vec::<(String, String)>::new();
+    for (name, key) in polyrail_config::ucx_counterparts() {
+        match keys.last_mut().filter(|last| last.0 == name) {
+            Some((_, keys)) => *keys += &format!(", `{key}`"),
+            None => keys.push((name, format!("`{key}`"))),
+        }
+    }
+    let rows = (keys.iter()).map(|(name, keys)| format!("| `UCX_{name}` | {keys} |\n"));
     check_block(
         "ucx",
         &format!(
@@ -79,10 +85,10 @@ fn the_ucx_counterparts_are_current() {
 #[test]
 #[ignore = "needs every plugin built: cargo xtask test plugin-files"]
 fn the_plugins_settings_are_current() {
-    // With no transport allowed, each plugin declares its settings and starts nothing.
+    // With no device allowed, each plugin declares its settings and opens nothing.
     let variables = [
         ("POLYRAIL_PLUGIN_PATH", build_folder().to_str().unwrap()),
-        ("POLYRAIL_TRANSPORTS", "none"),
+        ("POLYRAIL_DEVICES", "none"),
     ];
     let config = json("config", &variables);
     for (name, file) in plugins() {

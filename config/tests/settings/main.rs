@@ -4,6 +4,7 @@ mod files;
 mod modules;
 mod policy;
 mod ucx;
+mod ucx_conf;
 mod values;
 
 use std::fs;

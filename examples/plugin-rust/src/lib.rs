@@ -14,7 +14,7 @@ use std::io::{ErrorKind, Read, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 
-export_plugin!("uds", module);
+export_plugin!("uds", module, transports = ["uds"]);
 
 fn module() -> Module {
     let help = "The longest payload of one message. The host splits longer ones.";

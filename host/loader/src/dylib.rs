@@ -16,16 +16,51 @@ use crate::{elf, search};
 ///
 /// This runs the file's code, and applies neither the allow list nor the site's policy.
 pub fn open(path: &Path) -> Result<Plugin, Refusal> {
-    let name = search::module_name(path)
-        .ok_or_else(|| Refusal::rejected("a plugin's file is named libpolyrail_<name>.so"))?;
-    // Without a slash, `dlopen` would search elsewhere for a file other than the one checked.
-    let path = path::absolute(path).map_err(Refusal::rejected)?;
-    let symbol = format!("polyrail_plugin_{name}_v1");
-    elf::check(&path, &symbol).map_err(Refusal::rejected)?;
+    Checked::new(path)?.load()
+}
 
+/// A plugin's file, of which nothing has run yet.
+pub(crate) struct Checked {
+    name: String,
+    path: PathBuf,
+    /// The module's transports, if the file lists them.
+    pub transports: Option<Vec<String>>,
+}
+
+impl Checked {
+    pub fn new(path: &Path) -> Result<Self, Refusal> {
+        let name = search::module_name(path)
+            .ok_or_else(|| Refusal::rejected("a plugin's file is named libpolyrail_<name>.so"))?;
+        // Without a slash, `dlopen` would search elsewhere for a file other than the one checked.
+        let path = path::absolute(path).map_err(Refusal::rejected)?;
+        Ok(Self {
+            transports: elf::check(&path, name).map_err(Refusal::rejected)?,
+            name: name.to_owned(),
+            path,
+        })
+    }
+
+    pub fn load(&self) -> Result<Plugin, Refusal> {
+        let plugin = load(&self.name, &self.path)?;
+        let Some(listed) = &self.transports else {
+            return Ok(plugin);
+        };
+        let memory = plugin.has_device_memory().then_some(&plugin.name);
+        let mut offered = plugin.transports.iter().chain(memory);
+        match offered.find(|name| !listed.contains(name)) {
+            Some(name) => Err(Refusal::rejected(format!(
+                "its note lacks the transport {name}; add it to export_plugin! or POLYRAIL_TRANSPORTS"
+            ))),
+            None => Ok(plugin),
+        }
+    }
+}
+
+fn load(name: &str, path: &Path) -> Result<Plugin, Refusal> {
+    let symbol = elf::entry_name(name);
     // SAFETY: a plugin is trusted code, put on the search path by the user or the site.
-    let library = unsafe { Library::open(Some(&path), RTLD_NOW | RTLD_LOCAL) }
-        .map_err(|error| explain(&error.to_string(), &path))?;
+    let library = unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) }
+        .map_err(|error| explain(&error.to_string(), path))?;
     // SAFETY: the ABI fixes the type of the function with this name.
     let entry = unsafe { library.get::<Entry>(symbol.as_bytes()) }.map(|entry| *entry);
     // Its threads, thread-local destructors and tables may outlive any owner we could give it.
@@ -50,11 +85,11 @@ fn explain(error: &str, path: &Path) -> Refusal {
     let own_name = format!("{}: ", path.display());
     let error = error.strip_prefix(&own_name).unwrap_or(error);
     match error.split_once(": cannot open shared object file") {
-        Some((library, _)) => Refusal::unavailable(format!(
+        Some((library, _)) => Refusal::lacks_library(format!(
             "it needs the missing library {library}; install that, or add its directory to LD_LIBRARY_PATH"
         )),
         None if error.contains("undefined symbol") || error.contains("not found") => {
-            Refusal::unavailable(format!(
+            Refusal::lacks_library(format!(
                 "a library that it needs is missing or too old: {error}"
             ))
         }

@@ -13,6 +13,8 @@ use std::path::Path;
 use object::read::elf::{FileHeader, ProgramHeader, Sym};
 use object::{NativeEndian, ReadCache, ReadRef, elf};
 
+use crate::abi::NOTE_TRANSPORTS;
+
 #[cfg(target_pointer_width = "64")]
 type Header = elf::FileHeader64<NativeEndian>;
 #[cfg(target_pointer_width = "32")]
@@ -30,8 +32,9 @@ const MACHINES: &[(u16, &str)] = &[
     (elf::EM_LOONGARCH, "loongarch64"),
 ];
 
-/// Checks that the file is a whole library for this machine, which exports `entry`.
-pub fn check(path: &Path, entry: &str) -> Result<(), String> {
+/// Checks that the file is a whole library for this machine, which exports the entry function of
+/// `module`. Gives the module's transports, if the file lists them.
+pub fn check(path: &Path, module: &str) -> Result<Option<Vec<String>>, String> {
     let unreadable = |error| format!("the file cannot be read: {error}");
     // Before opening, which would hang on a FIFO.
     let metadata = fs::metadata(path).map_err(unreadable)?;
@@ -48,7 +51,29 @@ pub fn check(path: &Path, entry: &str) -> Result<(), String> {
     let data = &ReadCache::new(File::open(path).map_err(unreadable)?);
     let header = native_header(data, length)?;
     check_whole(header, data, length)?;
-    check_entry(header, data, entry)
+    check_entry(header, data, &entry_name(module))?;
+    Ok(noted_transports(header, data, module))
+}
+
+pub fn entry_name(module: &str) -> String {
+    format!("polyrail_plugin_{module}_v1")
+}
+
+fn noted_transports(header: &Header, data: &ReadCache<File>, module: &str) -> Option<Vec<String>> {
+    let segments = header.program_headers(NativeEndian, data).ok()?.iter();
+    let mut notes = segments
+        .filter_map(|it| it.notes(NativeEndian, data).ok()?)
+        .flatten()
+        .flatten();
+    notes.find_map(|note| {
+        let is_ours = note.name() == b"Polyrail" && note.n_type(NativeEndian) == NOTE_TRANSPORTS;
+        let text = str::from_utf8(note.desc()).ok().filter(|_| is_ours)?;
+        let list = text
+            .trim_end_matches('\0')
+            .strip_prefix(module)?
+            .strip_prefix(':')?;
+        Some(list.split(',').map(|name| name.trim().to_owned()).collect())
+    })
 }
 
 fn truncated(length: u64, needed: u64) -> String {

@@ -28,6 +28,23 @@ impl<'a> Filter<'a> {
         Self::new(config, "devices", config.policy().devices())
     }
 
+    /// The list of one setting that no policy covers.
+    pub(crate) fn setting(config: &'a Config, key: &str) -> Self {
+        Self::new(config, key, &[])
+    }
+
+    /// Adds the lists of `other`.
+    pub(crate) fn and(mut self, other: Self) -> Self {
+        self.0.extend(other.0);
+        self
+    }
+
+    /// Keeps only the site's policy.
+    pub fn ceilings(mut self) -> Self {
+        self.0.retain(|rule| rule.key.starts_with("policy."));
+        self
+    }
+
     fn new(config: &'a Config, key: &str, ceilings: &'a [(AllowList, Origin)]) -> Self {
         let ceilings = ceilings.iter().map(|(list, origin)| Rule {
             key: format!("policy.{key}"),
@@ -52,6 +69,11 @@ impl<'a> Filter<'a> {
     pub fn objection(&self, names: &[&str]) -> Option<String> {
         let Rule { key, list, origin } = self.0.iter().find(|rule| !rule.list.allows_any(names))?;
         Some(format!("left out by {key} = \"{list}\", from {origin}"))
+    }
+
+    /// One line for each item, precautions included, that matches none of the `valid` names.
+    pub fn idle(&self, noun: &str, valid: &[&str]) -> Vec<String> {
+        self.report(|list| list.idle(noun, valid))
     }
 
     fn report(&self, faults: impl Fn(&AllowList) -> Vec<String>) -> Vec<String> {
@@ -101,10 +123,11 @@ impl Seen {
             .iter()
             .flat_map(|name| device_names(name))
             .collect();
+        let all_devices = Filter::devices(config).and(Filter::setting(config, "local_devices"));
         [
             Filter::modules(config).report(|list| list.unmatched("module", &modules)),
             Filter::transports(config).report(|list| list.unmatched("transport", &transports)),
-            Filter::devices(config).report(|list| match self.partial {
+            all_devices.report(|list| match self.partial {
                 true => list.misspelt("device", &devices),
                 false => list.unmatched("device", &devices),
             }),

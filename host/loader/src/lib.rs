@@ -10,11 +10,12 @@ mod modules;
 mod report;
 mod search;
 mod settings;
+mod shortfall;
 mod start;
 
 pub use dylib::open;
-pub use filter::Filter;
-pub use modules::{LoadError, Modules};
+pub use filter::{Filter, device_names};
+pub use modules::{LoadError, Modules, start_log};
 pub use polyrail_abi as abi;
 pub use report::{ModuleReport, Refusal, Skipped, State};
 pub use search::own_directory;

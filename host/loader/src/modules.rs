@@ -6,7 +6,7 @@ use polyrail_config::{Config, ConfigError};
 
 use crate::driver::{DeviceMemory, Plugin, TrustedEntry};
 use crate::filter::{Filter, Seen, no_such_module};
-use crate::report::{ModuleReport, Refusal, Skipped, State};
+use crate::report::{Detail, ModuleReport, Refusal, Skipped, State};
 use crate::search::{self, Candidate};
 use crate::start::{Resource, Started};
 use crate::{dylib, plugin_settings};
@@ -28,6 +28,9 @@ pub enum LoadError {
         /// Its state and reason.
         problem: String,
     },
+    /// Nothing leads to another worker.
+    #[error("no transport is left: {0}")]
+    NoTransport(String),
 }
 
 /// The modules of one context, and an account of all that was left out.
@@ -39,6 +42,12 @@ pub struct Modules {
     skipped: Vec<Skipped>,
     plugins: Vec<Plugin>,
     warnings: Vec<String>,
+    /// Each transport that a plugin has, after its module, whether or not it started.
+    pub(crate) offered: Vec<(String, String)>,
+    /// The directories that were searched, if no module at all was found.
+    pub(crate) searched_in_vain: Option<String>,
+    /// For each plugin that lacks a library, its reason and a warning.
+    incomplete: Vec<(String, String)>,
 }
 
 impl Modules {
@@ -56,10 +65,14 @@ impl Modules {
         config: &mut Config,
         builtins: &[(&str, TrustedEntry)],
     ) -> Result<Self, LoadError> {
-        polyrail_log::show(config.text("log"));
+        start_log(config);
         let found = search::find(config, builtins);
+        let searched = found.directories.iter().map(|dir| dir.to_string_lossy());
+        let searched = Vec::from_iter(searched).join(", ");
+        let is_bare = found.modules.iter().all(|module| module.1.is_empty());
         let mut modules = Self {
             warnings: found.warnings,
+            searched_in_vain: is_bare.then(|| searched.clone()),
             ..Self::default()
         };
         let mut seen = Seen::default();
@@ -74,22 +87,40 @@ impl Modules {
                 }
                 modules.report(name, candidates.first(), Err(Refusal::disabled(reason)));
             } else if candidates.is_empty() {
-                let searched: Vec<_> = found
-                    .directories
-                    .iter()
-                    .map(|dir| dir.to_string_lossy())
-                    .collect();
-                let reason = format!(
-                    "not installed: no libpolyrail_{name}.so in {}",
-                    searched.join(", ")
-                );
+                let reason = format!("not installed: no libpolyrail_{name}.so in {searched}");
                 modules.report(name, None, Err(Refusal::unavailable(reason)));
             } else {
                 modules.load_first_usable(name, candidates, config, &mut seen)?;
             }
         }
-        modules.warnings.extend(seen.warnings(config));
+        seen.transports
+            .extend(modules.offered.iter().map(|it| it.1.clone()));
+        if config.bool("warn.unavailable") {
+            modules.warnings.extend(seen.warnings(config));
+        }
+        modules.warn_of_absent(config);
         Ok(modules)
+    }
+
+    fn warn_of_absent(&mut self, config: &Config) {
+        let origin = config.entry("transports").map(|it| it.origin.to_string());
+        let origin = origin.unwrap_or_default();
+        let mut absent = self.named_and_absent(config);
+        absent.retain(|_| config.bool("warn.unavailable"));
+        // A start that fails for want of any transport says the same in its error.
+        if self.check_any_transport(config).is_ok() {
+            let line = |(names, cause): &(_, _)| {
+                format!(
+                    "{origin} asks for {names}, which cannot start: {cause}; mend that, or take it off the list"
+                )
+            };
+            self.warnings.extend(absent.iter().map(line));
+        }
+        for (reason, warning) in std::mem::take(&mut self.incomplete) {
+            if !absent.iter().any(|(_, cause)| cause.ends_with(&reason)) {
+                self.warnings.push(warning);
+            }
+        }
     }
 
     fn load_first_usable(
@@ -104,8 +135,9 @@ impl Modules {
             let (plugin, started) = match self.start(name, candidate, config, seen)? {
                 Ok(started) => started,
                 Err(refusal) => {
+                    let is_final = refusal.detail == Detail::Excluded;
                     self.report(name, Some(candidate), Err(refusal));
-                    continue;
+                    if is_final { break } else { continue }
                 }
             };
             skipped = started.skipped();
@@ -137,16 +169,22 @@ impl Modules {
 
     /// The outer error is the user's, and stops everything; the inner one is the plugin's.
     fn start(
-        &self,
+        &mut self,
         name: &str,
         candidate: &Candidate,
         config: &mut Config,
         seen: &mut Seen,
     ) -> Result<Result<(Plugin, Started), Refusal>, ConfigError> {
-        let plugin = match open(name, candidate, config) {
+        let plugin = match self.open(name, candidate, config) {
             Ok(plugin) => plugin,
-            Err(refusal) => return Ok(Err(refusal)),
+            Err(refusal) => {
+                // Its devices cannot be known, and a transport most likely has its name.
+                seen.transports.push(name.to_owned());
+                seen.partial = true;
+                return Ok(Err(refusal));
+            }
         };
+        self.note_transports(name, &plugin.transports);
         let values = match plugin_settings(config, &plugin) {
             Err(error @ ConfigError::Declaration { .. }) => {
                 return Ok(Err(Refusal::rejected(error)));
@@ -157,22 +195,65 @@ impl Modules {
         Ok(started.map(|started| (plugin, started)))
     }
 
+    fn open(
+        &mut self,
+        name: &str,
+        candidate: &Candidate,
+        config: &Config,
+    ) -> Result<Plugin, Refusal> {
+        let file = match candidate {
+            Candidate::BuiltIn(entry) => return dylib::describe(name, *entry),
+            Candidate::Installed(path) => dylib::Checked::new(path)?,
+            Candidate::Added(path) => match config.policy().forbids_location(path) {
+                Some(origin) => {
+                    let reason = format!("it is outside policy.plugin_dirs, from {origin}");
+                    return Err(Refusal::disabled(reason));
+                }
+                None => dylib::Checked::new(path)?,
+            },
+        };
+        let listed = file.transports.as_deref().unwrap_or_default();
+        self.note_transports(name, listed);
+        let filter = Filter::transports(config);
+        let objections =
+            Option::<Vec<_>>::from_iter(listed.iter().map(|it| filter.objection(&[it])));
+        let Some(reason) = objections.and_then(|mut all| all.pop()) else {
+            return file.load();
+        };
+        self.skipped.extend(listed.iter().map(|transport| Skipped {
+            transport: transport.clone(),
+            device: String::new(),
+            reason: reason.clone(),
+        }));
+        Err(Refusal::excluded(reason))
+    }
+
+    fn note_transports(&mut self, module: &str, transports: &[String]) {
+        let named = |it: &String| (module.to_owned(), it.to_lowercase());
+        self.offered.extend(transports.iter().map(named));
+    }
+
     fn report(
         &mut self,
         name: &str,
         candidate: Option<&Candidate>,
         outcome: Result<String, Refusal>,
     ) {
-        let (state, reason) = match outcome {
-            Ok(summary) => (State::Loaded, summary),
-            Err(Refusal { state, reason }) => (state, reason),
+        let (state, reason, detail) = match outcome {
+            Ok(summary) => (State::Loaded, summary, Detail::None),
+            Err(refusal) => (refusal.state, refusal.reason, refusal.detail),
         };
         let path = candidate.and_then(Candidate::path);
         polyrail_log::debug!("the module {name} is {state}: {reason}");
+        let what = path.map_or(name.into(), |path| path.to_string_lossy());
         if state == State::Rejected {
-            let what = path.map_or(name.into(), |path| path.to_string_lossy());
             self.warnings
                 .push(format!("the plugin {what} is rejected: {reason}"));
+        } else if detail == Detail::LacksLibrary {
+            let warning = format!(
+                "the plugin {what} is not used: {reason}; modules = \"^{name}\" leaves it out"
+            );
+            self.incomplete.push((reason.clone(), warning));
         }
         self.reports.push(ModuleReport {
             name: name.to_owned(),
@@ -186,11 +267,7 @@ impl Modules {
     pub fn check_required(&self, config: &Config) -> Result<(), LoadError> {
         let key = "modules.required";
         for name in config.names(key) {
-            let mut attempts = self
-                .reports
-                .iter()
-                .filter(|report| report.name.eq_ignore_ascii_case(name));
-            let problem = match attempts.next_back() {
+            let problem = match self.outcome(name) {
                 Some(ModuleReport {
                     state: State::Loaded,
                     ..
@@ -236,24 +313,17 @@ impl Modules {
         &self.plugins
     }
 
-    /// Rejected plugins, unreadable directories and names that match nothing. Misspelt keys are in
-    /// [`Config::warnings`].
+    /// Plugins that are rejected or lack a library, transports that were named in vain, unreadable
+    /// directories and names that match nothing. Misspelt keys are in [`Config::warnings`].
     pub fn warnings(&self) -> &[String] {
         &self.warnings
     }
 }
 
-fn open(name: &str, candidate: &Candidate, config: &Config) -> Result<Plugin, Refusal> {
-    match candidate {
-        Candidate::BuiltIn(entry) => dylib::describe(name, *entry),
-        Candidate::Installed(path) => dylib::open(path),
-        Candidate::Added(path) => match config.policy().forbids_location(path) {
-            Some(origin) => Err(Refusal::disabled(format!(
-                "it is outside policy.plugin_dirs, from {origin}"
-            ))),
-            None => dylib::open(path),
-        },
-    }
+/// Applies the settings `log` and `log_file`.
+pub fn start_log(config: &Config) {
+    polyrail_log::show(config.text("log"));
+    polyrail_log::use_file(config.text("log_file"));
 }
 
 /// Such as `version 1.0; rc on 2 devices, ud on mlx5_0:1`.

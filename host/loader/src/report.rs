@@ -61,6 +61,16 @@ pub struct Refusal {
     pub state: State,
     /// One line.
     pub reason: String,
+    pub(crate) detail: Detail,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Detail {
+    None,
+    /// The file is installed, and cannot be loaded for want of another.
+    LacksLibrary,
+    /// None of its transports is allowed, so no other copy of it need be tried.
+    Excluded,
 }
 
 impl Refusal {
@@ -68,8 +78,22 @@ impl Refusal {
         Self::new(State::Disabled, reason)
     }
 
+    pub(crate) fn excluded(reason: impl fmt::Display) -> Self {
+        Self {
+            detail: Detail::Excluded,
+            ..Self::disabled(reason)
+        }
+    }
+
     pub(crate) fn unavailable(reason: impl fmt::Display) -> Self {
         Self::new(State::Unavailable, reason)
+    }
+
+    pub(crate) fn lacks_library(reason: impl fmt::Display) -> Self {
+        Self {
+            detail: Detail::LacksLibrary,
+            ..Self::unavailable(reason)
+        }
     }
 
     pub(crate) fn rejected(reason: impl fmt::Display) -> Self {
@@ -78,6 +102,10 @@ impl Refusal {
 
     fn new(state: State, reason: impl fmt::Display) -> Self {
         let reason = reason.to_string().replace(char::is_control, " ");
-        Self { state, reason }
+        Self {
+            state,
+            reason,
+            detail: Detail::None,
+        }
     }
 }

@@ -58,7 +58,16 @@ impl Started {
                 Some(memory) if !memory.devices().is_empty() => Ok(memory),
                 _ => Err(Error::unavailable("it found no accelerator")),
             };
-            started.device_memory = started.attempt(&plugin.name, config, seen, start)?;
+            match Filter::setting(config, "gpu.modules").objection(&[&plugin.name]) {
+                Some(reason) => (started.left_out).push((
+                    plugin.name.clone(),
+                    String::new(),
+                    Refusal::disabled(reason),
+                )),
+                None => {
+                    started.device_memory = started.attempt(&plugin.name, config, seen, start)?
+                }
+            }
         }
         Ok(started)
     }
@@ -112,9 +121,12 @@ impl Started {
                 .all(|device| device.flags.contains(flag))
         };
         let is_local = all(DeviceFlags::INTRA_NODE) && !transport.has_manager();
-        let filter = match is_local || all(DeviceFlags::MANAGER_ONLY) {
-            true => Filter::devices(config).exclusions(),
-            false => Filter::devices(config),
+        let filter = match Filter::devices(config) {
+            filter if is_local => filter
+                .exclusions()
+                .and(Filter::setting(config, "local_devices")),
+            filter if all(DeviceFlags::MANAGER_ONLY) => filter.exclusions(),
+            filter => filter,
         };
         for device in devices {
             let name = device

@@ -7,6 +7,7 @@
 //! plugins' callbacks, so logging never unwinds and never raises a signal: a line that cannot be
 //! written is dropped. That is why Polyrail's crates use these macros, and not those of `tracing`.
 
+mod file;
 mod stderr;
 
 use std::fmt::Arguments;
@@ -15,6 +16,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use tracing::subscriber::NoSubscriber;
 use tracing::{Dispatch, Level};
 
+pub use file::use_file;
 #[doc(hidden)]
 pub use tracing;
 

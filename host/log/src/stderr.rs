@@ -1,4 +1,4 @@
-//! Writing to standard error, whatever state the program has left it in.
+//! Writing to the log's file or to standard error, whatever state the program has left it in.
 
 use rustix::io::{Errno, FdFlags, fcntl_getfd, retry_on_intr};
 use std::fmt::{self, Arguments, Write};
@@ -12,9 +12,11 @@ pub(crate) fn write(text: Arguments<'_>) {
     let stderr = std::io::stderr();
     // Once a program has closed its standard error, the next descriptor takes that number, and a
     // line would corrupt a connection. Ours are all close-on-exec, and a standard error is not.
-    if fcntl_getfd(&stderr).is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC)) {
+    let is_open = || fcntl_getfd(&stderr).is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC));
+    let file = crate::file::get().map(AsFd::as_fd);
+    if let Some(file) = file.or_else(|| is_open().then(|| stderr.as_fd())) {
         let mut line = Line {
-            file: stderr.as_fd(),
+            file,
             bytes: [0; libc::PIPE_BUF],
             length: 0,
         };

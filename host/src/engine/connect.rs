@@ -77,7 +77,6 @@ impl Engine {
             intra_node: true,
         };
         let selection = Selection {
-            kept_apart: None,
             candidates: vec![only],
             rejections: Vec::new(),
         };

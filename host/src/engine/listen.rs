@@ -7,7 +7,7 @@ use super::Engine;
 use crate::context::random_id;
 use crate::protocol::{Chore, ConnectionRequest, EndpointId, Event, LinkId, PeerId, Phase, Ticket};
 use crate::wire::{Frame, PROTOCOL_VERSION};
-use crate::{Address, Error, ErrorKind, Result};
+use crate::{Address, Error, ErrorKind, Result, sockets};
 use polyrail_loader::abi::{self, ConnectionId, DeviceFlags, MIN_PAYLOAD};
 use std::{net::SocketAddr, time::Instant};
 
@@ -50,7 +50,12 @@ impl Engine {
             let Some(interface) = &mut self.ports[port].interface else {
                 continue;
             };
-            match interface.listen(abi::ListenerId(id), bound) {
+            match sockets::listen(
+                self.state.context.config(),
+                interface,
+                abi::ListenerId(id),
+                bound,
+            ) {
                 Ok(actual) => {
                     bound = actual;
                     ports.push(port);
@@ -195,11 +200,15 @@ impl Engine {
                 since: Instant::now(),
             },
         );
-        if let Some(Err(error)) = self.ports[port]
-            .interface
-            .as_mut()
-            .map(|interface| interface.dial(ConnectionId(link as u32), server, local))
-        {
+        if let Some(Err(error)) = self.ports[port].interface.as_mut().map(|interface| {
+            sockets::dial(
+                self.state.context.config(),
+                interface,
+                ConnectionId(link as u32),
+                server,
+                local,
+            )
+        }) {
             self.state.remove_link(link);
             self.state.peers.remove(peer);
             return Err(Error::from_plugin(

@@ -87,11 +87,13 @@ pub(super) fn open_all(context: &Context) -> Result<Opened> {
                 .registrations()
                 .with_room(pin_buffers)
                 .map_err(|error| {
-                    polyrail_log::warn!("{} is skipped: {error}", local.name());
+                    let topic = format!("{} is skipped", local.name());
+                    crate::notice::warn_once(&topic, &format!("{topic}: {error}"));
                     format!("it failed to open: {error}")
                 })
         },
     );
+    crate::fallback::check_opened(context, opened.iter().map(|it| &it.1), &unopened)?;
     opened.insert(super::LOOPBACK, loopback);
     Ok((opened, unopened))
 }

@@ -280,28 +280,19 @@ impl Engine {
         self.tend_rails(id);
     }
 
-    fn warn_of_fallback(&mut self, id: PeerId, lane: LinkId) {
+    fn warn_of_fallback(&self, id: PeerId, lane: LinkId) {
         let Some(plan) = &self.state.peers[id].plan else {
             return;
         };
-        let (taken, best) = (self.transport_of_link(lane), self.transport_of(id, 0));
-        if let Some(best) = best.filter(|&best| best != taken) {
-            let cause = plan
-                .failures
-                .iter()
-                .find(|failure| failure.0 == 0)
-                .map_or("it did not answer in time", |failure| &failure.1);
-            let text =
-                format!("using {taken} to a peer because {best}, which is faster, failed: {cause}");
-            self.state.warn_once("fallback", text);
-        } else if let Some((local, cause)) = &plan.selection.kept_apart
-            && local != taken
-            && !self.state.locals[self.state.links[lane].port].has(DeviceFlags::INTRA_NODE)
-        {
-            let text = format!(
-                "using {taken} to a peer on this machine because {local} cannot reach it: {cause}"
-            );
-            self.state.warn_once("fallback", text);
-        }
+        let choice = crate::fallback::Choice {
+            context: &self.state.context,
+            locals: &self.state.locals,
+            unopened: &self.unopened,
+            selection: &plan.selection,
+            failures: &plan.failures,
+            same_host: plan.address.identity().host == self.state.identity.host,
+            taken: self.state.links[lane].port,
+        };
+        choice.warn_if_slow();
     }
 }

@@ -15,6 +15,6 @@ pub(crate) use explain::Inquiry;
 pub(crate) use local::Local;
 pub(crate) use protocols::{MAX_EAGER, Protocols};
 pub use report::{Lane, Lanes, Protocol, ProtocolRange, Rejection, Role};
-pub(crate) use select::{Candidate, Selection, select};
+pub(crate) use select::{Candidate, Selection, ranking_time, select};
 pub(crate) use site::{Accelerator, Gpu, Site};
 pub(crate) use tuning::Tuning;

@@ -9,7 +9,7 @@ use polyrail_loader::abi::{DeviceFlags, Reach};
 const RANKING_BYTES: u64 = 1024;
 
 /// The time by which lanes are ranked, in nanoseconds.
-pub(super) fn ranking_time(latency_ns: u64, bandwidth: u64) -> u64 {
+pub(crate) fn ranking_time(latency_ns: u64, bandwidth: u64) -> u64 {
     latency_ns.saturating_add(RANKING_BYTES * 1_000_000_000 / bandwidth.max(1))
 }
 
@@ -45,8 +45,6 @@ impl Candidate {
 pub(crate) struct Selection {
     pub candidates: Vec<Candidate>,
     pub rejections: Vec<Rejection>,
-    /// A transport made for peers on one machine that cannot reach this one, and the reason.
-    pub kept_apart: Option<(String, String)>,
 }
 
 /// Pairs every local interface with the peer's. `reach` gives a plugin's verdict on an address.
@@ -68,7 +66,10 @@ pub(crate) fn select(
             .filter(|(_, entry)| entry.transport == local.transport)
             .peekable();
         if remotes.peek().is_none() {
-            let reason = format!("the peer's address has no {} device", local.transport);
+            let reason = format!(
+                "the peer's address has no {} device; `polyrail modules` there says why",
+                local.transport
+            );
             selection
                 .rejections
                 .push(Rejection::new(Some(local), None, reason));
@@ -90,17 +91,11 @@ pub(crate) fn select(
                     remote_slot: Slot::of(entry),
                     direct: found == Reach::DIRECT,
                     last_resort: local.has(DeviceFlags::LAST_RESORT)
-                        || entry.has(DeviceFlags::LAST_RESORT),
+                        || entry.has(DeviceFlags::LAST_RESORT)
+                        || (found != Reach::DIRECT && lacks_router(locals, local, peer, entry)),
                     intra_node,
                 }),
                 Err(reason) => {
-                    if same_host
-                        && local.has(DeviceFlags::INTRA_NODE)
-                        && entry.has(DeviceFlags::INTRA_NODE)
-                    {
-                        (selection.kept_apart)
-                            .get_or_insert_with(|| (local.transport.to_string(), reason.clone()));
-                    }
                     selection
                         .rejections
                         .push(Rejection::new(Some(local), Some(entry), reason))
@@ -135,6 +130,18 @@ pub(crate) fn select(
         )
     });
     selection
+}
+
+/// Whether either end has no router behind it, though another device of that machine has.
+fn lacks_router(locals: &[Local], local: &Local, peer: &Address, remote: &AddressEntry) -> bool {
+    let (flag, transport) = (DeviceFlags::GATEWAY, &local.transport);
+    let mut ours = locals.iter().filter(|it| it.transport == *transport);
+    let mut theirs = peer
+        .entries()
+        .iter()
+        .filter(|it| it.transport == *transport);
+    (!local.has(flag) && ours.any(|it| it.has(flag)))
+        || (!remote.has(flag) && theirs.any(|it| it.has(flag)))
 }
 
 fn latency_ns(local: &Local, remote: &AddressEntry, tuning: &Tuning) -> u64 {

@@ -9,6 +9,9 @@ use polyrail_topology::{BusId, CpuSet, PathClass, Place, Topology};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+/// How many devices of a transport may be opened beyond the default limit, for their routes.
+const MAX_OWN_NETWORKS: usize = 64;
+
 /// An index into a site's GPUs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Gpu(pub usize);
@@ -81,6 +84,8 @@ impl Site {
                 local.has(DeviceFlags::LAST_RESORT),
                 ranking_time(costs.latency_ns, costs.bandwidth),
                 Reverse(*rate),
+                // Among virtual interfaces, which all claim one speed, routes are the only hint.
+                bus_id(local).is_none() && !local.has(DeviceFlags::GATEWAY),
                 *turn,
             )
         });
@@ -88,11 +93,23 @@ impl Site {
 
         let mut outcomes = Vec::from_iter(locals.iter().map(|_| None));
         for rivals in group(&locals, |local| &local.transport) {
-            let mut room = tuning.max_interfaces;
-            for index in self.by_need(&locals, &rivals, tuning) {
-                if room > 0 && outcomes[index].is_none() {
-                    room -= usize::from(outcomes[index].insert(open(&locals[index])).is_ok());
+            let mut open_some = |wanted: Vec<usize>, mut room: usize| {
+                for index in wanted {
+                    if room > 0 && outcomes[index].is_none() {
+                        room -= usize::from(outcomes[index].insert(open(&locals[index])).is_ok());
+                    }
                 }
+            };
+            open_some(
+                self.by_need(&locals, &rivals, tuning),
+                tuning.max_interfaces,
+            );
+            // Nothing says yet which network a peer is on, and an address cannot grow later.
+            if !tuning.interfaces_are_limited {
+                let leads_out = |index: &usize| locals[*index].has(DeviceFlags::OWN_NETWORK);
+                let mut others = Vec::from_iter(rivals.into_iter().filter(leads_out));
+                others.sort_by_key(|&index| !locals[index].has(DeviceFlags::GATEWAY));
+                open_some(others, MAX_OWN_NETWORKS);
             }
         }
         let (mut opened, mut left_out) = (Vec::new(), Vec::new());
@@ -117,7 +134,12 @@ impl Site {
         // A slow port beside the fast ones must not take a rank's or a GPU's turn.
         let alike = group(locals, |local| {
             let device = &local.device;
-            (&local.transport, device.costs.bandwidth, device.flags.0)
+            let routes = DeviceFlags::OWN_NETWORK | DeviceFlags::GATEWAY;
+            (
+                &local.transport,
+                device.costs.bandwidth,
+                device.flags.0 & !routes.0,
+            )
         });
         let gpus = Vec::from_iter((0..self.gpus.len()).map(|gpu| self.place_of(Gpu(gpu))));
 
@@ -220,10 +242,12 @@ impl Site {
                 .flat_map(share)
                 .take(tuning.max_gpu_rails),
         );
+        order.extend(useful().find(|&index| locals[index].has(DeviceFlags::GATEWAY)));
         order.extend(useful().min_by_key(|&index| Reverse(locals[index].device.costs.bandwidth)));
         // Virtual interfaces claim high speeds, and there may be hundreds.
         order.extend(useful().find(|&index| bus_id(&locals[index]).is_some()));
         order.extend(gpus.filter_map(|gpu| share(gpu).next()));
+        order.extend(useful().filter(|&index| locals[index].has(DeviceFlags::OWN_NETWORK)));
         order.extend(rivals);
         order
     }

@@ -1,6 +1,7 @@
 //! The settings that the engine reads, in the form it needs.
 
 use crate::Config;
+use polyrail_config::Origin;
 use polyrail_regcache::Limits;
 use polyrail_topology::PathClass;
 use std::time::Duration;
@@ -24,6 +25,8 @@ pub(crate) struct Tuning {
     /// The farthest that a NIC may be from a GPU whose memory it moves.
     pub gpu_distance: PathClass,
     pub max_interfaces: usize,
+    /// Whether someone chose `max_interfaces`, which then allows no exception.
+    pub interfaces_are_limited: bool,
     pub unexpected_budget: u64,
     pub registration_cache: Limits,
     pub device_atomics: bool,
@@ -57,6 +60,8 @@ impl From<&Config> for Tuning {
                 _ => PathClass::Pxb,
             },
             max_interfaces: clamp(config.integer("interfaces.max")),
+            interfaces_are_limited: (config.entry("interfaces.max"))
+                .is_some_and(|entry| entry.origin != Origin::Default),
             unexpected_budget: config.size("unexpected.budget").unwrap_or(128 << 20),
             registration_cache: Limits {
                 bytes: clamp(config.size("registration.cache_bytes").unwrap_or(16 << 30)),

@@ -30,6 +30,12 @@ impl DeviceFlags {
     pub const MANAGER_ONLY: DeviceFlags = DeviceFlags(4);
     /// It seldom leads to other machines, as with a container bridge, so it ranks last.
     pub const LAST_RESORT: DeviceFlags = DeviceFlags(8);
+    /// It has a route to a network that other devices may not reach, and costs little to keep open.
+    /// Unless the user limits the interfaces, the host opens it beyond the usual number.
+    pub const OWN_NETWORK: DeviceFlags = DeviceFlags(0x1_0000);
+    /// With `OWN_NETWORK`: a router lies behind it. The host keeps a place for one such device, and
+    /// tries those first for a peer that is on none of the machine's own networks.
+    pub const GATEWAY: DeviceFlags = DeviceFlags(0x2_0000);
 }
 
 /// What messages cost on a device. Estimates serve: they rank lanes and place thresholds.

@@ -31,6 +31,9 @@
 /** The longest key. */
 #define POLYRAIL_MAX_KEY 64
 
+/** The type of the note that lists a module's transports. */
+#define POLYRAIL_NOTE_TRANSPORTS 1
+
 /** The length of a short message's header. */
 #define POLYRAIL_SHORT_HEADER 16
 
@@ -360,6 +363,16 @@ typedef uint32_t PolyrailDeviceFlags;
 #define POLYRAIL_DEVICE_FLAGS_MANAGER_ONLY 4
 /** It seldom leads to other machines, as with a container bridge, so it ranks last. */
 #define POLYRAIL_DEVICE_FLAGS_LAST_RESORT 8
+/**
+ * It has a route to a network that other devices may not reach, and costs little to keep open.
+ * Unless the user limits the interfaces, the host opens it beyond the usual number.
+ */
+#define POLYRAIL_DEVICE_FLAGS_OWN_NETWORK 65536
+/**
+ * With `OWN_NETWORK`: a router lies behind it. The host keeps a place for one such device, and
+ * tries those first for a peer that is on none of the machine's own networks.
+ */
+#define POLYRAIL_DEVICE_FLAGS_GATEWAY 131072
 
 /** Names an allocation to the other processes of this machine. */
 typedef struct PolyrailDeviceHandle {
@@ -1057,6 +1070,16 @@ typedef struct PolyrailWakeupTable {
 #define POLYRAIL_PLUGIN(name, id, transport)                                                  \
   POLYRAIL_EXPORT PolyrailTableRef polyrail_plugin_##name##_v1(PolyrailTableId, uint32_t);    \
   POLYRAIL_EXPORT PolyrailTableRef polyrail_plugin_##name##_v1(PolyrailTableId id, uint32_t transport)
+
+/**
+ * Says in the file which transports the module `name` has, as in POLYRAIL_TRANSPORTS(acme, "a,b"), so that a job which
+ * allows none of them never loads it. A module with device memory lists its own name too.
+ */
+#define POLYRAIL_TRANSPORTS(name, list)                                                       \
+  __attribute__((used, section(".note.polyrail"), aligned(4))) static const struct {          \
+    uint32_t owner_length, text_length, type;                                                 \
+    char owner[12], text[(sizeof(#name ":" list) + 3) / 4 * 4];                               \
+  } polyrail_note_##name = {9, sizeof(#name ":" list), POLYRAIL_NOTE_TRANSPORTS, "Polyrail", #name ":" list}
 
 /** What an entry function returns for a static table. */
 #define POLYRAIL_TABLE(table) polyrail_table(&(table), sizeof(table))

@@ -10,4 +10,4 @@ fn module() -> polyrail_plugin_api::Module {
     polyrail_gpu::module::<driver::Cuda>("cuda", env!("CARGO_PKG_VERSION"))
 }
 
-polyrail_plugin_api::export_plugin!("cuda", module);
+polyrail_plugin_api::export_plugin!("cuda", module, transports = ["cuda"]);

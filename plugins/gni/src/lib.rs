@@ -26,4 +26,4 @@ pub fn module() -> Module {
         .transport(offer.registration().one_sided().atomics())
 }
 
-polyrail_plugin_api::export_plugin!("gni", module);
+polyrail_plugin_api::export_plugin!("gni", module, transports = ["gni"]);

@@ -27,4 +27,4 @@ fn module() -> Module {
         .transport(Offer::<cm::Cm>::new("rdmacm").wakeup().manager())
 }
 
-polyrail_plugin_api::export_plugin!("ib", module);
+polyrail_plugin_api::export_plugin!("ib", module, transports = ["rc", "ud", "rdmacm"]);

@@ -8,4 +8,4 @@ fn module() -> polyrail_plugin_api::Module {
     polyrail_gpu::module::<driver::Hip>("rocm", env!("CARGO_PKG_VERSION"))
 }
 
-polyrail_plugin_api::export_plugin!("rocm", module);
+polyrail_plugin_api::export_plugin!("rocm", module, transports = ["rocm"]);

@@ -1,6 +1,8 @@
 //! The machine's network interfaces, as devices.
 
 use crate::frame::MAX_PAYLOAD;
+use crate::options::Options;
+use crate::routes::{self, Leads};
 use crate::sys::{self, Detail};
 use crate::{Network, ethtool, sysfs};
 use polyrail_plugin_api::{Costs, Device, DeviceFlags};
@@ -40,9 +42,12 @@ pub struct Link {
     flags: i32,
     hardware_address: Vec<u8>,
     subnets: Vec<Subnet>,
+    /// For each IP version that may be used, the preferred first, whether it is IPv4.
+    versions: Vec<bool>,
+    leads: Leads,
 }
 
-pub fn links() -> io::Result<Vec<Link>> {
+pub fn links(options: &Options) -> io::Result<Vec<Link>> {
     let mut links = BTreeMap::<String, Link>::new();
     for mut record in sys::interface_records()? {
         // `eth0:1` labels a further address of `eth0`.
@@ -56,7 +61,18 @@ pub fn links() -> io::Result<Vec<Link>> {
             Detail::Other => {}
         }
     }
-    let named = links.into_iter().map(|(name, link)| Link { name, ..link });
+    // Routes only help to choose, so a sandbox may hide them.
+    let is_choice = links
+        .values()
+        .filter(|link| !link.is_loopback() && !link.subnets.is_empty());
+    let routes = (is_choice.count() > 1).then(routes::survey);
+    let routes = routes.and_then(Result::ok).unwrap_or_default();
+    let named = links.into_iter().map(|(name, link)| Link {
+        leads: routes.get(&name).copied().unwrap_or_default(),
+        versions: options.versions.clone(),
+        name,
+        ..link
+    });
     Ok(named.collect())
 }
 
@@ -65,14 +81,14 @@ impl Link {
         self.flags & libc::IFF_LOOPBACK != 0
     }
 
-    /// The addresses to offer to peers, IPv4 first.
+    /// The addresses to offer to peers, the preferred IP version first.
     pub fn offered(&self) -> impl Iterator<Item = Subnet> {
         // Every link has the same link-local subnet, so such an address says nothing of who is near.
         let serves = |ip: IpAddr| match ip {
             IpAddr::V6(v6) if v6.is_unicast_link_local() => false,
             _ => ip.is_loopback() == self.is_loopback(),
         };
-        [true, false].into_iter().flat_map(move |v4| {
+        self.versions.iter().flat_map(move |&v4| {
             let all = self.subnets.iter().copied();
             all.filter(move |subnet| subnet.ip.is_ipv4() == v4 && serves(subnet.ip))
                 .take(ADDRESSES_PER_VERSION)
@@ -86,6 +102,8 @@ impl Link {
             "it has no carrier; check its cable or its other end".to_owned()
         } else if self.subnets.is_empty() {
             "it has no IP address".to_owned()
+        } else if self.offered().next().is_none() && self.versions.len() == 1 {
+            "it has no address of the version that tcp.ip_versions allows".to_owned()
         } else if self.offered().next().is_none() {
             "it has only a link-local address; give it an IPv4 or a routable IPv6 one".to_owned()
         } else {
@@ -118,8 +136,13 @@ impl Link {
         device.costs.bandwidth = megabits * 125_000 * 94 / 100;
         device.costs.latency_ns = 10_000 + 1_000_000 / megabits;
         device.pci_bus_id = facts.pci_bus_id.unwrap_or_default();
+        device.flags = match self.leads {
+            Leads::Nowhere => DeviceFlags::default(),
+            Leads::Subnet => DeviceFlags::OWN_NETWORK,
+            Leads::Router => DeviceFlags::OWN_NETWORK | DeviceFlags::GATEWAY,
+        };
         if facts.is_inner_bridge || is_named_as_guest_bridge(&self.name) {
-            device.flags = DeviceFlags::LAST_RESORT;
+            device.flags = device.flags | DeviceFlags::LAST_RESORT;
         }
         device
     }

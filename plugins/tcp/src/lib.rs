@@ -20,6 +20,7 @@ mod options;
 mod outbox;
 mod poller;
 mod progress;
+mod routes;
 mod socket;
 #[allow(unsafe_code)]
 mod sys;
@@ -48,10 +49,9 @@ impl Transport for Tcp {
     type Interface = interface::TcpInterface;
 
     fn start(settings: &Settings) -> Result<Self> {
-        Ok(Self(Arc::new(Network {
-            options: options::Options::read(settings)?,
-            links: device::links().context("cannot list the network interfaces")?,
-        })))
+        let options = options::Options::read(settings)?;
+        let links = device::links(&options).context("cannot list the network interfaces")?;
+        Ok(Self(Arc::new(Network { options, links })))
     }
 
     fn devices(&self) -> Vec<Device> {

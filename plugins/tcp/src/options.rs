@@ -11,6 +11,11 @@ pub const SETTINGS: &[Setting] = &[
         "any",
         "Ports to listen on, such as `50000-50100`. Each worker needs one per device address.",
     ),
+    Setting::text(
+        "ip_versions",
+        "4,6",
+        "The IP versions that workers listen on and offer, the preferred one first.",
+    ),
     Setting::duration(
         "timeout",
         "15 s",
@@ -51,6 +56,8 @@ pub const SETTINGS: &[Setting] = &[
 pub struct Options {
     /// `0..=0` leaves the choice to the kernel.
     pub ports: RangeInclusive<u16>,
+    /// For each IP version, whether it is IPv4.
+    pub versions: Vec<bool>,
     pub patience: Patience,
     pub linger: Duration,
     pub congestion: Option<String>,
@@ -77,6 +84,7 @@ impl Options {
                 peer_latency_ps: 0,
             },
             ports: port_range(settings.text("port_range"))?,
+            versions: versions(settings.text("ip_versions"))?,
             patience: Patience::new(settings.duration("timeout"))?,
             linger: settings.duration("linger"),
             congestion,
@@ -84,6 +92,19 @@ impl Options {
             bind_device: settings.bool("bind_device"),
         })
     }
+}
+
+fn versions(text: &str) -> Result<Vec<bool>> {
+    let lower = text.to_lowercase();
+    let words = lower.split([',', ' ']).filter(|word| !word.is_empty());
+    let mut words = Vec::from_iter(words.map(|word| word.trim_start_matches("ipv")));
+    words.dedup();
+    if words.is_empty() || !words.iter().all(|word| ["4", "6"].contains(word)) {
+        return Err(Error::invalid(format!(
+            "tcp.ip_versions is {text:?}; expected 4, 6, or both with a comma between them"
+        )));
+    }
+    Ok(words.iter().take(2).map(|word| *word == "4").collect())
 }
 
 fn port_range(text: &str) -> Result<RangeInclusive<u16>> {

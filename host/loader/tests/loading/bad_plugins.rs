@@ -10,7 +10,8 @@ fn assert_alone_ends(machine: &Machine, name: &str, state: State, reason: &str) 
         report(&modules, name).path,
         Some(machine.path(&plugin_file(name)))
     );
-    assert_eq!(modules.warnings().len(), usize::from(state == Rejected));
+    let warns = state == Rejected || report(&modules, name).reason.contains("it needs");
+    assert_eq!(modules.warnings().len(), usize::from(warns));
     assert_eq!(resources(&modules), "local/memory");
 }
 

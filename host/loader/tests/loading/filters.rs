@@ -162,11 +162,17 @@ fn device_memory_counts_as_a_transport_of_its_modules_name() {
     for (variable, value, state, reason) in [
         (
             "POLYRAIL_TRANSPORTS",
-            "tcp,gpu",
+            "self,gpu",
             State::Loaded,
             "memory of gpu0",
         ),
-        ("POLYRAIL_TRANSPORTS", "tcp", State::Disabled, "transports"),
+        ("POLYRAIL_TRANSPORTS", "self", State::Disabled, "transports"),
+        (
+            "POLYRAIL_GPU_MODULES",
+            "none",
+            State::Disabled,
+            "gpu.modules",
+        ),
         (
             "POLYRAIL_GPU_COUNT",
             "0",

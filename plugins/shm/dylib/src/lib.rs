@@ -1,3 +1,3 @@
 //! The shared-memory transport as `libpolyrail_shm.so`.
 
-polyrail_plugin_api::export_plugin!("shm", polyrail_shm_transport::module);
+polyrail_plugin_api::export_plugin!("shm", polyrail_shm_transport::module, transports = ["shm"]);

@@ -209,7 +209,11 @@ fn each_interface_is_ranked_or_has_a_reason() {
         listed.clear();
         for device in start(&[]).unwrap().devices() {
             listed += &match device {
-                Ok(it) => format!("{} {}\n", it.name, it.flags == DeviceFlags::LAST_RESORT),
+                Ok(it) => format!(
+                    "{} {}\n",
+                    it.name,
+                    it.flags.contains(DeviceFlags::LAST_RESORT)
+                ),
                 Err(it) => format!("{}: {}\n", it.name, it.reason),
             };
         }

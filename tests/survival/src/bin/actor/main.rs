@@ -50,6 +50,10 @@ impl Actor {
                 let listener = self.worker.listen("127.0.0.1:0".parse()?)?;
                 self.listener.insert(listener).address().to_string()
             }
+            ["listen", address] => {
+                let listener = self.worker.listen(address.parse()?)?;
+                self.listener.insert(listener).address().to_string()
+            }
             ["has-request"] => {
                 let listener = self.listener.as_ref().context("no listener")?;
                 listener.try_next().is_some().to_string()

@@ -3,6 +3,7 @@
 mod containers;
 mod devices;
 mod links;
+mod sites;
 
 use polyrail_testkit::Host;
 

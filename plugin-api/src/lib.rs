@@ -23,6 +23,7 @@ mod module;
 mod note;
 pub mod optional;
 mod recall;
+mod room;
 mod settings;
 mod shim;
 mod transport;
@@ -40,6 +41,7 @@ pub use log::log;
 pub use message::{Held, Message, Sent};
 pub use module::{Module, Offer};
 pub use polyrail_abi as abi;
+pub use room::ensure_room;
 pub use settings::{Setting, Settings};
 pub use transport::{Device, Interface, Transport};
 

@@ -1,6 +1,6 @@
 //! What an operation can own while it runs. Moving any of these leaves its bytes in place.
 
-use crate::memory::{Buffer, MemoryType, Reservation, Use, overlap};
+use crate::memory::{Buffer, MemoryType, Reservation, Use, overlap, resize};
 use crate::{Error, Memory, RemoteKey, Result};
 use std::{ops::Range, sync::Arc};
 
@@ -14,13 +14,14 @@ impl<T: Readable + Send + 'static> Source for T {}
 pub trait Sink: Writable + Send + 'static {}
 impl<T: Writable + Send + 'static> Sink for T {}
 
+/// An operation's bytes, and for a window what keeps the memory's other users off them.
+pub type Lent = (Buffer, Option<Reservation>);
+
 pub trait Readable {
     /// # Safety
-    /// `self` must live, and not be used, until the buffer's operation ends. So must the
-    /// reservation of its window, if it is one.
-    unsafe fn lend(&mut self) -> Buffer;
+    /// `self` must live, and not be used, until the buffer's operation ends. So must the reservation.
+    unsafe fn lend(&mut self) -> Result<Lent>;
 
-    /// Others can reach the bytes of a window, so owning one does not make them the operation's.
     #[inline(always)]
     fn as_window(&self) -> Option<&Window> {
         None
@@ -30,11 +31,10 @@ pub trait Readable {
 pub trait Writable {
     /// # Safety
     /// As for [`Readable::lend`].
-    unsafe fn lend_mut(&mut self) -> Buffer;
+    unsafe fn lend_mut(&mut self) -> Result<Lent>;
 
     fn filled(&mut self, _length: usize) {}
 
-    /// As [`Readable::as_window`].
     #[inline(always)]
     fn as_window(&self) -> Option<&Window> {
         None
@@ -53,9 +53,9 @@ macro_rules! readable {
     ($($owner:ty),*) => {$(
         impl Readable for $owner {
             #[inline]
-            unsafe fn lend(&mut self) -> Buffer {
+            unsafe fn lend(&mut self) -> Result<Lent> {
                 // SAFETY: the caller keeps the owner, which keeps the bytes unchanged.
-                unsafe { host(self.as_ptr(), self.len()) }
+                Ok((unsafe { host(self.as_ptr(), self.len()) }, None))
             }
         }
     )*};
@@ -65,26 +65,27 @@ readable!(Vec<u8>, String, Arc<[u8]>, &'static [u8], &'static str);
 
 impl Writable for Vec<u8> {
     #[inline]
-    unsafe fn lend_mut(&mut self) -> Buffer {
+    unsafe fn lend_mut(&mut self) -> Result<Lent> {
         // SAFETY: the caller keeps the vector, the bytes' only owner.
-        unsafe { host(self.as_mut_ptr(), self.len()) }
+        Ok((unsafe { host(self.as_mut_ptr(), self.len()) }, None))
     }
 }
 
 impl Readable for Vec<Vec<u8>> {
-    unsafe fn lend(&mut self) -> Buffer {
+    unsafe fn lend(&mut self) -> Result<Lent> {
         // SAFETY: the caller's promise.
         unsafe { self.lend_mut() }
     }
 }
 
 impl Writable for Vec<Vec<u8>> {
-    unsafe fn lend_mut(&mut self) -> Buffer {
+    unsafe fn lend_mut(&mut self) -> Result<Lent> {
         let pieces = self
             .iter_mut()
             .map(|piece| (piece.as_mut_ptr().cast_const(), piece.len()));
         // SAFETY: the caller keeps the list, the pieces' only owner.
-        unsafe { Buffer::gather(pieces) }.of_type(MemoryType::Host)
+        let buffer = unsafe { Buffer::try_gather(pieces) }?;
+        Ok((buffer.of_type(MemoryType::Host), None))
     }
 }
 
@@ -116,9 +117,14 @@ impl Window {
         self.offset..self.offset + self.length
     }
 
-    /// Keeps the memory's other users off the bytes that an operation will read or write.
-    pub(super) fn reserve(&self, access: Use) -> Result<Reservation> {
-        self.memory.reserve(self.bytes(), access)
+    /// # Safety
+    /// As for [`Readable::lend`].
+    unsafe fn reserve(&self, access: Use) -> Result<Lent> {
+        let reservation = self.memory.reserve(self.bytes(), access)?;
+        let data = self.memory.as_ptr().wrapping_add(self.offset);
+        // SAFETY: the range was checked, and the caller keeps the memory and the reservation.
+        let buffer = unsafe { Buffer::new(data, self.length) };
+        Ok((buffer.within(&self.memory), Some(reservation)))
     }
 
     /// Refuses a put or get between this window and some of its own bytes.
@@ -138,10 +144,9 @@ impl Readable for Window {
         Some(self)
     }
 
-    unsafe fn lend(&mut self) -> Buffer {
-        // SAFETY: the range was checked, the memory lives, and the caller keeps a reservation.
-        unsafe { Buffer::new(self.memory.as_ptr().wrapping_add(self.offset), self.length) }
-            .within(&self.memory)
+    unsafe fn lend(&mut self) -> Result<Lent> {
+        // SAFETY: the caller's promise.
+        unsafe { self.reserve(Use::Read) }
     }
 }
 
@@ -150,9 +155,9 @@ impl Writable for Window {
         Some(self)
     }
 
-    unsafe fn lend_mut(&mut self) -> Buffer {
+    unsafe fn lend_mut(&mut self) -> Result<Lent> {
         // SAFETY: the caller's promise.
-        unsafe { self.lend() }
+        unsafe { self.reserve(Use::Write) }
     }
 }
 
@@ -194,7 +199,7 @@ impl<T> Packed<T> {
 }
 
 impl<T: Pack> Readable for Packed<T> {
-    unsafe fn lend(&mut self) -> Buffer {
+    unsafe fn lend(&mut self) -> Result<Lent> {
         self.bytes.clear();
         self.value.pack(&mut self.bytes);
         // SAFETY: the caller's promise.
@@ -203,8 +208,8 @@ impl<T: Pack> Readable for Packed<T> {
 }
 
 impl<T: Unpack> Writable for Packed<T> {
-    unsafe fn lend_mut(&mut self) -> Buffer {
-        self.bytes.resize(self.value.capacity(), 0);
+    unsafe fn lend_mut(&mut self) -> Result<Lent> {
+        resize(&mut self.bytes, self.value.capacity())?;
         // SAFETY: the caller's promise.
         unsafe { self.bytes.lend_mut() }
     }

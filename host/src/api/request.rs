@@ -4,7 +4,7 @@ use super::buffers::{Sink, Source, host};
 use super::core::{Core, Handle, Later, Slot};
 use super::mode::{Local, Mode};
 use super::waiting::{Patience, Poller};
-use crate::memory::{Reservation, Use};
+use crate::memory::Reservation;
 use crate::raw::{Buffer, Completion, Engine, Operation, Outcome, Started};
 use crate::{Error, Result};
 use std::task::{Context, Poll, Waker};
@@ -365,13 +365,11 @@ impl<M: Mode> Handle<M> {
         mut source: B,
         start: impl FnOnce(&mut Engine, Buffer, u64) -> Started,
     ) -> Request<B, M> {
-        let reserved = source.as_window().map(|it| it.reserve(Use::Read));
-        let reservation = match reserved.transpose() {
-            Ok(reservation) => reservation,
+        // SAFETY: the request keeps the source until the operation ends, or leaves it to the core.
+        let (buffer, reservation) = match unsafe { source.lend() } {
+            Ok(lent) => lent,
             Err(error) => return Request::refused(source, error),
         };
-        // SAFETY: the request keeps the source until the operation ends, or leaves it to the core.
-        let buffer = unsafe { source.lend() };
         self.request(source, None, |engine, cookie| start(engine, buffer, cookie))
             .reserving(reservation)
     }
@@ -383,13 +381,11 @@ impl<M: Mode> Handle<M> {
         mut sink: B,
         start: impl FnOnce(&mut Engine, Buffer, u64) -> Started,
     ) -> Request<B, M> {
-        let reserved = sink.as_window().map(|it| it.reserve(Use::Write));
-        let reservation = match reserved.transpose() {
-            Ok(reservation) => reservation,
+        // SAFETY: as in `start_from`.
+        let (buffer, reservation) = match unsafe { sink.lend_mut() } {
+            Ok(lent) => lent,
             Err(error) => return Request::refused(sink, error),
         };
-        // SAFETY: as in `start_from`.
-        let buffer = unsafe { sink.lend_mut() };
         let fill: fn(&mut B, &mut Outcome) = |sink, outcome| sink.filled(outcome.length);
         let mut request = self.request(sink, Some(fill), |engine, cookie| {
             start(engine, buffer, cookie)

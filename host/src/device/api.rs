@@ -1,6 +1,6 @@
 //! What a context offers for GPU memory.
 
-use crate::memory::{Backing, Buffer, MemoryType};
+use crate::memory::{Backing, Buffer, MemoryType, resize};
 use crate::{Context, Error, Memory, Permissions, Result};
 use polyrail_loader::abi::CURRENT_ACCELERATOR;
 
@@ -42,7 +42,8 @@ impl Context {
         let (address, backing) = (lease.address, Backing::Gpu(lease));
         // SAFETY: the backing owns the bytes.
         let memory = unsafe { Memory::new(self, address, length, permissions, backing, "") }?;
-        let zeros = vec![0; length.min(ZEROS)];
+        let mut zeros = Vec::new();
+        resize(&mut zeros, length.min(ZEROS))?;
         for offset in (0..length).step_by(ZEROS) {
             memory.write(offset, &zeros[..ZEROS.min(length - offset)])?;
         }
@@ -66,7 +67,9 @@ impl Context {
                 (Some(host), _) => source.copy_to(host.data),
                 (_, Some(host)) => target.copy_from(host.data),
                 _ => {
-                    let bytes = source.to_vec();
+                    let mut bytes = Vec::new();
+                    resize(&mut bytes, source.len())?;
+                    source.copy_to(bytes.as_mut_ptr());
                     status(&source)?;
                     target.copy_from(bytes.as_ptr());
                 }

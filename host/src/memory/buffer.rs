@@ -2,6 +2,7 @@
 
 use super::{Memory, shared};
 use crate::device::Staged;
+use crate::{Error, Result};
 use polyrail_loader::abi::{Bytes, MAX_PARTS};
 use std::ptr::{self, NonNull};
 
@@ -61,6 +62,14 @@ impl Span {
             length: length.min(self.length - offset),
         }
     }
+}
+
+/// Gives `bytes` a length that a user chose, filling with zeros.
+pub(crate) fn resize(bytes: &mut Vec<u8>, length: usize) -> Result<()> {
+    (bytes.try_reserve_exact(length.saturating_sub(bytes.len())))
+        .map_err(|error| Error::system(&format!("cannot allocate {length} bytes"), error))?;
+    bytes.resize(length, 0);
+    Ok(())
 }
 
 /// The gather list of one frame.
@@ -183,20 +192,28 @@ impl Buffer {
     ///
     /// # Safety
     /// As for [`new`](Self::new), for each piece. The list itself is copied.
+    ///
+    /// # Panics
+    /// Where [`try_gather`](Self::try_gather) fails.
     pub unsafe fn gather(pieces: impl IntoIterator<Item = (*const u8, usize)>) -> Self {
-        let mut whole = Span::EMPTY;
-        let pieces = Vec::from_iter(pieces.into_iter().filter(|piece| piece.1 > 0).map(
-            |(data, length)| {
-                whole.length += length;
-                (
-                    whole.length - length,
-                    Span {
-                        data: data.cast_mut(),
-                        length,
-                    },
-                )
-            },
-        ));
+        // SAFETY: the caller's promise.
+        unsafe { Self::try_gather(pieces) }.unwrap_or_else(|error| panic!("{error}"))
+    }
+
+    /// As [`gather`](Self::gather), but fails if there is no memory for the list, or if the lengths
+    /// add up to more than any buffer has.
+    ///
+    /// # Safety
+    /// As for `gather`.
+    pub unsafe fn try_gather(list: impl IntoIterator<Item = (*const u8, usize)>) -> Result<Self> {
+        let (mut whole, mut pieces) = (Span::EMPTY, Vec::new());
+        for (data, length) in list.into_iter().filter(|piece| piece.1 > 0) {
+            (pieces.try_reserve(1))
+                .map_err(|error| Error::system("cannot copy a list of pieces", error))?;
+            pieces.push((whole.length, Span::new(data.cast_mut(), length)));
+            whole.length = (whole.length.checked_add(length))
+                .ok_or_else(|| Error::invalid("the lengths of the pieces overflow"))?;
+        }
         let (whole, extras) = match pieces[..] {
             [] => (whole, None),
             [(_, only)] => (only, None),
@@ -208,11 +225,11 @@ impl Buffer {
                 })),
             ),
         };
-        Self {
+        Ok(Self {
             whole,
             extras,
             place: Place::Unknown,
-        }
+        })
     }
 
     /// States where the bytes live, which saves asking.
@@ -423,7 +440,7 @@ impl Buffer {
         });
     }
 
-    /// A copy of its bytes.
+    /// A copy of a short buffer's bytes.
     pub(crate) fn to_vec(&self) -> Vec<u8> {
         let mut bytes = vec![0; self.len()];
         // SAFETY: they have the buffer's length.

@@ -1,5 +1,6 @@
 //! Memory that peers may access, as its owner holds it.
 
+use super::census::Counted;
 use super::pages::Pages;
 use super::ranges::{Ranges, Reservation, Turn};
 use super::region::Grant;
@@ -63,6 +64,7 @@ struct Inner {
     /// Before `_backing`, so that devices let go of the pages before they are freed.
     registrations: Vec<(u16, Registration)>,
     _backing: Arc<Backing>,
+    _counted: Counted,
 }
 
 impl Drop for Inner {
@@ -206,6 +208,7 @@ impl Memory {
         backing: Backing,
         sharing_transport: &str,
     ) -> Result<Self> {
+        let _counted = Counted::admit("cannot open more memory to peers")?;
         let resident = match backing {
             Backing::Borrowed if length > 0 => Resident::find(context, address)?,
             Backing::Gpu(_) => Resident::find(context, address)?,
@@ -260,6 +263,7 @@ impl Memory {
             ranges: Arc::default(),
             registrations,
             _backing: backing,
+            _counted,
         })))
     }
 

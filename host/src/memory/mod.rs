@@ -3,6 +3,7 @@
 //! Protocols touch user data only through this module, which holds their raw pointers.
 
 mod buffer;
+mod census;
 mod handle;
 mod lease;
 mod pages;
@@ -13,7 +14,7 @@ mod shared;
 mod word;
 
 pub use buffer::{Buffer, MemoryType};
-pub(crate) use buffer::{Parts, Place, Span};
+pub(crate) use buffer::{Parts, Place, Span, resize};
 pub use handle::{Memory, Permissions};
 pub(crate) use lease::Lease;
 pub(crate) use pages::Pages;

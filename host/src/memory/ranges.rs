@@ -6,7 +6,7 @@
 //! so waiting for one could be for ever, and a conflict with it is an error.
 #![forbid(unsafe_code)]
 
-use super::Use;
+use super::{Use, census::Counted};
 use crate::{Error, Result};
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -130,12 +130,14 @@ impl Ranges {
 
     /// Sets bytes aside for an operation.
     pub fn reserve(self: &Arc<Self>, bytes: Range<usize>, access: Use) -> Result<Reservation> {
+        let _counted = Counted::admit("cannot start another request")?;
         let _turn = self.turn(bytes.clone(), access)?;
         let writes = access != Use::Read;
         self.lock().lent(writes).add(&bytes);
         Ok(Reservation {
             ranges: self.clone(),
             access: Access { bytes, writes },
+            _counted,
         })
     }
 }
@@ -162,6 +164,7 @@ impl Drop for Turn<'_> {
 pub struct Reservation {
     ranges: Arc<Ranges>,
     access: Access,
+    _counted: Counted,
 }
 
 impl Drop for Reservation {

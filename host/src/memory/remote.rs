@@ -1,5 +1,6 @@
 //! A key to a peer's memory.
 
+use super::census::Counted;
 use super::region::Grant;
 use super::{Atomic, Buffer, Permissions, Use};
 use crate::wire::{AtomicDomain, KeyContents, Refusal, SEAL_LENGTH};
@@ -16,10 +17,12 @@ struct Inner {
     grant: Grant,
     attachment: Option<Attachment>,
     contents: KeyContents,
+    _counted: Counted,
 }
 
 impl RemoteKey {
     pub(crate) fn unpack(context: &Context, bytes: &[u8]) -> Result<Self> {
+        let _counted = Counted::admit("cannot unpack another key")?;
         let contents = KeyContents::unpack(bytes)?;
         let permissions = Permissions {
             read: contents.readable,
@@ -34,6 +37,7 @@ impl RemoteKey {
             grant,
             attachment: attach(context, &contents),
             contents,
+            _counted,
         })))
     }
 

@@ -2,6 +2,7 @@
 
 mod descriptors;
 mod logs;
+mod memory;
 
 use polyrail::{Config, Context};
 use polyrail_testkit::Limited;
@@ -21,6 +22,8 @@ fn alone(body: impl FnOnce()) -> String {
         .args(["--exact", "--nocapture"])
         .arg(std::thread::current().name().unwrap())
         .env(IN_CHILD, "1")
+        // Otherwise a thread has 64 MiB set aside, which no limit on the address space reaches.
+        .env("MALLOC_ARENA_MAX", "1")
         .ends_within(120);
     let (status, text) = (ended.status, ended.text);
     assert_eq!(status.code(), Some(42), "{status}:\n{text}");

@@ -1,6 +1,6 @@
 //! Sealed memory files and their mappings.
 
-use polyrail_plugin_api::{Context, Error, Result};
+use polyrail_plugin_api::{Context, Error, Result, ensure_room};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use std::os::fd::{AsFd, OwnedFd};
@@ -86,7 +86,9 @@ impl Mapping {
         let start = unsafe { mm::mmap(hint, length, access, flags, file, offset as u64) }
             .context(format_args!("cannot map {length} bytes"))?;
         let start = NonNull::new(start.cast()).expect("mmap never chooses address 0");
-        Ok(Self { start, length })
+        let mapping = Self { start, length };
+        // It may have taken the last of `ulimit -v`, which the next small allocation would die of.
+        ensure_room(0).map(|()| mapping)
     }
 
     pub fn start(&self) -> NonNull<u8> {

@@ -7,7 +7,7 @@ use crate::outbox::{self, BATCH_BYTES, Outbox, Spares};
 use crate::poller::{Poller, Source};
 use crate::{frame, sys};
 use polyrail_plugin_api::optional::{Position, Search};
-use polyrail_plugin_api::{Call, ConnectionId, Error, Events, Message, Sent};
+use polyrail_plugin_api::{Call, ConnectionId, Error, Events, Message, Result, Sent};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use std::{fmt::Display, net::SocketAddr, os::fd::AsFd};
@@ -116,7 +116,16 @@ impl Connection {
                 }
             }
         }
-        let outbox = self.outbox.get_or_insert_with(|| spares.take());
+        let outbox = match Self::room_in(&mut self.outbox, spares) {
+            Ok(outbox) => outbox,
+            Err(error) => {
+                // Progress empties what it holds, and the same memory then serves again.
+                if written > 0 || self.outbox.as_ref().is_none_or(|outbox| outbox.is_idle()) {
+                    self.fail(error);
+                }
+                return Sent::WouldBlock;
+            }
+        };
         let call = message.call();
         self.position.sent += length as u64;
         outbox.push(message, written);
@@ -124,6 +133,19 @@ impl Connection {
             self.write(call);
         }
         Sent::Taken
+    }
+
+    #[inline]
+    fn room_in<'a>(
+        outbox: &'a mut Option<Box<Outbox>>,
+        spares: &mut Spares,
+    ) -> Result<&'a mut Outbox> {
+        let outbox = match outbox {
+            Some(outbox) => outbox,
+            None => outbox.insert(spares.take()?),
+        };
+        outbox.make_room()?;
+        Ok(outbox)
     }
 
     fn write(&mut self, call: Call<'_>) {

@@ -12,7 +12,7 @@ use crate::{Network, address, frame, inbox, socket};
 use polyrail_plugin_api::optional::{Delivery, Manager, Position, Recall, Search, Wakeup};
 use polyrail_plugin_api::{
     ConnectionId, Connections, Context, Error, Events, Interface, ListenerId, LogLevel, Message,
-    Reach, Result, Sent, Status, log,
+    Reach, Result, Sent, Status, ensure_room, log,
 };
 use std::{net::SocketAddr, os::fd::BorrowedFd, sync::Arc};
 
@@ -25,6 +25,7 @@ pub struct TcpInterface {
     pub poller: Poller,
     pub listeners: Listeners,
     pub connections: Connections<Connection>,
+    most_connections: usize,
     pub lingering: Lingering,
     pub schedule: Schedule,
     pub spares: Spares,
@@ -73,6 +74,7 @@ impl TcpInterface {
             poller,
             listeners,
             connections: Connections::default(),
+            most_connections: 0,
             lingering: Lingering::default(),
             schedule: Schedule::default(),
             spares: Spares::default(),
@@ -80,10 +82,17 @@ impl TcpInterface {
         })
     }
 
+    /// Comes before each new socket, so that a shortage of memory loses nothing that a peer sent.
+    pub fn make_room(&mut self) -> Result<()> {
+        self.buffer
+            .try_reserve_exact(inbox::BUFFER - self.buffer.len())?;
+        self.buffer.resize(inbox::BUFFER, 0);
+        // The table of connections may have to double.
+        ensure_room(2 * self.most_connections * size_of::<Connection>())
+    }
+
     pub fn adopt(&mut self, id: ConnectionId, socket: Descriptor, peer: SocketAddr) {
-        if self.buffer.is_empty() {
-            self.buffer = vec![0; inbox::BUFFER];
-        }
+        self.most_connections = self.most_connections.max(id.0 as usize + 1);
         let connection = self
             .connections
             .insert(id, Connection::new(id, socket, peer));
@@ -102,6 +111,7 @@ impl Interface for TcpInterface {
     }
 
     fn connect(&mut self, id: ConnectionId, address: &[u8]) -> Result<()> {
+        self.make_room()?;
         let (route, network) = (address::route(&self.subnets, address)?, &self.network);
         // Within a machine no link is used, and a tied socket reaches only its own device's addresses.
         let is_local = network.is_local(route.to.ip());
@@ -197,6 +207,7 @@ impl Manager for TcpInterface {
             let line = format!("cannot connect to {to} from {from}: their IP versions differ");
             return Err(Error::invalid(line));
         }
+        self.make_room()?;
         let socket = socket::connect(to, from, None, &self.network)?;
         self.adopt(id, socket, to);
         Ok(())

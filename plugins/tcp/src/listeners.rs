@@ -50,14 +50,13 @@ impl Listeners {
         match accepted {
             Ok(socket) => return Some((*id, socket, peer?)),
             Err(Errno::AGAIN | Errno::CONNABORTED | Errno::INTR) => {}
-            Err(error) => self.pause(error.into(), poller),
+            Err(error) => self.pause(&io::Error::from(error).into(), poller),
         }
         None
     }
 
-    fn pause(&mut self, error: io::Error, poller: &mut Poller) {
+    pub fn pause(&mut self, error: &Error, poller: &mut Poller) {
         if !std::mem::replace(&mut self.warned, true) {
-            let error = Error::from(error);
             let line = format!("tcp: new connections must wait, as accepting failed: {error}");
             log(LogLevel::WARN, line);
         }

@@ -2,10 +2,10 @@
 
 use crate::frame;
 use polyrail_plugin_api::optional::Search;
-use polyrail_plugin_api::{Call, Completion, Error, Events, Held, MAX_PARTS, Message};
+use polyrail_plugin_api::{Call, Completion, Error, Events, Held, MAX_PARTS, Message, ensure_room};
 use rustix::io::Result;
 use rustix::net::{SendAncillaryBuffer, SendFlags, send, sendmsg};
-use std::{io::IoSlice, os::fd::BorrowedFd};
+use std::{collections::TryReserveError, io::IoSlice, os::fd::BorrowedFd};
 
 /// Up to this size, copying a payload costs less than a slice of its own in the write.
 const COPIED: usize = 1024;
@@ -77,6 +77,20 @@ pub struct Outbox {
 }
 
 impl Outbox {
+    /// Allocates all that one more message will need, until it has been reported.
+    #[inline]
+    pub fn make_room(&mut self) -> std::result::Result<(), TryReserveError> {
+        self.copies.try_reserve(frame::MAX_HEAD + COPIED)?;
+        self.held.try_reserve(1)?;
+        self.messages.try_reserve(1)?;
+        self.finished.try_reserve(self.messages.len() + 1)
+    }
+
+    /// Whether the next progress call has nothing here to write or report.
+    pub fn is_idle(&self) -> bool {
+        self.is_empty() && self.finished.is_empty()
+    }
+
     /// Adds a message, of which `written` bytes have left if it is the first.
     #[inline]
     pub fn push(&mut self, message: Message<'_>, written: usize) {
@@ -138,18 +152,15 @@ impl Outbox {
         if self.written < self.length {
             return Ok(false);
         }
-        self.clear(drop);
+        self.clear();
         Ok(true)
     }
 
-    /// Empties the batch. What was written is finished, and the rest goes to `unsent`.
-    fn clear(&mut self, mut unsent: impl FnMut(Completion)) {
+    /// Empties the batch into `finished`.
+    fn clear(&mut self) {
         let mut held = self.held.drain(..).map(|(_, held)| held.into());
-        for (end, completion) in self.messages.drain(..) {
-            match completion.or_else(|| held.next()) {
-                Some(completion) if end > self.written => unsent(completion),
-                completion => self.finished.extend(completion),
-            }
+        for (_, completion) in self.messages.drain(..) {
+            self.finished.extend(completion.or_else(|| held.next()));
         }
         self.copies.clear();
         (self.slices, self.length, self.written) = (0, 0, 0);
@@ -164,11 +175,16 @@ impl Outbox {
 
     /// Hands back everything.
     pub fn abandon(&mut self, error: &Error, events: &mut Events<'_>) {
-        let mut unsent = Vec::new();
-        self.clear(|completion| unsent.push(completion));
-        self.report(events);
-        for completion in unsent {
-            events.fail(completion, error);
+        let unsent = (self.messages.iter())
+            .filter(|(end, _)| *end > self.written)
+            .count();
+        self.clear();
+        let sent = self.finished.len() - unsent;
+        for (index, completion) in self.finished.drain(..).enumerate() {
+            match index < sent {
+                true => events.complete(completion),
+                false => events.fail(completion, error),
+            }
         }
     }
 }
@@ -184,14 +200,16 @@ pub struct Spares {
 }
 
 impl Spares {
-    pub fn take(&mut self) -> Box<Outbox> {
-        let outbox = self.outboxes.pop().unwrap_or_default();
+    pub fn take(&mut self) -> std::result::Result<Box<Outbox>, Error> {
+        let outbox = self.outboxes.pop();
         self.unused = self.unused.min(self.outboxes.len());
-        outbox
+        outbox.map_or_else(|| ensure_room(0).map(|()| Box::default()), Ok)
     }
 
     pub fn give(&mut self, outbox: Box<Outbox>) {
-        self.outboxes.push(outbox);
+        if self.outboxes.try_reserve(1).is_ok() {
+            self.outboxes.push(outbox);
+        }
     }
 
     /// Frees what a past burst left, but for a few.

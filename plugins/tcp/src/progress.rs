@@ -166,6 +166,10 @@ impl TcpInterface {
 
     fn accept(&mut self, number: RawFd, events: &mut Events<'_>) -> bool {
         for count in 0..ACCEPTS_PER_TURN {
+            if let Err(error) = self.make_room() {
+                self.listeners.pause(&error, &mut self.poller);
+                return count > 0;
+            }
             let Some((listener, socket, peer)) = self.listeners.accept(number, &mut self.poller)
             else {
                 return count > 0;

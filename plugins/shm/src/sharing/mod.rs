@@ -87,8 +87,7 @@ impl Regions {
         // Only when the map is full, so that the sweep is paid for by the entries since the last.
         if self.attached.len() == self.attached.capacity() {
             self.attached.retain(|_, slab| slab.strong_count() > 0);
-            (self.attached.try_reserve(self.attached.len() + 1))
-                .map_err(|_| std::io::Error::from(std::io::ErrorKind::OutOfMemory))?;
+            self.attached.try_reserve(self.attached.len() + 1)?;
         }
         let slab = Arc::new(Slab::open(key)?);
         self.attached.insert(key.slab, Arc::downgrade(&slab));

@@ -1,7 +1,7 @@
 //! Forks, signals and the descriptor limit. Each test runs a part of itself in a second process.
 
 use crate::node::{FILLER, IN, NOW, Node, OUT, until};
-use polyrail_loader::abi::{ConnectionId, Status};
+use polyrail_loader::abi::{ConnectionId, SendFlags, Status};
 use polyrail_loader::driver::Posted;
 use rustix::process::{Resource, Rlimit, setrlimit};
 use std::process::{Child, Command, Stdio};
@@ -101,6 +101,48 @@ fn out_of_descriptors_only_delays_new_connections() {
     assert_eq!(b.record.accepted.len(), 1);
     drop(hoard);
     until(|| b.sleep_and_progress().accepted.len() == 2);
+}
+
+#[test]
+fn out_of_memory_only_delays_sends_and_new_connections() {
+    if !is_alone() {
+        return;
+    }
+    let ((mut a, mut b), mut fresh) = (Node::pair(), Node::loopback());
+    let _waiting = fresh.stranger();
+    assert_eq!(a.send(OUT, 0, SendFlags::MAY_BATCH), Posted::Pending);
+    let mut hoard = Vec::with_capacity(1 << 16);
+    let (current, maximum) = (Some(0), None);
+    setrlimit(Resource::As, Rlimit { current, maximum }).unwrap();
+    let mut take = || {
+        let mut block = Vec::<u8>::new();
+        block
+            .try_reserve_exact(64 << 10)
+            .map(|()| hoard.push(block))
+    };
+    while take().is_ok() {}
+    // For the text of errors.
+    hoard.pop();
+
+    let address = b.interface.address().unwrap();
+    let error = fresh.interface.connect(OUT, address).unwrap_err();
+    assert_eq!(error.status(), Status::EXHAUSTED);
+    assert!(fresh.progress().accepted.is_empty());
+    let mut sent = 1;
+    while a.send(OUT, 0, SendFlags::MAY_BATCH) == Posted::Pending {
+        sent += 1;
+    }
+
+    setrlimit(
+        Resource::As,
+        Rlimit {
+            current: None,
+            maximum,
+        },
+    )
+    .unwrap();
+    until(|| a.progress().completed == sent && b.progress().messages.len() == sent);
+    until(|| fresh.sleep_and_progress().accepted.len() == 1);
 }
 
 #[test]

@@ -5,10 +5,11 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use polyrail::inspect::{self, Scenario};
 use polyrail::{Config, Lanes};
+use polyrail_config::GPU_MODULES;
 use polyrail_loader::abi::{Costs, DeviceFlags, OneSidedFlags};
 use polyrail_loader::driver::Device;
 use polyrail_loader::{Filter, Skipped};
-use polyrail_topology::{BusId, CpuSet, DeviceKind, Topology};
+use polyrail_topology::{CpuSet, Fabric};
 
 use super::Args;
 
@@ -72,25 +73,27 @@ fn this_machine() -> Result<(Config, Scenario)> {
 
 fn described(file: &Path) -> Result<(Config, Scenario)> {
     let (config, topology) = (Config::load()?, crate::topo::load(Some(file), None)?);
-    let nics = topology.preferred_nics();
     ensure!(
-        !nics.is_empty(),
+        !topology.preferred_nics().is_empty(),
         "{} has no NIC, so nothing would lead to another machine; use a file that lists I/O devices",
         file.display()
     );
-    let (mut devices, mut skipped) = (Vec::new(), Vec::new());
-    for (transport, device) in nics.into_iter().filter_map(|id| imagine(&topology, id)) {
-        let objection = (Filter::transports(&config).objection(&[&transport]))
-            .or_else(|| Filter::devices(&config).objection(&[&device.name]));
-        match objection {
-            None => devices.push((transport, device)),
-            Some(reason) => skipped.push(Skipped {
-                transport,
-                device: device.name,
-                reason,
-            }),
-        }
+    let mut plan = Plan {
+        config: &config,
+        installed: polyrail_loader::installed(&config, &polyrail::builtins()),
+        devices: Vec::new(),
+        skipped: Vec::new(),
+    };
+    let (fabric, plain): (Vec<_>, Vec<_>) = (topology.devices())
+        .filter(|device| device.kind.is_nic())
+        .partition(|nic| nic.fabric().is_some());
+    fabric.into_iter().for_each(|nic| plan.add(nic));
+    if plan.devices.iter().all(|device| device.0 == TCP.1) {
+        plain.into_iter().for_each(|nic| plan.add(nic));
     }
+    let Plan {
+        devices, skipped, ..
+    } = plan;
     let scenario = Scenario {
         devices,
         skipped,
@@ -105,17 +108,72 @@ fn described(file: &Path) -> Result<(Config, Scenario)> {
     Ok((config, scenario))
 }
 
-/// A fabric NIC is taken for a verbs device that reaches GPU memory, and any other for TCP's.
-fn imagine(topology: &Topology, id: BusId) -> Option<(String, Device)> {
-    let nic = topology.device(id)?;
-    let is_fabric = nic.kind == DeviceKind::FabricNic;
-    let (transport, latency_ns, overhead_ns, max_payload) = match is_fabric {
-        true => ("rc", 1_000, 100, 8 << 10),
-        false => ("tcp", 10_000, 2_000, 1 << 20),
+/// A module, and its transport.
+type Driver = (&'static str, &'static str);
+
+const TCP: Driver = ("tcp", "tcp");
+const OFI: Driver = ("ofi", "ofi");
+
+/// The devices that this installation would have on another machine.
+struct Plan<'a> {
+    config: &'a Config,
+    installed: Vec<String>,
+    devices: Vec<(String, Device)>,
+    skipped: Vec<Skipped>,
+}
+
+impl Plan<'_> {
+    /// Gives a NIC to the best driver that is installed and allowed.
+    fn add(&mut self, nic: &polyrail_topology::Device) {
+        let drivers: &[Driver] = match nic.fabric() {
+            Some(Fabric::Verbs) => &[("ib", "rc"), OFI, TCP],
+            Some(Fabric::Slingshot) => &[OFI, TCP],
+            // EFA has no network interface.
+            Some(_) => &[OFI],
+            None => &[TCP],
+        };
+        let is_installed = |module: &&str| self.installed.iter().any(|it| it == module);
+        let reaches_gpus = GPU_MODULES.iter().any(is_installed);
+        for &(module, transport) in drivers {
+            let device = imagine(nic, transport != TCP.1, reaches_gpus);
+            let absent = || format!("the module {module} is not installed, or is not allowed");
+            let objection = (!is_installed(&module)).then(absent);
+            let objection = objection
+                .or_else(|| Filter::transports(self.config).objection(&[transport]))
+                .or_else(|| {
+                    Filter::devices(self.config)
+                        .objection(&[&device.name, &format!("{}:1", device.name)])
+                });
+            let transport = transport.to_owned();
+            match objection {
+                None => return self.devices.push((transport, device)),
+                Some(reason) => self.skipped.push(Skipped {
+                    transport,
+                    device: device.name,
+                    reason,
+                }),
+            }
+        }
+    }
+}
+
+/// A NIC with the usual costs of RDMA, or of TCP.
+fn imagine(nic: &polyrail_topology::Device, is_rdma: bool, reaches_gpus: bool) -> Device {
+    // A NIC's RDMA name comes before its network interface's.
+    let (name, latency_ns, overhead_ns, max_payload) = match is_rdma {
+        true => (nic.names.first(), 1_000, 100, 8 << 10),
+        false => (
+            nic.names
+                .get(usize::from(nic.fabric().is_some()))
+                .or(nic.names.first()),
+            10_000,
+            2_000,
+            1 << 20,
+        ),
     };
     let mut device = Device {
-        name: nic.names.first().cloned().unwrap_or_else(|| id.to_string()),
-        pci_bus_id: Some(id.to_string()),
+        name: name.cloned().unwrap_or_else(|| nic.bus_id.to_string()),
+        pci_bus_id: Some(nic.bus_id.to_string()),
         max_payload,
         costs: Costs {
             latency_ns,
@@ -125,11 +183,13 @@ fn imagine(topology: &Topology, id: BusId) -> Option<(String, Device)> {
         },
         ..Device::default()
     };
-    if is_fabric {
+    if is_rdma {
         let one_sided = &mut device.one_sided;
         (one_sided.max_put, one_sided.max_get) = (1 << 30, 1 << 30);
         (one_sided.latency_ns, one_sided.bandwidth) = (2 * latency_ns, PORT_BANDWIDTH);
-        one_sided.flags = OneSidedFlags::DEVICE_MEMORY;
+        if reaches_gpus {
+            one_sided.flags = OneSidedFlags::DEVICE_MEMORY;
+        }
     }
-    Some((transport.to_owned(), device))
+    device
 }

@@ -185,7 +185,10 @@ impl<'a> Outline<'a> {
                         let text = format!(
                             "{} {} {}",
                             self.label(device.bus_id),
-                            device.bus_id,
+                            match device.bus_id.is_stand_in() {
+                                true => "no PCI address".to_owned(),
+                                false => device.bus_id.to_string(),
+                            },
                             device.names.join(" ")
                         );
                         (Some(device.kind), text.trim_end().to_owned())

@@ -88,6 +88,46 @@ fn lanes_reads_a_saved_address_and_refuses_a_damaged_one() {
     assert_fails(polyrail(here, "lanes --address peer", &[]), "damaged");
 }
 
+/// Makes `folder` hold files that pass for these modules, as long as nothing runs them.
+fn pretend_installed(folder: &Path, modules: &[&str]) {
+    for module in modules {
+        let script = "echo \"void polyrail_plugin_$0_v1(void) {}\" | cc -shared -fPIC -xc - -o libpolyrail_$0.so";
+        let mut build = Command::new("sh");
+        build
+            .args(["-ec", script, module])
+            .current_dir(folder)
+            .succeeds_within(300);
+    }
+}
+
+#[test]
+fn lanes_promises_only_what_an_installed_module_drives() {
+    let folder = tempfile::tempdir().unwrap();
+    let transports = |ids: &str| {
+        let nic = format!(r#"<pci busid="0000:01:00.0" class="0x020000" {ids}/>"#);
+        let machine = format!(r#"<system><cpu numaid="0">{nic}</cpu></system>"#);
+        fs::write(folder.path().join("machine.xml"), machine).unwrap();
+        let variables = [("POLYRAIL_DEVICES", "all"), ("POLYRAIL_PLUGIN_PATH", ".")];
+        let text = polyrail(folder.path(), "lanes --from machine.xml --json", &variables).text;
+        let report: Value = serde_json::Deserializer::from_str(&text)
+            .into_iter()
+            .next()
+            .unwrap()
+            .unwrap();
+        column(&report["lanes"], "transport").concat()
+    };
+    let nics = [
+        r#"vendor="0x15b3""#,
+        r#"vendor="0x17db""#,
+        r#"vendor="0x1d0f" device="0xefa1""#,
+    ];
+    assert_eq!(nics.map(transports), ["tcp", "tcp", ""]);
+    pretend_installed(folder.path(), &["ib"]);
+    assert_eq!(nics.map(transports), ["rc", "tcp", ""]);
+    pretend_installed(folder.path(), &["ofi"]);
+    assert_eq!(nics.map(transports), ["rc", "ofi", "ofi"]);
+}
+
 #[test]
 fn lanes_gives_each_gpu_of_another_machine_its_own_nic() {
     let folder = tempfile::tempdir().unwrap();
@@ -102,9 +142,11 @@ fn lanes_gives_each_gpu_of_another_machine_its_own_nic() {
     let switches = switch(1) + &switch(2);
     let machine = format!(r#"<system version="1"><cpu numaid="0">{switches}</cpu></system>"#);
     fs::write(folder.path().join("machine.xml"), machine).unwrap();
+    pretend_installed(folder.path(), &["ib", "cuda"]);
     let nics = [0, 1].map(|gpu| {
         let arguments = format!("lanes --from machine.xml --gpu {gpu}");
-        let report = json(folder.path(), &arguments, &[("POLYRAIL_DEVICES", "all")]);
+        let variables = [("POLYRAIL_DEVICES", "all"), ("POLYRAIL_PLUGIN_PATH", ".")];
+        let report = json(folder.path(), &arguments, &variables);
         let nearest = report["lanes"]
             .as_array()
             .unwrap()

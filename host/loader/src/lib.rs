@@ -18,6 +18,6 @@ pub use filter::{Filter, device_names};
 pub use modules::{LoadError, Modules, start_log};
 pub use polyrail_abi as abi;
 pub use report::{ModuleReport, Refusal, Skipped, State};
-pub use search::own_directory;
+pub use search::{installed, own_directory};
 pub use settings::plugin_settings;
 pub use start::Resource;

@@ -95,6 +95,21 @@ pub fn find(config: &Config, builtins: &[(&str, TrustedEntry)]) -> Found {
     }
 }
 
+/// The modules that are installed and allowed, whether or not they could start on this machine.
+/// None of them is run.
+pub fn installed(config: &Config, builtins: &[(&str, TrustedEntry)]) -> Vec<String> {
+    let is_sound = |candidate: &Candidate| match candidate {
+        Candidate::BuiltIn(_) => true,
+        Candidate::Added(path) if config.policy().forbids_location(path).is_some() => false,
+        Candidate::Added(path) | Candidate::Installed(path) => dylib::Checked::new(path).is_ok(),
+    };
+    let modules = find(config, builtins).modules.into_iter();
+    modules
+        .filter(|(name, _)| crate::Filter::modules(config).objection(&[name]).is_none())
+        .filter_map(|(name, candidates)| candidates.iter().any(is_sound).then_some(name))
+        .collect()
+}
+
 /// The `<name>` of `libpolyrail_<name>.so`.
 pub fn module_name(path: &Path) -> Option<&str> {
     let file = path.file_name()?.to_str()?;

@@ -32,6 +32,22 @@ impl BusId {
         }
     }
 
+    /// Names the `index`th NIC that is on no PCI bus. No machine has this domain.
+    pub(crate) fn stand_in(index: u16) -> Self {
+        let [bus, slot] = [index / 32, index % 32].map(|part| part as u8);
+        Self {
+            domain: u32::MAX,
+            bus,
+            slot,
+            function: 0,
+        }
+    }
+
+    /// Whether it only names a NIC that has no PCI address. Such ids are in the domain `ffffffff`.
+    pub fn is_stand_in(self) -> bool {
+        self.domain == u32::MAX
+    }
+
     /// The address of function 0 of the same card.
     pub(crate) fn first_function(self) -> Self {
         Self {

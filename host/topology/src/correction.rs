@@ -21,7 +21,9 @@ impl Topology {
         wanted: &[BusId],
         exists: impl Fn(BusId) -> bool,
     ) -> Result<(), Error> {
-        let truth = Self::load(file)?;
+        let mut truth = Self::load(file)?;
+        // The same stand-in names different NICs on each side.
+        truth.devices.retain(|id, _| !id.is_stand_in());
         let is_here =
             |id: &BusId| self.devices.contains_key(id) || wanted.contains(id) || exists(*id);
         if !truth.devices.is_empty() && !truth.devices.keys().any(is_here) {

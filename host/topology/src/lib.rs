@@ -32,6 +32,6 @@ mod spread;
 pub use bus_id::BusId;
 pub use cpu_set::CpuSet;
 pub use error::{Error, SyntaxError};
-pub use model::{Cache, Device, DeviceKind, GpuLink, GpuLinkKind, Hop, NumaNode, Topology};
+pub use model::{Cache, Device, DeviceKind, Fabric, GpuLink, GpuLinkKind, Hop, NumaNode, Topology};
 pub use path::{DEFAULT_LINK_BANDWIDTH, Path, PathClass, Place};
 pub use spread::SharedLink;

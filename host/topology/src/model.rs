@@ -70,11 +70,24 @@ impl DeviceKind {
     }
 }
 
-/// One PCI function.
+/// The kind of network behind a fabric NIC, which decides what can drive it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Fabric {
+    /// InfiniBand, RoCE or Omni-Path, which have verbs with reliable connections.
+    Verbs,
+    /// Amazon's Elastic Fabric Adapter.
+    Efa,
+    /// HPE's Slingshot.
+    Slingshot,
+}
+
+/// One PCI function, or a NIC that is on no PCI bus.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Device {
-    /// Its address.
+    /// Its address, or a [stand-in](BusId::is_stand_in).
     #[serde(rename = "pci_bus_id")]
     pub bus_id: BusId,
     /// What it is for.
@@ -87,6 +100,22 @@ pub struct Device {
     pub host_bridge: Option<String>,
     /// The links from the host bridge down. The last leads to the device, the others to switches.
     pub route: Vec<Hop>,
+    /// The fabric that its vendor and product ids tell of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) fabric: Option<Fabric>,
+}
+
+impl Device {
+    /// The network behind it, if it is a fabric NIC.
+    pub fn fabric(&self) -> Option<Fabric> {
+        let is_named = |start| self.names.iter().any(|name| name.starts_with(start));
+        (self.kind == DeviceKind::FabricNic).then(|| match self.fabric {
+            Some(fabric) => fabric,
+            None if is_named("cxi") || is_named("hsn") => Fabric::Slingshot,
+            None if is_named("efa") => Fabric::Efa,
+            None => Fabric::Verbs,
+        })
+    }
 }
 
 /// One PCIe link on the way to a device.
@@ -214,7 +243,11 @@ impl Topology {
         let mut warnings = self.notes.clone();
         let mut used = self.gpus();
         let has_gpus = !used.is_empty();
-        used.extend(self.preferred_nics());
+        used.extend(
+            self.preferred_nics()
+                .into_iter()
+                .filter(|id| !id.is_stand_in()),
+        );
         let count =
             |test: fn(&Device) -> bool| used.iter().filter(|id| test(&self.devices[id])).count();
         let total = used.len();
@@ -241,6 +274,30 @@ impl Topology {
             ));
         }
         warnings
+    }
+
+    /// Adds a NIC that is on no PCI bus, such as a bond or a hypervisor's own.
+    pub(crate) fn insert_loose(
+        &mut self,
+        kind: DeviceKind,
+        names: Vec<String>,
+        numa_node: Option<u32>,
+    ) {
+        let earlier = self.devices.keys().rev().take_while(|id| id.is_stand_in());
+        let bus_id = BusId::stand_in(earlier.count() as u16);
+        self.insert(Device {
+            bus_id,
+            kind,
+            names,
+            numa_node,
+            host_bridge: None,
+            route: vec![Hop {
+                port: None,
+                to: bus_id,
+                bandwidth: None,
+            }],
+            fabric: None,
+        });
     }
 
     /// Every source adds its devices here, so that no file can put terminal escapes in a report.

@@ -1,6 +1,6 @@
 //! Facts about PCI that all sources share: device classes, link rates, and the roles of bridges.
 
-use crate::{BusId, DeviceKind, Hop};
+use crate::{BusId, DeviceKind, Fabric, Hop};
 
 const AMAZON: u16 = 0x1d0f;
 const AMD: u16 = 0x1002;
@@ -8,6 +8,12 @@ const CRAY: u16 = 0x17db;
 const MELLANOX: u16 = 0x15b3;
 const NEC: u16 = 0x1bcf;
 const NVIDIA: u16 = 0x10de;
+
+/// Makers of the display adapters of management controllers and hypervisors: Cirrus, Matrox, QEMU,
+/// Silicon Motion, Microsoft, VMware, XGI, Huawei, ASPEED, virtio, Red Hat and Amazon.
+const CONSOLE_VENDORS: &[u16] = &[
+    0x1013, 0x102b, 0x1234, 0x126f, 0x1414, 0x15ad, 0x18ca, 0x19e5, 0x1a03, 0x1af4, 0x1b36, AMAZON,
+];
 
 /// The class and subclass of a PCI-to-PCI bridge.
 pub(crate) const BRIDGE_CLASS: u16 = 0x0604;
@@ -38,17 +44,36 @@ pub(crate) fn kind_of(
     product: impl Fn() -> Option<u16>,
 ) -> DeviceKind {
     match class {
+        0x0300 | 0x0380 if is_console(vendor(), &product) => DeviceKind::Other,
         0x0302 | 0x0380 | 0x1200 => DeviceKind::Gpu,
         0x0300 if matches!(vendor(), Some(AMD | NVIDIA)) => DeviceKind::Gpu,
         // Co-processors: most are cryptography engines, NEC's are vector cards.
         0x0b40 if vendor() == Some(NEC) => DeviceKind::Gpu,
         0x0207 | 0x0208 | 0x0c06 => DeviceKind::FabricNic,
         0x0200..=0x02ff => match vendor() {
-            Some(CRAY | MELLANOX) => DeviceKind::FabricNic,
-            Some(AMAZON) if matches!(product(), Some(0xefa0..=0xefaf)) => DeviceKind::FabricNic,
+            Some(MELLANOX) => DeviceKind::FabricNic,
+            vendor if fabric_of(vendor, &product).is_some() => DeviceKind::FabricNic,
             _ => DeviceKind::Nic,
         },
         _ => DeviceKind::Other,
+    }
+}
+
+/// Whether a display adapter only drives a server's console.
+pub(crate) fn is_console(vendor: Option<u16>, product: impl Fn() -> Option<u16>) -> bool {
+    match vendor {
+        // ATI's chips from before GPUs could compute, such as the Rage XL and the ES1000.
+        Some(AMD) => matches!(product(), Some(0x4100..=0x5fff)),
+        vendor => vendor.is_some_and(|vendor| CONSOLE_VENDORS.contains(&vendor)),
+    }
+}
+
+/// The fabric of a NIC that is not a plain verbs device.
+pub(crate) fn fabric_of(vendor: Option<u16>, product: impl Fn() -> Option<u16>) -> Option<Fabric> {
+    match vendor? {
+        CRAY => Some(Fabric::Slingshot),
+        AMAZON if matches!(product(), Some(0xefa0..=0xefaf)) => Some(Fabric::Efa),
+        _ => None,
     }
 }
 

@@ -28,6 +28,7 @@ enum LinkEnd {
 #[derive(Default)]
 struct Reader {
     topology: Topology,
+    is_version_3: bool,
     /// By `gp_index`.
     link_ends: HashMap<u64, LinkEnd>,
 }
@@ -45,7 +46,10 @@ pub(super) fn parse(root: Element) -> Result<Topology, Fault> {
         .children_called("object")
         .next()
         .ok_or_else(|| root.fault("<topology> holds no <object>"))?;
-    let mut reader = Reader::default();
+    let mut reader = Reader {
+        is_version_3: root.get("version").is_some_and(|it| it.starts_with('3')),
+        ..Reader::default()
+    };
     reader.read_cpu_side(machine, false)?;
     reader.read_io_side(machine, &mut Position::default())?;
     for matrix in root
@@ -136,12 +140,31 @@ impl Reader {
             self.read_device(object, at)?;
         }
         for child in object.children_called("object") {
+            if kind != "PCIDev" && self.is_network(child) {
+                let names = Vec::from_iter(child.get("name").map(str::to_owned));
+                (self
+                    .topology
+                    .add_listed_loose(is_rdma(&child), names, at.numa_node))
+                .map_err(|problem| child.fault(problem))?;
+            }
             self.read_io_side(child, at)?;
         }
         (at.numa_node, at.host_bridge) = (numa_node, host_bridge);
         at.chain.truncate(depth);
         at.speeds.truncate(depth);
         Ok(())
+    }
+
+    /// Whether an object is a network interface or an RDMA device.
+    fn is_network(&self, object: Element) -> bool {
+        let types = object
+            .get("osdev_type")
+            .and_then(|it| it.parse::<u64>().ok());
+        // Version 2 numbers the types, and version 3 gives each a bit.
+        types.is_some_and(|types| match self.is_version_3 {
+            true => types & (16 | 32) != 0,
+            false => matches!(types, 2 | 3),
+        })
     }
 
     fn read_device(&mut self, object: Element, at: &Position) -> Result<(), Fault> {
@@ -168,12 +191,6 @@ impl Reader {
             return Ok(());
         }
 
-        // `osdev_type` changed meaning between versions; only RDMA devices have a GUID in both.
-        let is_rdma = |os_device: &Element| {
-            os_device
-                .children_called("info")
-                .any(|info| info.get("name") == Some("NodeGUID"))
-        };
         let mut named: Vec<Element> = os_devices().collect();
         named.sort_by_key(|os_device| {
             (
@@ -184,11 +201,13 @@ impl Reader {
         let has_rdma = named.iter().any(is_rdma);
         let device = Device {
             bus_id,
-            kind: if has_rdma {
-                DeviceKind::FabricNic
-            } else {
-                pci::kind_of(class, || Some(vendor), || Some(product))
+            kind: match pci::kind_of(class, || Some(vendor), || Some(product)) {
+                _ if has_rdma => DeviceKind::FabricNic,
+                // As behind a USB controller.
+                DeviceKind::Other if named.iter().any(|it| self.is_network(*it)) => DeviceKind::Nic,
+                kind => kind,
             },
+            fabric: pci::fabric_of(Some(vendor), || Some(product)),
             names: named
                 .iter()
                 .filter_map(|os_device| os_device.get("name"))
@@ -240,6 +259,12 @@ impl Reader {
         }
         Ok(())
     }
+}
+
+/// In every version, only RDMA devices have a GUID.
+fn is_rdma(os_device: &Element) -> bool {
+    let mut infos = os_device.children_called("info");
+    infos.any(|info| info.get("name") == Some("NodeGUID"))
 }
 
 /// Class, vendor and product from text like `0302 [10de:20b0] [10de:134f] a1`.

@@ -15,7 +15,7 @@ use std::io::Read;
 use std::path::Path;
 
 use crate::model::printable;
-use crate::{BusId, Device, Error, Topology};
+use crate::{BusId, Device, DeviceKind, Error, Topology};
 use tree::Folder;
 
 const MAX_FILE_BYTES: u64 = 64 << 20;
@@ -154,18 +154,58 @@ impl Topology {
         result.map_err(|fault| fault.in_file(file))
     }
 
-    /// Adds a device that a file lists.
+    /// Adds a device that a file lists. Firmware and merged dumps can give two the same address.
     fn add_listed(&mut self, device: Device) -> Result<(), String> {
-        if self.devices.contains_key(&device.bus_id) {
-            return Err(format!("{} is listed twice; remove one", device.bus_id));
-        }
-        if self.devices.len() == MAX_DEVICES {
-            return Err(format!(
-                "more than {MAX_DEVICES} devices, the limit for a topology file"
+        self.check_room()?;
+        let Some(earlier) = self.devices.remove(&device.bus_id) else {
+            self.insert(device);
+            return Ok(());
+        };
+        let rank = |it: &Device| (it.kind == DeviceKind::Gpu, it.kind.is_nic());
+        let (kept, other) = match rank(&device) > rank(&earlier) {
+            true => (device, earlier),
+            false => (earlier, device),
+        };
+        let id = kept.bus_id;
+        let is_another_nic =
+            other.kind.is_nic() && (other.kind, &other.names) != (kept.kind, &kept.names);
+        self.insert(kept);
+        if is_another_nic {
+            self.notes.push(format!(
+                "{id} is listed twice, so one NIC there is shown with no PCI address"
             ));
+            self.insert_loose(other.kind, other.names, other.numa_node);
+        } else if other.kind != DeviceKind::Other {
+            self.notes
+                .push(format!("{id} is listed twice, and counts as one device"));
         }
-        self.insert(device);
         Ok(())
+    }
+
+    /// Adds a NIC that a file lists outside the PCI tree.
+    fn add_listed_loose(
+        &mut self,
+        is_fabric: bool,
+        names: Vec<String>,
+        numa_node: Option<u32>,
+    ) -> Result<(), String> {
+        self.check_room()?;
+        let kind = if is_fabric {
+            DeviceKind::FabricNic
+        } else {
+            DeviceKind::Nic
+        };
+        self.insert_loose(kind, names, numa_node);
+        Ok(())
+    }
+
+    fn check_room(&self) -> Result<(), String> {
+        match self.devices.len() + self.notes.len() < MAX_DEVICES {
+            true => Ok(()),
+            false => Err(format!(
+                "more than {MAX_DEVICES} devices, the limit for a topology file"
+            )),
+        }
     }
 
     /// Adds a NUMA node that a file lists.

@@ -55,8 +55,16 @@ fn read_children(
     for element in parent.children() {
         match element.tag() {
             "pci" => {}
-            // A NIC with no PCI address, or a second way between two switches.
-            "nic" | "pcilink" => continue,
+            "nic" => {
+                for net in element.children_called("net") {
+                    let names = Vec::from_iter(net.get("name").map(str::to_owned));
+                    (topology.add_listed_loose(is_rdma(net), names, numa_node))
+                        .map_err(|problem| net.fault(problem))?;
+                }
+                continue;
+            }
+            // A second way between two switches.
+            "pcilink" => continue,
             other => {
                 return Err(element.fault(format!(
                     "expected <pci> inside <{}>, not <{other}>",
@@ -90,6 +98,7 @@ fn read_children(
                 // Nothing says that two trees share a host bridge, so each gets its own.
                 host_bridge: Some(format!("above {}", route[0].to.first_function())),
                 route: route.clone(),
+                fabric: pci::fabric_of(id(element, "vendor"), || id(element, "device")),
             };
             topology
                 .add_listed(device)
@@ -103,15 +112,26 @@ fn read_children(
     Ok(())
 }
 
+fn id(element: Element, name: &str) -> Option<u16> {
+    pci::hex(element.get(name)?)
+}
+
+/// NCCL numbers an RDMA device's ports from 1, and gives a socket's interface 0.
+fn is_rdma(net: Element) -> bool {
+    net.get("port").is_some_and(|port| port != "0")
+}
+
 fn kind_of(element: Element, class: Option<u16>) -> DeviceKind {
     let has = |tag| element.children_called(tag).next().is_some();
-    let id = |name| move || pci::hex(element.get(name)?);
+    let mut nets = (element.children_called("nic")).flat_map(|nic| nic.children_called("net"));
+    let (vendor, product) = (|| id(element, "vendor"), || id(element, "device"));
     match class.map_or(DeviceKind::Other, |class| {
-        pci::kind_of(class, id("vendor"), id("device"))
+        pci::kind_of(class, vendor, product)
     }) {
         _ if has("gpu") => DeviceKind::Gpu,
-        // These files list no console adapters, and often no vendors.
-        _ if class == Some(0x0300) => DeviceKind::Gpu,
+        _ if nets.any(is_rdma) => DeviceKind::FabricNic,
+        // These files often name no vendors.
+        _ if class == Some(0x0300) && !pci::is_console(vendor(), product) => DeviceKind::Gpu,
         DeviceKind::Other if has("nic") => DeviceKind::Nic,
         kind => kind,
     }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::tree::{Below, Tree};
 use super::{Fault, kfd};
 use crate::model::printable;
-use crate::{BusId, Cache, CpuSet, Device, DeviceKind, NumaNode, Topology, pci};
+use crate::{BusId, Cache, CpuSet, Device, DeviceKind, Fabric, NumaNode, Topology, pci};
 
 const PCI_DEVICES: &str = "bus/pci/devices";
 const NODES: &str = "devices/system/node";
@@ -89,6 +89,7 @@ pub(super) fn read_devices(tree: &impl Tree, ids: &[BusId]) -> Topology {
             numa_node: tree.value(&found.attribute(found.chain.len() - 1, "numa_node")),
             host_bridge: found.host_bridge,
             route,
+            fabric: found.fabric,
         });
     }
     topology
@@ -102,6 +103,7 @@ pub(super) fn has_device(tree: &impl Tree, id: BusId) -> bool {
 struct Found {
     bus_id: BusId,
     kind: DeviceKind,
+    fabric: Option<Fabric>,
     host_bridge: Option<String>,
     /// From the root port down to the device.
     chain: Vec<BusId>,
@@ -116,6 +118,7 @@ impl Found {
         let mut found = Self {
             bus_id,
             kind: DeviceKind::Other,
+            fabric: None,
             host_bridge: None,
             chain: Vec::new(),
             folders: Vec::new(),
@@ -145,11 +148,12 @@ impl Found {
         match own("class").and_then(|code| pci::class_of(&code)) {
             Some(class) if pci::is_bridge(class) => return None,
             Some(class) => {
-                found.kind = pci::kind_of(
-                    class,
-                    || pci::hex(&own("vendor")?),
-                    || pci::hex(&own("device")?),
-                )
+                let (vendor, product) =
+                    (|| pci::hex(&own("vendor")?), || pci::hex(&own("device")?));
+                let kind = pci::kind_of(class, vendor, product);
+                let fabric =
+                    (kind == DeviceKind::FabricNic).then(|| pci::fabric_of(vendor(), product));
+                (found.kind, found.fabric) = (kind, fabric.flatten());
             }
             None if is_linked => {}
             None => return None,
@@ -252,7 +256,21 @@ fn read_names(tree: &impl Tree, topology: &mut Topology) {
                 device.names.push(printable(&name));
                 if is_fabric {
                     device.kind = DeviceKind::FabricNic;
+                } else if class == "net" && device.kind == DeviceKind::Other {
+                    device.kind = DeviceKind::Nic;
                 }
+            } else if class != "ve"
+                && owner.is_none()
+                && target.contains("devices/")
+                && !target.contains("/virtual/")
+            {
+                // Hardware on another bus, as on Hyper-V, IBM Z and many Arm boards.
+                let kind = if is_fabric {
+                    DeviceKind::FabricNic
+                } else {
+                    DeviceKind::Nic
+                };
+                topology.insert_loose(kind, vec![name], None);
             }
         }
     }

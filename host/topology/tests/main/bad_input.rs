@@ -23,10 +23,6 @@ fn a_malformed_file_names_the_line() {
         "line 12: bad link_speed",
     );
     assert_refused(
-        NCCL.replace("0000:23:00.0", "0000:13:00.0"),
-        "line 14: 0000:13:00.0 is listed twice",
-    );
-    assert_refused(
         NCCL.replace("numaid=\"0\"", ""),
         "line 2: <cpu> needs the attribute numaid",
     );

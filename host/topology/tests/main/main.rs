@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod files;
+mod oddities;
 mod real_machines;
 mod spread;
 mod sysfs;

@@ -137,7 +137,7 @@ impl OneSided for Shm {
             let error = std::io::Error::last_os_error();
             match error.raw_os_error() {
                 Some(libc::EFAULT) => {}
-                Some(libc::ESRCH) => return Err(Error::unreachable(crate::link::EXITED)),
+                Some(libc::ESRCH) => return Err(Error::unreachable("the peer's process ended")),
                 Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => {
                     return Err(denied(
                         "the kernel forbids reading the peer's memory (another user, kernel.yama.ptrace_scope or a sandbox)",

@@ -6,6 +6,7 @@ use crate::lane::SEGMENT;
 use crate::mapping::{Mapping, sealed_file};
 use crate::packet;
 use polyrail_plugin_api::{Context, Error, Result};
+use polyrail_plugin_kit::Descriptor;
 use rustix::{fs::MemfdFlags, io::Errno, net};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
@@ -15,7 +16,7 @@ pub struct Dial {
     peer: Address,
     path: Option<PathBuf>,
     segment: OwnedFd,
-    socket: Option<OwnedFd>,
+    socket: Option<Descriptor>,
 }
 
 impl Dial {
@@ -29,7 +30,7 @@ impl Dial {
     }
 
     /// Gives the socket and the segment once the hello has left, or `None` for "try again".
-    pub fn attempt(&mut self, doorbell: BorrowedFd<'_>) -> Result<Option<(OwnedFd, Mapping)>> {
+    pub fn attempt(&mut self, doorbell: BorrowedFd<'_>) -> Result<Option<(Descriptor, Mapping)>> {
         if self.socket.is_none() {
             self.socket = self.connect()?;
         }
@@ -51,7 +52,7 @@ impl Dial {
 
     /// A peer that tires of a silent socket says so before it looks for the secret a last time.
     /// So if it has said nothing once the secret is sent, it will keep this socket.
-    fn knock(&self, socket: OwnedFd) -> Result<Option<OwnedFd>> {
+    fn knock(&self, socket: Descriptor) -> Result<Option<Descriptor>> {
         let sent = packet::send(&socket, packet::KNOCK, &self.peer.secret.to_le_bytes(), &[]);
         if is_dismissed(&socket)? {
             return Ok(None);
@@ -61,7 +62,7 @@ impl Dial {
     }
 
     /// `None` while the peer's backlog is full.
-    fn connect(&self) -> Result<Option<OwnedFd>> {
+    fn connect(&self) -> Result<Option<Descriptor>> {
         let socket = packet::socket()?;
         let mut outcome = net::connect(&socket, &self.peer.abstract_socket());
         if let (Err(Errno::CONNREFUSED), Some(path)) = (outcome, &self.path) {
@@ -83,13 +84,9 @@ impl Dial {
 }
 
 /// Whether the peer has given up on this socket. A refusal, which is final, is an error.
-fn is_dismissed(socket: &OwnedFd) -> Result<bool> {
+fn is_dismissed(socket: &Descriptor) -> Result<bool> {
     let mut buffer = [0; packet::MAX_PACKET];
-    let mut read = rustix::io::read(socket, &mut buffer);
-    if read == Err(Errno::CONNRESET) {
-        read = rustix::io::read(socket, &mut buffer);
-    }
-    match read.map(|length| &buffer[..length]) {
+    match packet::read(socket, &mut buffer, net::RecvFlags::empty()) {
         Err(Errno::AGAIN) => Ok(false),
         Ok([packet::REFUSAL, reason @ ..]) => Err(packet::refusal(reason)),
         _ => Ok(true),

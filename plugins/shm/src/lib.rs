@@ -3,7 +3,8 @@
 //! This crate is a part of `polyrail`, and its API may change in any release.
 //!
 //! A connection is a sealed `memfd` with a ring for each direction, and a Unix socket that passes
-//! it, wakes a sleeping peer and tells of its death.
+//! it, wakes a sleeping peer and tells of its death. Only the socket stays open, and no forked child
+//! keeps it, so it closes when the peer's process ends.
 
 mod address;
 mod barrier;

@@ -5,17 +5,16 @@ use crate::doorbell::Doorbell;
 use crate::lane::Lane;
 use crate::packet::{self, MAX_PACKET};
 use crate::peer;
-use crate::poller::{Polled, Poller, Source, is_readable};
+use crate::poller::Polled;
 use crate::ring::{Consumer, Producer};
 use crate::watch::Call;
-use polyrail_plugin_api::{Error, LogLevel, log};
+use polyrail_plugin_api::Error;
 use rustix::{io::Errno, net::RecvFlags, process::Pid};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
 /// The most packets read from one socket in one call.
 const BATCH: usize = 16;
-pub const EXITED: &str = "the peer's process ended";
 const CLOSED: &str = "the peer closed the connection, or its process ended";
 const GARBAGE: &str = "the peer wrote garbage into the shared memory";
 
@@ -32,11 +31,10 @@ pub enum Attention {
 }
 
 /// The ways to the peer's process, which last until the connection ends.
-struct Contact {
-    socket: Polled,
-    _exit: Option<Polled>,
+pub struct Contact {
+    pub socket: Polled,
     /// Calls use the socket until this has come, and if it never does.
-    doorbell: Option<Doorbell>,
+    pub doorbell: Option<Doorbell>,
 }
 
 /// A counter, and when it was last seen to change.
@@ -82,40 +80,15 @@ pub struct Link {
 
 impl Link {
     pub fn new(
-        id: u32,
-        poller: &Poller,
-        socket: Polled,
-        doorbell: Option<Doorbell>,
+        contact: Result<Contact, Error>,
         [outgoing, incoming]: [Lane; 2],
         membarrier: bool,
     ) -> Self {
-        let pid = peer::pid(socket.as_fd());
-        let notice = peer::exit_notice(socket.as_fd());
-        let exited = notice
-            .as_ref()
-            .map_or_else(|error| *error == Errno::SRCH, is_readable);
-        let exit = notice
-            .map_err(|error| std::io::Error::from(error).into())
-            .and_then(|notice| poller.add(notice, Source::Exit(id)));
-        if let (Err(error), false) = (&exit, exited) {
-            log(
-                LogLevel::INFO,
-                format_args!("shm: only its socket will tell of a peer's end: {error}"),
-            );
-        }
-        let contact = Contact {
-            socket,
-            _exit: exit.ok(),
-            doorbell,
-        };
+        let pid = (contact.as_ref().ok()).and_then(|contact| peer::pid(contact.socket.as_fd()));
         Self {
             producer: Producer::new(outgoing, membarrier),
             consumer: Consumer::new(incoming, membarrier),
-            contact: if exited {
-                Err(Error::unreachable(EXITED))
-            } else {
-                Ok(contact)
-            },
+            contact,
             corrupt: false,
             attention: Attention::Polled,
             listed_dozing: false,
@@ -154,17 +127,29 @@ impl Link {
         }
     }
 
-    /// Makes a peer that has stopped polling look at the segment.
+    /// Makes a peer that has stopped polling look at the segment. Gives `false`, and ends the
+    /// connection, if the peer has refused it, and so may never read what was just written.
     #[cold]
-    pub fn call(&self, call: Call) {
-        let Ok(contact) = &self.contact else { return };
+    pub fn call(&mut self, call: Call) -> bool {
+        let Ok(contact) = &self.contact else {
+            return true;
+        };
         if let Some(doorbell) = &contact.doorbell {
             doorbell.ring(call.bit);
         }
         if call.asleep || contact.doorbell.is_none() {
-            // A full socket is readable already, and a closed one is noticed in housekeeping.
-            let _ = packet::send(&contact.socket, packet::WAKE, &[], &[]);
+            // A full socket is readable already, and one closed in order is noticed in housekeeping.
+            let sent = packet::send(&contact.socket, packet::WAKE, &[], &[]);
+            let mut buffer = [0; MAX_PACKET];
+            if let Err(Errno::PIPE | Errno::CONNRESET) = sent
+                && let Ok([packet::REFUSAL, reason @ ..]) =
+                    packet::read(&contact.socket, &mut buffer, RecvFlags::PEEK)
+            {
+                self.end(packet::refusal(reason));
+                return false;
+            }
         }
+        true
     }
 
     /// Reads the packets that have come.
@@ -177,8 +162,6 @@ impl Link {
             let received = match packet::receive(&contact.socket, &mut buffer, RecvFlags::empty()) {
                 Ok(received) => received,
                 Err(Errno::AGAIN) => return,
-                // Reported once, ahead of the packets that are still queued.
-                Err(Errno::CONNRESET) => continue,
                 Err(error) => {
                     return self.end(format_args!("cannot read the peer's socket: {error}"));
                 }

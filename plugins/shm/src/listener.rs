@@ -1,13 +1,19 @@
 //! Accepting connections, and keeping stray clients from costing much.
+//!
+//! A peer sends as soon as its hello has left, and may exit long before it is accepted. So a hello
+//! with the right secret is never thrown away. If this process lacks the descriptors or the memory to
+//! keep the connection, it refuses the peer, which stops its sends, and still delivers the earlier ones.
 #![forbid(unsafe_code)]
 
 use crate::address::{Address, path_socket};
 use crate::doorbell::Doorbell;
 use crate::lane::SEGMENT;
+use crate::link::Contact;
 use crate::mapping::Mapping;
-use crate::packet::{self, MAX_FILES, MAX_PACKET, SOCKET_FLAGS};
+use crate::packet::{self, MAX_FILES, MAX_PACKET};
 use crate::poller::{Polled, Poller, Source, is_readable};
-use polyrail_plugin_api::{Context, Error, LogLevel, Result, log};
+use polyrail_plugin_api::{Context, Error, LogLevel, Result, Status, log};
+use polyrail_plugin_kit::Descriptor;
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::net::{self, RecvFlags, Shutdown, SocketAddrUnix};
 use std::collections::VecDeque;
@@ -27,15 +33,29 @@ const OUT_OF_DESCRIPTORS: &str = "it is out of file descriptors; raise `ulimit -
 
 /// A peer that presented the secret.
 pub struct Arrival {
-    pub socket: Polled,
+    /// Or why the peer was refused.
+    pub contact: Result<Contact>,
     pub segment: Mapping,
-    pub doorbell: Doorbell,
 }
 
 struct Stranger {
     serial: u32,
     socket: Polled,
     since: Instant,
+    /// What the peer was told, if it has been refused.
+    refusal: Option<Error>,
+}
+
+impl Stranger {
+    /// Afterwards the peer can send nothing more, and what it has sent can still be read.
+    fn refuse(&mut self, cause: Error) {
+        if self.refusal.is_none() {
+            log(LogLevel::WARN, format_args!("shm: refused a peer: {cause}"));
+            refuse(&self.socket, cause.message());
+            let _ = net::shutdown(&self.socket, Shutdown::Both);
+            self.refusal = Some(cause);
+        }
+    }
 }
 
 pub struct Listener {
@@ -46,6 +66,8 @@ pub struct Listener {
     strangers: VecDeque<Stranger>,
     /// Those that gave the secret, and whose hello may be held up by the limit on files in flight.
     trusted: Vec<Stranger>,
+    /// Those whose hello has come, and waits for a descriptor or memory.
+    starved: Vec<Stranger>,
     serial: u32,
     /// Descriptors to give up, so that a hello's files can be received at the limit.
     spares: Vec<OwnedFd>,
@@ -63,6 +85,7 @@ impl Listener {
             secret: address.secret,
             strangers: VecDeque::new(),
             trusted: Vec::new(),
+            starved: Vec::new(),
             serial: 0,
             spares: Vec::new(),
             short_since: None,
@@ -99,8 +122,8 @@ impl Listener {
         let mut short = false;
         for index in 0..self.sockets.len() {
             for _ in 0..BATCH {
-                match net::accept_with(&self.sockets[index], SOCKET_FLAGS) {
-                    Ok(socket) => self.admit(socket),
+                match packet::accept(&self.sockets[index]) {
+                    Ok(socket) => self.admit(socket, None),
                     Err(Errno::AGAIN) => break,
                     // At the limit, accept fails even if nobody is waiting.
                     Err(_) if !is_readable(&self.sockets[index]) => break,
@@ -142,23 +165,26 @@ impl Listener {
             return false;
         }
         self.spares.clear();
-        let refused = net::accept_with(&self.sockets[index], SOCKET_FLAGS)
-            .map(|socket| refuse(socket, OUT_OF_DESCRIPTORS));
+        let refused = packet::accept(&self.sockets[index])
+            .map(|socket| self.admit(socket, Some(out_of_descriptors())));
         self.restock();
         refused.is_ok()
     }
 
-    fn admit(&mut self, socket: OwnedFd) {
+    fn admit(&mut self, socket: Descriptor, refusal: Option<Error>) {
         self.serial = self.serial.wrapping_add(1);
         let serial = self.serial;
-        match self.poller.add(socket, Source::Stranger(serial)) {
-            Ok(socket) => self.strangers.push_back(Stranger {
-                serial,
-                socket,
-                since: Instant::now(),
-            }),
-            Err(error) => log(LogLevel::WARN, format_args!("shm: {error}")),
+        let mut stranger = Stranger {
+            serial,
+            socket: self.poller.adopt(socket),
+            since: Instant::now(),
+            refusal: None,
+        };
+        let watch = || stranger.socket.watch(Source::Stranger(serial)).err();
+        if let Some(cause) = refusal.or_else(watch) {
+            stranger.refuse(cause);
         }
+        self.strangers.push_back(stranger);
         self.hear(serial);
         if self.strangers.len() > MAX_STRANGERS {
             self.evict();
@@ -179,14 +205,17 @@ impl Listener {
         else {
             return;
         };
-        // A read with no room for files keeps a stray client's out of this process.
         let mut buffer = [0; MAX_PACKET];
-        let read = rustix::io::read(&self.strangers[index].socket, &mut buffer);
+        let read = packet::read(
+            &self.strangers[index].socket,
+            &mut buffer,
+            RecvFlags::empty(),
+        );
         if read == Err(Errno::AGAIN) {
             return;
         }
         let stranger = self.strangers.remove(index).expect("it was just found");
-        if let Ok([packet::KNOCK, secret @ ..]) = read.map(|length| &buffer[..length]) {
+        if let Ok([packet::KNOCK, secret @ ..]) = read {
             if secret.try_into().map(u128::from_le_bytes).ok() == Some(self.secret) {
                 self.trusted.push(stranger);
             } else {
@@ -200,28 +229,46 @@ impl Listener {
             return;
         };
         let mut kind = [0];
-        if net::recv(&self.trusted[index].socket, &mut kind, RecvFlags::PEEK) == Err(Errno::AGAIN) {
-            return;
-        }
-        let Stranger { socket, .. } = self.trusted.swap_remove(index);
-        if kind != [packet::HELLO] {
-            return;
-        }
-        match self.take_files(&socket) {
-            Ok((segment, doorbell)) => self.arrivals.push(Arrival {
-                socket,
-                segment,
-                doorbell,
-            }),
-            Err(error) => {
-                log(LogLevel::WARN, format_args!("shm: refused a peer: {error}"));
-                refuse(socket, error.message());
+        match packet::read(&self.trusted[index].socket, &mut kind, RecvFlags::PEEK) {
+            Err(Errno::AGAIN) => {}
+            Ok([packet::HELLO]) => {
+                let mut peer = self.trusted.swap_remove(index);
+                peer.since = Instant::now();
+                // If the hello has to wait, the socket stays readable, so it is retried by the clock.
+                peer.socket.report_as(None);
+                self.take_hello(peer);
             }
+            _ => drop(self.trusted.swap_remove(index)),
+        }
+    }
+
+    fn take_hello(&mut self, mut peer: Stranger) {
+        match self.take_files(&peer.socket) {
+            Ok((segment, doorbell)) => {
+                let socket = peer.socket;
+                let contact = peer
+                    .refusal
+                    .map_or(Ok(Contact { socket, doorbell }), |cause| {
+                        Err(Error::new(
+                            cause.status(),
+                            format_args!("this process refused the connection: {cause}"),
+                        ))
+                    });
+                self.arrivals.push(Arrival { contact, segment });
+            }
+            Err(error) if error.status() == Status::EXHAUSTED => {
+                if peer.since.elapsed() >= SHORTAGE_PATIENCE {
+                    peer.refuse(error);
+                }
+                self.starved.push(peer);
+            }
+            Err(error) => peer.refuse(error),
         }
         self.restock();
     }
 
-    fn take_files(&mut self, socket: &Polled) -> Result<(Mapping, Doorbell)> {
+    /// The hello stays in the socket unless this succeeds.
+    fn take_files(&mut self, socket: &Polled) -> Result<(Mapping, Option<Doorbell>)> {
         // A plain read would destroy the files that do not fit in the descriptor table.
         let peek =
             || packet::receive(socket, &mut [0], RecvFlags::PEEK).context("cannot read a hello");
@@ -231,14 +278,15 @@ impl Listener {
             self.spares.clear();
             hello = peek()?;
         }
-        net::recv(socket, &mut [0], RecvFlags::empty()).context("cannot read a hello")?;
-        match &hello.files[..] {
-            [segment, doorbell] => {
-                Ok((Mapping::whole(segment, SEGMENT)?, Doorbell::map(doorbell)?))
-            }
-            _ if hello.truncated => Err(Error::failed(OUT_OF_DESCRIPTORS)),
-            _ => Err(Error::invalid("the hello came without shared memory")),
-        }
+        let segment = match hello.files.first() {
+            Some(file) => Mapping::whole(file, SEGMENT)?,
+            None if hello.truncated => return Err(out_of_descriptors()),
+            None => return Err(Error::invalid("the hello came without shared memory")),
+        };
+        packet::read(socket, &mut [0], RecvFlags::empty()).context("cannot read a hello")?;
+        // Without the doorbell, calls use the socket.
+        let doorbell = hello.files.get(1).and_then(|file| Doorbell::map(file).ok());
+        Ok((segment, doorbell))
     }
 
     /// Ends the oldest stranger's wait. False if there is none.
@@ -260,14 +308,19 @@ impl Listener {
         while self.strangers.front().is_some_and(overdue) {
             self.evict();
         }
-        if self.is_short() {
+        for peer in std::mem::take(&mut self.starved) {
+            self.take_hello(peer);
+        }
+        if self.short_since.is_some() {
             self.accept();
         }
+        // Another thread may have taken their numbers while they were given up.
+        self.restock();
     }
 
     /// Whether a peer is waiting for [`tick`](Self::tick).
     pub fn is_short(&self) -> bool {
-        self.short_since.is_some()
+        self.short_since.is_some() || !self.starved.is_empty()
     }
 }
 
@@ -282,12 +335,16 @@ impl Drop for Listener {
         // A forked child's copy of the listener would keep the peers in its backlog waiting.
         for socket in &self.sockets {
             let _ = net::shutdown(socket, Shutdown::Both);
-            while net::accept_with(socket, SOCKET_FLAGS).is_ok() {}
+            while packet::accept(socket).is_ok() {}
         }
     }
 }
 
-/// Tells the connector why, and closes the socket.
+fn out_of_descriptors() -> Error {
+    Error::new(Status::EXHAUSTED, OUT_OF_DESCRIPTORS)
+}
+
+/// Tells the connector why its socket is about to close.
 pub fn refuse(socket: impl AsFd, reason: &str) {
     let _ = packet::send(socket, packet::REFUSAL, reason.as_bytes(), &[]);
 }

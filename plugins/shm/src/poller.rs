@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 use polyrail_plugin_api::{Context, Result};
+use polyrail_plugin_kit::Descriptor;
 use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
@@ -22,8 +23,6 @@ pub fn is_readable(file: impl AsFd) -> bool {
 pub enum Source {
     /// A connection's socket, by connection id.
     Socket(u32),
-    /// The end of a connection's peer.
-    Exit(u32),
     /// A socket that has not said hello, by serial number.
     Stranger(u32),
     Listener,
@@ -34,10 +33,9 @@ impl Source {
     fn encode(self) -> u64 {
         let (kind, number) = match self {
             Self::Socket(id) => (0, id),
-            Self::Exit(id) => (1, id),
-            Self::Stranger(serial) => (2, serial),
-            Self::Listener => (3, 0),
-            Self::Timer => (4, 0),
+            Self::Stranger(serial) => (1, serial),
+            Self::Listener => (2, 0),
+            Self::Timer => (3, 0),
         };
         kind << 32 | u64::from(number)
     }
@@ -45,9 +43,8 @@ impl Source {
     fn decode(data: u64) -> Self {
         match data >> 32 {
             0 => Self::Socket(data as u32),
-            1 => Self::Exit(data as u32),
-            2 => Self::Stranger(data as u32),
-            3 => Self::Listener,
+            1 => Self::Stranger(data as u32),
+            2 => Self::Listener,
             _ => Self::Timer,
         }
     }
@@ -74,14 +71,17 @@ impl Poller {
         self.process != std::process::id()
     }
 
-    pub fn add(&self, file: OwnedFd, source: Source) -> Result<Polled> {
-        let data = epoll::EventData::new_u64(source.encode());
-        epoll::add(self, &file, data, epoll::EventFlags::IN)
-            .context("cannot watch a descriptor (see fs.epoll.max_user_watches)")?;
-        Ok(Polled {
+    pub fn add(&self, file: Descriptor, source: Source) -> Result<Polled> {
+        let polled = self.adopt(file);
+        polled.watch(source).map(|()| polled)
+    }
+
+    /// As [`add`](Self::add), leaving it to the caller to [`watch`](Polled::watch) it.
+    pub fn adopt(&self, file: Descriptor) -> Polled {
+        Polled {
             file,
             poller: self.clone(),
-        })
+        }
     }
 
     /// Some of the sources that are readable now.
@@ -106,18 +106,25 @@ impl AsFd for Poller {
     }
 }
 
-/// A descriptor in the set. Dropping it takes effect even if a forked child holds a copy.
+/// A descriptor of the set. Dropping it takes effect even while a child that is about to exec has a copy.
 pub struct Polled {
-    file: OwnedFd,
+    file: Descriptor,
     poller: Poller,
 }
 
 impl Polled {
+    /// Enters it in the set.
+    pub fn watch(&self, source: Source) -> Result<()> {
+        let data = epoll::EventData::new_u64(source.encode());
+        epoll::add(&self.poller, &self.file, data, epoll::EventFlags::IN)
+            .context("cannot watch a descriptor (see fs.epoll.max_user_watches)")
+    }
+
     /// Changes what it is reported as; with `None`, its being readable is not reported.
     pub fn report_as(&self, source: Option<Source>) {
         let flags = source.map_or(epoll::EventFlags::ONESHOT, |_| epoll::EventFlags::IN);
         let data = epoll::EventData::new_u64(source.unwrap_or(Source::Timer).encode());
-        // Changing an entry that exists cannot fail.
+        // It fails only if there is no entry to change.
         let _ = epoll::modify(&self.poller, &self.file, data, flags);
     }
 }

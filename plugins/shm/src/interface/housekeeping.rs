@@ -3,10 +3,12 @@
 use super::{ShmInterface, pool};
 use crate::dial::Dial;
 use crate::lane::Lane;
-use crate::link::{EXITED, Link};
+use crate::link::{Contact, Link};
 use crate::listener::{Arrival, refuse};
 use crate::poller::{Polled, Poller, Source};
+use crate::watch::{Call, Departure};
 use polyrail_plugin_api::{ConnectionId, Context, Events, Result};
+use polyrail_plugin_kit::Descriptor;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
@@ -25,7 +27,7 @@ pub struct Timer {
 impl Timer {
     pub fn new(poller: &Poller) -> Result<Self> {
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        let file = time::timerfd_create(TimerfdClockId::Monotonic, flags)
+        let file = Descriptor::new(|| time::timerfd_create(TimerfdClockId::Monotonic, flags))
             .context("cannot create a timer")?;
         Ok(Self {
             file: poller.add(file, Source::Timer)?,
@@ -82,12 +84,9 @@ impl ShmInterface {
 
     fn handle(&mut self, source: Source) {
         match source {
-            Source::Socket(id) | Source::Exit(id) => {
+            Source::Socket(id) => {
                 if let Some(link) = self.links.get(id) {
                     link.hear();
-                    if matches!(source, Source::Exit(_)) {
-                        link.end(EXITED);
-                    }
                 }
                 self.attend(id);
             }
@@ -108,26 +107,33 @@ impl ShmInterface {
         }
     }
 
-    fn greet(&mut self, arrival: Arrival, events: &mut Events<'_>) {
+    fn greet(&mut self, Arrival { contact, segment }: Arrival, events: &mut Events<'_>) {
         let Some(ConnectionId(id)) = events.accepted() else {
-            return refuse(arrival.socket, "its worker takes no more connections");
+            if let Ok(contact) = contact {
+                refuse(contact.socket, "its worker takes no more connections");
+            }
+            return;
         };
-        let Arrival {
-            socket,
-            segment,
-            doorbell,
-        } = arrival;
-        socket.report_as(Some(Source::Socket(id)));
+        if let Ok(contact) = &contact {
+            contact.socket.report_as(Some(Source::Socket(id)));
+        }
         let [incoming, outgoing] = Lane::pair(segment);
-        let lanes = [outgoing, incoming];
-        let link = Link::new(
-            id,
-            &self.poller,
-            socket,
-            Some(doorbell),
-            lanes,
-            self.membarrier,
-        );
+        let membarrier = self.membarrier && contact.is_ok();
+        let mut link = Link::new(contact, [outgoing, incoming], membarrier);
+        if link.ending().is_some() {
+            // The peer may not have seen the refusal. Asking for a call makes sure that each of its
+            // sends is either read from the ring now, or calls and so finds the socket closed.
+            let (call, mut departure) = (
+                Call {
+                    bit: 0,
+                    asleep: true,
+                },
+                Departure::default(),
+            );
+            link.consumer.await_data(call, &mut departure);
+            // Only `membarrier` can fail.
+            let _ = departure.settle();
+        }
         link.welcome(self.doorbell_file.as_fd());
         self.install(id, link);
     }
@@ -140,11 +146,11 @@ impl ShmInterface {
         };
         drop(dial);
         let socket = self.poller.add(socket, Source::Socket(id))?;
-        let lanes = Lane::pair(segment);
-        let link = Link::new(id, &self.poller, socket, None, lanes, self.membarrier);
-        if let Some(error) = link.ending() {
-            return Err(error.clone());
-        }
+        let contact = Contact {
+            socket,
+            doorbell: None,
+        };
+        let link = Link::new(Ok(contact), Lane::pair(segment), self.membarrier);
         self.install(id, link);
         Ok(true)
     }

@@ -94,11 +94,13 @@ impl ShmInterface {
 
     /// A connection that has not ended, or `None` while it is being made.
     pub fn live_link(&mut self, ConnectionId(id): ConnectionId) -> Result<Option<&mut Link>> {
+        if let Some(error) = self.links.get(id).and_then(|link| link.ending().cloned()) {
+            // It has no socket left to wake the worker, and its loss is yet to be reported.
+            self.attend(id);
+            return Err(error);
+        }
         match self.links.get(id) {
-            Some(link) => match link.ending() {
-                Some(error) => Err(error.clone()),
-                None => Ok(Some(link)),
-            },
+            Some(link) => Ok(Some(link)),
             None if self.dials.iter().any(|(dialing, _)| *dialing == id) => Ok(None),
             None => Err(Error::invalid("the connection is not open")),
         }
@@ -219,8 +221,8 @@ impl Interface for ShmInterface {
         loop {
             match link.producer.push(header, length, message.parts()) {
                 Ok(Pushed::Done(call)) => {
-                    if let Some(call) = call {
-                        link.call(call);
+                    if call.is_some_and(|call| !link.call(call)) {
+                        return self.live_link(connection).map(|_| Sent::WouldBlock);
                     }
                     if length > INLINE_MAX {
                         self.pool.note_use(id, link);

@@ -48,22 +48,19 @@ impl Short for ShmInterface {
 
 #[inline(always)]
 fn push(link: &mut Link, header: [u8; SHORT_HEADER], payload: &[u8]) -> bool {
-    let pushed = link.producer.push_short(header, payload);
-    if pushed && !link.producer.is_watched() {
-        notify(link);
-    }
-    pushed
+    link.producer.push_short(header, payload) && (link.producer.is_watched() || notify(link))
 }
 
 /// The part that makes calls. The header is a number so that it stays in registers.
 #[inline(never)]
 fn push_slowly(link: &mut Link, header: u128, payload: &[u8]) -> bool {
     let header = header.to_ne_bytes();
-    if payload.len() > INLINE_MAX {
+    // The first try ends the connection if it meets a refusal.
+    if payload.len() > INLINE_MAX || link.ending().is_some() {
         return false;
     }
-    if push(link, header, payload) {
-        return true;
+    if link.producer.push_short(header, payload) {
+        return link.producer.is_watched() || notify(link);
     }
     // A fault is met again by the send that follows.
     let Ok(Pushed::Done(call)) =
@@ -71,18 +68,13 @@ fn push_slowly(link: &mut Link, header: u128, payload: &[u8]) -> bool {
     else {
         return false;
     };
-    if let Some(call) = call {
-        link.call(call);
-    }
-    true
+    call.is_none_or(|call| link.call(call))
 }
 
 #[cold]
 #[inline(never)]
-fn notify(link: &mut Link) {
-    if let Some(call) = link.producer.notify() {
-        link.call(call);
-    }
+fn notify(link: &mut Link) -> bool {
+    link.producer.notify().is_none_or(|call| link.call(call))
 }
 
 impl ShmInterface {

@@ -53,6 +53,27 @@ fn a_process_out_of_descriptors_uses_its_spares_and_then_says_so() {
     child.finish();
 }
 
+#[test]
+fn a_connection_takes_one_descriptor_on_each_side_until_either_ends_it() {
+    alone(|| {
+        let open = || std::fs::read_dir("/proc/self/fd").unwrap().count();
+        let (mut near, mut far) = (Worker::new(), Worker::new());
+        let before = open();
+        let pairs = Vec::from_iter((0..20).map(|_| near.join(&mut far)));
+        assert_eq!(open(), before + 40);
+        pairs[..10].iter().for_each(|pair| near.disconnect(pair.0));
+        pairs[10..].iter().for_each(|pair| far.disconnect(pair.1));
+        for worker in [&mut near, &mut far] {
+            worker.until(|worker| worker.heard.lost.len() == 10);
+        }
+        assert_eq!(open(), before);
+        pairs[10..].iter().for_each(|pair| near.disconnect(pair.0));
+        pairs[..10].iter().for_each(|pair| far.disconnect(pair.1));
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        assert!(!maps.contains("polyrail-connection"));
+    });
+}
+
 /// The memory behind this process's connections, in KiB.
 fn connection_memory() -> u64 {
     let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();

@@ -1,6 +1,7 @@
 //! The conformance suite, and tests of what is particular to the shared-memory transport.
 
 mod child;
+mod delivery;
 mod isolation;
 mod limits;
 mod memory;

@@ -58,12 +58,12 @@ fn a_peer_killed_before_it_was_accepted_is_still_heard() {
 
 #[test]
 fn a_lingering_child_does_not_hide_its_parents_death() {
-    assert_eq!(kill_a_sender(true, true), "the peer's process ended");
+    assert!(kill_a_sender(true, true).contains("process ended"));
 }
 
 #[test]
 fn a_lingering_child_does_not_hide_a_death_during_wire_up() {
-    assert_eq!(kill_a_sender(true, false), "the peer's process ended");
+    assert!(kill_a_sender(true, false).contains("process ended"));
 }
 
 #[test]

@@ -37,21 +37,26 @@ fn file(length: u64, seals: SealFlags) -> OwnedFd {
 }
 
 fn say_hello(worker: &Worker, segment: &OwnedFd) -> OwnedFd {
-    let (socket, doorbell) = (knock(worker).unwrap(), file(8, SealFlags::SHRINK));
+    let socket = knock(worker).unwrap();
+    let knock = [&[1], &worker.address[SECRET]].concat();
+    net::send(&socket, &knock, SendFlags::empty()).unwrap();
+    pass_files(&socket, segment);
+    socket
+}
+
+fn pass_files(socket: &OwnedFd, segment: &OwnedFd) {
+    let doorbell = file(8, SealFlags::SHRINK);
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     let files = [segment.as_fd(), doorbell.as_fd()];
     control.push(SendAncillaryMessage::ScmRights(&files));
-    let knock = [&[1], &worker.address[SECRET]].concat();
-    net::send(&socket, &knock, SendFlags::empty()).unwrap();
     net::sendmsg(
-        &socket,
+        socket,
         &[IoSlice::new(&[2])],
         &mut control,
         SendFlags::empty(),
     )
     .unwrap();
-    socket
 }
 
 /// An accepted connection whose other end is a socket and a segment in the test's hands.
@@ -112,6 +117,33 @@ fn the_sockets_name_alone_admits_nobody() {
     worker.progress(true);
     assert!(await_loss(&mut peer, id).contains("wrong secret"));
     assert_eq!(worker.heard.accepted, []);
+}
+
+/// The kernel reports such a peer's end as a reset, ahead of its hello.
+#[test]
+fn a_peer_that_leaves_with_input_unread_is_still_heard() {
+    let mut worker = Worker::new();
+    let socket = knock(&worker).unwrap();
+    let mut strays = Vec::from_iter((1..32).map(|_| knock(&worker).unwrap()));
+    worker.progress(true);
+    // One more makes the worker tell the oldest to hurry, just as its secret comes.
+    strays.push(knock(&worker).unwrap());
+    let secret = [&[1], &worker.address[SECRET]].concat();
+    net::send(&socket, &secret, SendFlags::empty()).unwrap();
+    worker.progress(true);
+    assert!(net::recv(&socket, &mut [0], net::RecvFlags::PEEK).is_ok());
+
+    let segment = file(SEGMENT, SealFlags::SHRINK);
+    pwrite(
+        &segment,
+        &(1_u64 << 32 | 1 << 24).to_ne_bytes(),
+        FIRST_RECORD,
+    )
+    .unwrap();
+    pass_files(&socket, &segment);
+    drop(socket);
+    worker.until(|worker| !worker.heard.lost.is_empty());
+    assert_eq!(worker.heard.messages.len(), 1);
 }
 
 #[test]

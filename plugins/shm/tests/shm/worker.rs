@@ -158,6 +158,21 @@ impl Worker {
         Ok(posted == Posted::Done)
     }
 
+    /// Sends as the host does: by the table for short messages, and the usual way if that declines.
+    pub fn send_short(&mut self, connection: ConnectionId, payload: &[u8]) -> Result<bool> {
+        let calls = self.interface().short_calls().unwrap();
+        // SAFETY: the interface is open, and the payload outlives the call.
+        match unsafe { calls.send(connection, [0; 16], Bytes::of(payload)) } {
+            true => Ok(true),
+            false => self.send(connection, &[0; 16], payload),
+        }
+    }
+
+    pub fn disconnect(&mut self, connection: ConnectionId) {
+        let interface = self.interface.as_mut().unwrap();
+        interface.disconnect(connection, &mut self.heard);
+    }
+
     /// Sends until there is no room, and gives the count.
     pub fn fill(&mut self, connection: ConnectionId, payload: &[u8]) -> usize {
         (0..)

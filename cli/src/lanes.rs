@@ -41,6 +41,9 @@ pub struct Args {
     /// For the memory of this GPU, counted from 0
     #[arg(long, value_name = "N")]
     gpu: Option<usize>,
+    /// With --remote or --from, the GPU that the peer's memory is on [default: the same]
+    #[arg(long, value_name = "N", requires = "gpu")]
+    peer_gpu: Option<usize>,
     /// With --remote or --from, the process's number on its machine [default: the GPU's, or 0]
     #[arg(long, value_name = "N")]
     rank: Option<usize>,
@@ -60,6 +63,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
     ensure!(
         imagined || (args.rank.is_none() && args.cpus.is_none()),
         "--rank and --cpus need --remote or --from; for a real peer, use taskset and topology.local_rank"
+    );
+    ensure!(
+        imagined || args.peer_gpu.is_none(),
+        "--peer-gpu needs --remote or --from, since an address does not say where its GPUs are"
     );
     let lanes = if imagined {
         replay::lanes(&args)?

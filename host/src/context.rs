@@ -1,6 +1,6 @@
 //! The settings, modules and memory that a process's workers share.
 
-use crate::device::Vendor;
+use crate::device::{Devices, Runtimes};
 use crate::lanes::{Site, Tuning};
 use crate::memory::Regions;
 use crate::stat::ContextMeter;
@@ -39,7 +39,7 @@ struct Inner {
     tuning: Tuning,
     site: Site,
     regions: Regions,
-    vendors: Vec<Arc<Vendor>>,
+    devices: Devices,
     registrations: Cache<Registration>,
     host: u64,
     meter: ContextMeter,
@@ -60,6 +60,7 @@ impl Context {
     /// `polyrail_plugin_api::entry!` gives their entries.
     pub fn with_modules(mut config: Config, linked: &[(&str, TrustedEntry)]) -> Result<Self> {
         let entries = [linked, &builtins()].concat();
+        let runtimes = Runtimes::loaded();
         let unusable = |error| Error::new(ErrorKind::Config, error);
         let modules = Modules::load(&mut config, &entries).map_err(unusable)?;
         for warning in config.warnings().iter().chain(modules.warnings()) {
@@ -70,7 +71,12 @@ impl Context {
         let site = crate::discovery::discover(&config, &modules)?;
         Ok(Self(Arc::new(Inner {
             meter: ContextMeter::new(modules.reports()),
-            vendors: Vendor::all(&modules, &config),
+            devices: Devices::new(
+                runtimes,
+                &modules,
+                &config,
+                tuning.registration_cache.regions > 0,
+            ),
             registrations: Cache::new(tuning.registration_cache),
             config,
             modules,
@@ -123,8 +129,8 @@ impl Context {
         &self.0.regions
     }
 
-    pub(crate) fn vendors(&self) -> &[Arc<Vendor>] {
-        &self.0.vendors
+    pub(crate) fn devices(&self) -> &Devices {
+        &self.0.devices
     }
 
     pub(crate) fn meter(&self) -> &ContextMeter {

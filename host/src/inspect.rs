@@ -25,10 +25,35 @@ pub struct Scenario {
     pub local_rank: usize,
 }
 
+/// The process at the other end, where it is not the twin of the one in the [`Scenario`].
+pub struct Counterpart {
+    /// The index of the GPU that its memory is on.
+    pub gpu: usize,
+    /// The CPUs that it is bound to.
+    pub cpus: CpuSet,
+    /// Its number on its machine.
+    pub local_rank: usize,
+}
+
 impl Scenario {
     /// The lanes that it would choose to its twin on another such machine, for host memory or for
     /// that of the GPU with this index. Every device is taken to reach all of its transport.
     pub fn lanes(self, config: &Config, gpu: Option<usize>) -> Lanes {
+        let twin = gpu.map(|gpu| Counterpart {
+            gpu,
+            cpus: self.cpus.clone(),
+            local_rank: self.local_rank,
+        });
+        self.lanes_to(config, gpu, twin)
+    }
+
+    /// The same to a process whose memory is on a GPU.
+    pub fn lanes_to(
+        self,
+        config: &Config,
+        gpu: Option<usize>,
+        other: Option<Counterpart>,
+    ) -> Lanes {
         let tuning = &Tuning::from(config);
         let gpu = gpu.filter(|&gpu| gpu < self.gpus.len()).map(Gpu);
         let gpus = (0..).zip(self.gpus).map(|(device, id)| Accelerator {
@@ -36,23 +61,43 @@ impl Scenario {
             device,
             bus_id: Some(id),
         });
-        let site = Site {
+        let mut site = Site {
             topology: self.topology,
             gpus: gpus.collect(),
             local_rank: self.local_rank,
         };
-        let locals = (0..u16::MAX).zip(&self.devices);
-        let locals = locals.map(|(index, (transport, device))| {
-            Local::new(index, transport, device, device.one_sided.max_get > 0)
+        let open = |site: &Site, cpus: &CpuSet| {
+            let locals = (0..u16::MAX).zip(&self.devices);
+            let locals = locals.map(|(index, (transport, device))| {
+                Local::new(index, transport, device, device.one_sided.max_get > 0)
+            });
+            let (opened, unopened) =
+                site.open_best(locals.collect(), || cpus.clone(), tuning, |_| Ok(()));
+            (
+                Vec::from_iter(opened.into_iter().map(|((), local)| local)),
+                unopened,
+            )
+        };
+        let (ref locals, unopened) = open(&site, &self.cpus);
+        site.local_rank = other.as_ref().map_or(site.local_rank, |it| it.local_rank);
+        let theirs = open(&site, other.as_ref().map_or(&self.cpus, |it| &it.cpus)).0;
+        let far = other.map(|other| {
+            let near = |local: &Local| {
+                crate::device::near(&theirs, &local.transport, Gpu(other.gpu), tuning)
+            };
+            Vec::from_iter(
+                theirs
+                    .iter()
+                    .flat_map(near)
+                    .map(|index| theirs[index].resource),
+            )
         });
-        let (opened, unopened) = site.open_best(locals.collect(), || self.cpus, tuning, |_| Ok(()));
-        let locals = &Vec::from_iter(opened.into_iter().map(|((), local)| local));
         let nobody = Identity {
             worker: 0,
             secret: 0,
             host: 0,
         };
-        let entries = locals.iter().map(|local| local.entry(Vec::new()));
+        let entries = theirs.iter().map(|local| local.entry(Vec::new()));
         let peer = &Address::new(nobody, entries.collect());
         let inquiry = Inquiry {
             selection: &lanes::select(locals, peer, false, tuning, |_, _| Ok(Reach::DIRECT)),
@@ -61,7 +106,7 @@ impl Scenario {
             peer,
             tuning,
         };
-        let mut report = inquiry.explain(&[], gpu);
+        let mut report = inquiry.explain_towards(&[], gpu, far.as_deref());
         report.rejected.extend(unopened);
         (report.rejected).extend(self.skipped.iter().map(Rejection::of_skipped));
         report

@@ -100,6 +100,19 @@ pub unsafe trait DeviceMemory: Send + Sync + Sized + 'static {
     fn open_queue(&self) -> Result<Self::Queue>;
 }
 
+/// Memory that is very large, or that is mapped piece by piece. Each piece is then an allocation.
+///
+/// Add it with [`Module::device_pools`](crate::Module::device_pools).
+pub trait DevicePools: DeviceMemory {
+    /// Whether an allocation that `classify` gave is still in place. A thread of the host asks
+    /// several times a second, so this must neither wait for the accelerator nor make a context.
+    fn is_live(&self, extent: &Extent) -> bool;
+
+    /// A dma-buf of bytes that start in `first` and may go on through the allocations that follow
+    /// it, and where they start in the dma-buf.
+    fn open_dmabuf_range(&self, first: &Extent, range: Range<usize>) -> Result<(OwnedFd, u64)>;
+}
+
 /// Copies that run while the worker goes on. Dropping it waits until none touches memory.
 pub trait CopyQueue: Send + 'static {
     /// Starts a copy. After a failure nothing may touch its memory.

@@ -1,7 +1,7 @@
 //! Describing a module, and handing out its tables.
 
 use crate::abi::{Bytes, ModuleTable, Table, TableId, TableRef};
-use crate::device_memory::DeviceMemory;
+use crate::device_memory::{DeviceMemory, DevicePools};
 use crate::optional::{
     Atomics, Delivery, Manager, OneSided, Recall, Registrar, Sharing, Short, Wakeup,
 };
@@ -160,6 +160,13 @@ impl Module {
         let table = publish(shim::device_memory::table::<D>());
         self.tables.push((TableId::DEVICE_MEMORY, 0, table));
         self
+    }
+
+    /// In place of [`device_memory`](Self::device_memory), for memory that has [`DevicePools`] too.
+    pub fn device_pools<D: DevicePools>(mut self) -> Self {
+        let table = publish(shim::device_pools::table::<D>());
+        self.tables.push((TableId::DEVICE_POOLS, 0, table));
+        self.device_memory::<D>()
     }
 
     fn into_tables(mut self) -> Tables {

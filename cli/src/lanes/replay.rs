@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use polyrail::inspect::{self, Scenario};
+use polyrail::inspect::{self, Counterpart, Scenario};
 use polyrail::{Config, Lanes};
 use polyrail_config::GPU_MODULES;
 use polyrail_loader::abi::{Costs, DeviceFlags, OneSidedFlags};
@@ -22,12 +22,17 @@ pub fn lanes(args: &Args) -> Result<Lanes> {
         None => this_machine()?,
     };
     let count = scenario.gpus.len();
-    if let Some(gpu) = args.gpu {
+    for gpu in args.gpu.into_iter().chain(args.peer_gpu) {
         ensure!(
             gpu < count,
             "there is no GPU {gpu}: the machine has {count}"
         );
     }
+    let counterpart = args.peer_gpu.map(|gpu| Counterpart {
+        gpu,
+        cpus: near_gpu(&scenario, gpu).unwrap_or_else(|| scenario.cpus.clone()),
+        local_rank: gpu,
+    });
     scenario.local_rank = args.rank.or(args.gpu).unwrap_or(0);
     if let Some(cpus) = &args.cpus {
         scenario.cpus = cpus.clone();
@@ -38,7 +43,10 @@ pub fn lanes(args: &Args) -> Result<Lanes> {
     {
         scenario.cpus = cpus;
     }
-    Ok(scenario.lanes(&config, args.gpu))
+    Ok(match counterpart {
+        None => scenario.lanes(&config, args.gpu),
+        other => scenario.lanes_to(&config, args.gpu, other),
+    })
 }
 
 /// Launchers bind a rank to the NUMA node of its GPU.

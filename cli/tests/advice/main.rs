@@ -155,6 +155,28 @@ fn lanes_gives_each_gpu_of_another_machine_its_own_nic() {
         nearest.unwrap_or_else(|| panic!("{report:#}"))["device"].clone()
     });
     assert_ne!(nics[0], nics[1]);
+    let across = "lanes --from machine.xml --gpu 0 --peer-gpu 1";
+    let report = json(folder.path(), across, &[("POLYRAIL_DEVICES", "all")]);
+    let mut bulk = report["lanes"].as_array().unwrap().clone();
+    bulk.retain(|lane| lane["roles"].to_string().contains("bulk"));
+    let ends = Vec::from_iter(bulk.iter().map(|it| [&it["device"], &it["remote_device"]]));
+    assert_eq!(ends, [[&nics[0], &nics[1]]], "{report:#}");
+    assert!(report["protocols"].to_string().contains("rendezvous-get"));
+    for (arguments, words) in [
+        (
+            "--from machine.xml --gpu 0 --peer-gpu 2",
+            "there is no GPU 2",
+        ),
+        (
+            "--gpu 0 --peer-gpu 1",
+            "--peer-gpu needs --remote or --from",
+        ),
+    ] {
+        assert_fails(
+            polyrail(folder.path(), &format!("lanes {arguments}"), &[]),
+            words,
+        );
+    }
     assert_fails(
         polyrail(folder.path(), "lanes --from machine.xml", &[]),
         "left out by devices = \"lo\"",

@@ -131,12 +131,9 @@ fn run_passes_on_arguments_statuses_and_signals() {
 #[ignore = "needs UCX's headers: cargo xtask test ucp"]
 fn gpu_memory_works_against_a_double_of_the_driver() {
     let prefix = Prefix::with(&["cuda"]);
-    let mut double = Command::new("cc");
-    double.current_dir(polyrail_testkit::in_repository("tests/gpu/doubles"));
-    double
-        .args("-shared -fPIC -pthread -fvisibility=hidden memory.c streams.c cuda.c -o".split(' '));
-    double.arg(prefix.path("libcuda.so")).succeeds_within(300);
     let folder = prefix.path("");
+    let mut double = Command::new(polyrail_testkit::in_repository("tests/gpu/doubles/build"));
+    double.arg("cuda").arg(&folder).succeeds_within(300);
     let compiler = format!("cc -lucp -L{} -lcuda", folder.display());
     let mut command = run(&prefix, prefix.compile(&compiler, "compat/tests/c/gpu.c"));
     let log = command.env("LD_LIBRARY_PATH", folder).succeeds_within(300);

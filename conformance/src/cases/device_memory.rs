@@ -3,7 +3,7 @@
 use crate::case::{Case, Must, Step, Stop, ensure, explained};
 use crate::rig::{Gpu, Rig, pattern};
 use polyrail_loader::abi::{Direction, MAX_HANDLE, MemoryKind, PeerLink, Status};
-use std::{collections::HashSet, thread};
+use std::{collections::HashSet, os::fd::OwnedFd, thread};
 
 const KINDS: [MemoryKind; 2] = [MemoryKind::DEVICE, MemoryKind::MANAGED];
 
@@ -67,6 +67,16 @@ pub(super) const CASES: &[Case] = &[
         name: "memory.dmabuf",
         rule: "A dma-buf is closed on exec and covers its allocation.",
         run: dmabuf,
+    },
+    Case {
+        name: "memory.live",
+        rule: "An allocation is live, on any thread, until it is freed, whatever takes its place.",
+        run: live,
+    },
+    Case {
+        name: "memory.dmabuf_range",
+        rule: "A dma-buf of part of an allocation is closed on exec and covers that part.",
+        run: dmabuf_range,
     },
 ];
 
@@ -294,6 +304,44 @@ fn dmabuf(rig: &mut Rig) -> Step {
     let gpu = Gpu::start(rig)?;
     let (_block, extent) = gpu.allocate(MemoryKind::DEVICE, (2 << 20) + 1)?;
     let (file, offset) = optional(gpu.memory.open_dmabuf(&extent), "open_dmabuf")?;
+    covers(file, offset, extent.length)
+}
+
+fn with_pools(rig: &Rig) -> Step<Gpu> {
+    let gpu = Gpu::start(rig)?;
+    match gpu.memory.has_pools() {
+        true => Ok(gpu),
+        false => Err(Stop::NotApplicable(
+            "it has no device-pools table".to_owned(),
+        )),
+    }
+}
+
+fn live(rig: &mut Rig) -> Step {
+    let gpu = with_pools(rig)?;
+    let (block, extent) = gpu.allocate(MemoryKind::DEVICE, 4 << 20)?;
+    let asked = thread::scope(|scope| scope.spawn(|| gpu.memory.is_live(&extent)).join());
+    ensure!(asked.is_ok_and(|live| live), "{extent:x?} is not live");
+    drop(block);
+    ensure!(!gpu.memory.is_live(&extent), "freed memory is live");
+    let (_block, later) = gpu.allocate(MemoryKind::DEVICE, 4 << 20)?;
+    ensure!(
+        !gpu.memory.is_live(&extent) && gpu.memory.is_live(&later),
+        "it takes {later:x?} for {extent:x?}"
+    );
+    Ok(())
+}
+
+fn dmabuf_range(rig: &mut Rig) -> Step {
+    let gpu = with_pools(rig)?;
+    let (block, extent) = gpu.allocate(MemoryKind::DEVICE, 6 << 20)?;
+    let part = block.address + (2 << 20) + 5..block.address + (4 << 20) + 9;
+    let opened = gpu.memory.open_dmabuf_range(&extent, part.clone());
+    let (file, offset) = optional(opened, "open_dmabuf_range")?;
+    covers(file, offset, part.len())
+}
+
+fn covers(file: OwnedFd, offset: u64, length: usize) -> Step {
     let flags = rustix::io::fcntl_getfd(&file).must("fcntl")?;
     ensure!(
         flags.contains(rustix::io::FdFlags::CLOEXEC),
@@ -301,9 +349,8 @@ fn dmabuf(rig: &mut Rig) -> Step {
     );
     let size = rustix::fs::seek(&file, rustix::fs::SeekFrom::End(0)).must("lseek")?;
     ensure!(
-        offset + extent.length as u64 <= size,
-        "it has {size} bytes, from {offset}, for {}",
-        extent.length
+        offset + length as u64 <= size,
+        "it has {size} bytes, from {offset}, for {length}"
     );
     Ok(())
 }

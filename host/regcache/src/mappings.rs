@@ -40,6 +40,36 @@ fn find(list: impl BufRead, pages: &Span) -> Option<Span> {
     None
 }
 
+/// The parts of the address space that stay the program's own.
+#[derive(Default)]
+pub struct Lasting {
+    /// The mappings of its file.
+    pub image: Vec<Span>,
+    pub stack: Span,
+    /// Where the heap that `brk` grows starts.
+    pub heap: Option<usize>,
+}
+
+pub fn lasting() -> Lasting {
+    let list = std::fs::read("/proc/self/maps").unwrap_or_default();
+    let (program, mut found) = (std::env::current_exe().ok(), Lasting::default());
+    for line in String::from_utf8_lossy(&list).lines() {
+        let mut fields = line.splitn(6, ' ');
+        let number = |text| usize::from_str_radix(text, 16).ok();
+        let range = fields.next().and_then(|it| it.split_once('-'));
+        let Some((start, end)) = range.and_then(|it| number(it.0).zip(number(it.1))) else {
+            continue;
+        };
+        match fields.nth(4).unwrap_or_default().trim_start() {
+            "[stack]" => found.stack = start..end,
+            "[heap]" => found.heap = found.heap.or(Some(start)),
+            path if program.as_deref() == Some(path.as_ref()) => found.image.push(start..end),
+            _ => {}
+        }
+    }
+    found
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

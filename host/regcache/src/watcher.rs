@@ -67,7 +67,12 @@ impl Watcher {
 
     /// Whether every loss of these pages will reach the journal.
     pub fn watch(&self, pages: &Span) -> bool {
-        mappings::around(pages).is_some_and(|all| userfault::watch(self.reports(), &all).is_ok())
+        self.watch_around(pages).is_some()
+    }
+
+    /// The same, giving the whole mappings that are watched for it.
+    pub fn watch_around(&self, pages: &Span) -> Option<Span> {
+        mappings::around(pages).filter(|all| userfault::watch(self.reports(), all).is_ok())
     }
 
     /// Whether a read of the journal would now give every loss so far.
@@ -106,7 +111,7 @@ impl Shared {
 }
 
 /// A thread that `spawn` starts runs none of the program's signal handlers, which might unmap.
-fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
+pub fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
     // SAFETY: all zeros is a valid set, and the sets outlive the calls.
     unsafe {
         let [mut blocked, mut earlier]: [libc::sigset_t; 2] = std::mem::zeroed();

@@ -1,41 +1,17 @@
 //! Registering GPU memory with a NIC, which then moves it with no copy through host memory.
 
-use super::{Staged, Vendor, lock};
+use super::registered::{Found, Registered};
+use super::{Staged, Vendor};
 use crate::{Context, Error, ErrorKind, Result};
 use polyrail_loader::abi::{Access, Capabilities, Extent, MemoryKind, Region};
 use polyrail_loader::driver::{self, Registration};
 use polyrail_topology::PathClass;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-/// The most allocations that stay registered, and the most bytes. A freed one returns to its GPU
-/// only when its registration ends.
-const MOST_KEPT: (usize, usize) = (256, 16 << 30);
-
-#[derive(Debug)]
-pub(super) struct Direct {
-    /// The longest transfer that a NIC makes.
-    limit: usize,
-    /// Whole allocations as transfers registered them, the least recently used first.
-    entries: Mutex<Vec<Entry>>,
-}
-
-#[derive(Debug)]
-struct Entry {
-    key: (Extent, u16, Access),
-    /// A refusal is kept too, since asking is slow.
-    registration: Result<Arc<Registration>>,
-}
-
-impl Direct {
-    pub fn new(limit: usize) -> Self {
-        Self {
-            limit,
-            entries: Mutex::default(),
-        }
-    }
-}
+/// Where a NIC cannot take a whole allocation, it is given the blocks of this size that hold a buffer.
+const BLOCK: usize = 2 << 20;
 
 impl Vendor {
     /// Whether a device should be asked to register an allocation.
@@ -47,7 +23,7 @@ impl Vendor {
     ) -> bool {
         let target = &context.resources()[usize::from(resource)];
         extent.kind == MemoryKind::DEVICE
-            && self.direct.limit > 0
+            && self.direct_limit > 0
             && target.transport.has_registration()
             && !(target.device.capabilities).contains(Capabilities::HOST_MEMORY_ONLY)
             && self.distance(context, extent.device, resource) <= context.tuning().gpu_distance
@@ -62,14 +38,15 @@ impl Vendor {
         gpu.map_or(PathClass::Unknown, |gpu| site.distance_to(gpu, nic))
     }
 
-    /// Registers part of an allocation: by dma-buf, or else by address, for peer-memory drivers.
+    /// Registers bytes that start in an allocation: by dma-buf, or else by address, for
+    /// peer-memory drivers.
     ///
     /// # Safety
     /// Until the result is dropped, the device and peers may touch the range as `access` allows.
     pub(super) unsafe fn register(
         &self,
         context: &Context,
-        (extent, resource, access): (Extent, u16, Access),
+        (first, resource, access): (&Extent, u16, Access),
         range: Range<usize>,
     ) -> Result<Registration> {
         let target = &context.resources()[usize::from(resource)];
@@ -78,23 +55,23 @@ impl Vendor {
                 address: range.start,
                 length: range.len(),
                 access,
-                kind: extent.kind,
+                kind: first.kind,
                 dmabuf,
                 dmabuf_offset,
             };
             // SAFETY: the caller's promise.
             unsafe { Registration::new(&target.transport, &target.device, &region) }
         };
-        let skip = (range.start - extent.base) as u64;
-        let refused = |cause: driver::Error| {
-            let action = format!("cannot register GPU memory with {}", target.device.name);
-            Error::from_plugin(action, &cause)
-        };
-        self.module
-            .open_dmabuf(&extent)
-            .and_then(|(file, offset)| register(file.as_raw_fd(), offset + skip))
-            .or_else(|_| register(-1, 0))
-            .map_err(refused)
+        let by_dmabuf = self.module.open_dmabuf_range(first, range.clone());
+        let by_dmabuf = by_dmabuf.and_then(|(file, offset)| register(file.as_raw_fd(), offset));
+        by_dmabuf.or_else(|without: driver::Error| {
+            register(-1, 0).map_err(|cause| {
+                let name = &target.device.name;
+                let action =
+                    format!("{name} takes it neither by dma-buf ({without}) nor by address");
+                Error::from_plugin(action, &cause)
+            })
+        })
     }
 }
 
@@ -103,42 +80,77 @@ impl Staged {
         context.site().gpu(self.vendor.index, self.extent.device)
     }
 
-    /// The registration of the buffer's whole allocation with a device, if that should move it.
+    /// Its addresses, if it is what a NIC should move: one range of one GPU's own memory.
+    pub fn direct_range(&self) -> Option<Range<usize>> {
+        let start = self.runs.first()?.span.data.addr();
+        let mut runs = self.runs.iter();
+        let is_whole = runs.all(|run| {
+            run.span.data.addr() == start + run.start && run.extent.device == self.extent.device
+        });
+        (is_whole && self.is_shareable() && self.length <= self.vendor.direct_limit)
+            .then_some(start..start + self.length)
+    }
+
+    /// A registration of the buffer with a device, if that should move it. It serves every access
+    /// that a transfer needs and, as a rule, all of the buffer's allocations.
     #[cold]
-    pub fn registration(
-        &self,
-        context: &Context,
-        resource: u16,
-        access: Access,
-    ) -> Result<Arc<Registration>> {
-        let (vendor, extent) = (&self.vendor, self.extent);
-        let unfit = |why| Err(Error::new(ErrorKind::Unsupported, why));
-        if !self.is_shareable() || !vendor.is_within_reach(context, resource, &extent) {
-            return unfit("the device cannot reach this GPU memory, or is too far from it");
+    pub fn registration(&self, context: &Context, resource: u16) -> Result<Arc<Registration>> {
+        let (vendor, unfit) = (&self.vendor, |why| Error::new(ErrorKind::Unsupported, why));
+        let bytes = (self.direct_range())
+            .filter(|_| vendor.is_within_reach(context, resource, &self.extent))
+            .ok_or_else(|| unfit("the device should not move this GPU memory".to_owned()))?;
+        let mut extents = Vec::from_iter(self.runs.iter().map(|run| run.extent));
+        extents.dedup();
+        let last = extents[extents.len() - 1];
+        let whole = self.extent.base..last.base + last.length;
+        let part = (bytes.start / BLOCK * BLOCK).max(whole.start)
+            ..bytes.end.next_multiple_of(BLOCK).min(whole.end);
+
+        let register = |range: &Range<usize>| {
+            let access = Access::LOCAL_WRITE | Access::REMOTE_READ;
+            // SAFETY: a registration holds its pages, and its key is given only for transfers within it.
+            unsafe { vendor.register(context, (&self.extent, resource, access), range.clone()) }
+                .map(Arc::new)
+        };
+        let table = &mut *Registered::lock(&vendor.registered);
+        let is_new = match table.find(resource, &extents, &bytes) {
+            Some(Found::Registration(registration)) => return Ok(registration),
+            Some(Found::Refusal(error)) => return Err(error),
+            Some(Found::OnlyInParts) => false,
+            None => true,
+        };
+        table.displace(&extents);
+        if is_new
+            && part != whole
+            && let Ok(registration) = register(&whole)
+        {
+            table.insert(
+                resource,
+                &extents,
+                &whole,
+                Found::Registration(registration.clone()),
+            );
+            return Ok(registration);
         }
-        if self.length > vendor.direct.limit {
-            return unfit("the GPU buffer is longer than `gpu.direct_limit`");
-        }
-        let key = (extent, resource, access);
-        let mut entries = lock(&vendor.direct.entries);
-        if let Some(index) = entries.iter().rposition(|entry| entry.key == key) {
-            entries[index..].rotate_left(1);
-            return entries[entries.len() - 1].registration.clone();
-        }
-        let whole = extent.base..extent.base + extent.length;
-        entries.retain(|Entry { key: (old, ..), .. }| {
-            *old == extent || old.base >= whole.end || whole.start >= old.base + old.length
+        // A GPU shows NICs only so much of its memory at once, and idle registrations use that up.
+        let outcome = register(&part).or_else(|error| match table.clear_idle() {
+            true => register(&part),
+            false => Err(error),
         });
-        // SAFETY: a registration holds its pages, and its key is given only for transfers within it.
-        let registration = unsafe { vendor.register(context, key, whole) }.map(Arc::new);
-        entries.push(Entry {
-            key,
-            registration: registration.clone(),
-        });
-        let mut bytes: usize = entries.iter().map(|entry| entry.key.0.length).sum();
-        while entries.len() > MOST_KEPT.0 || (bytes > MOST_KEPT.1 && entries.len() > 1) {
-            bytes -= entries.remove(0).key.0.length;
+        let mut keep = |range: &Range<usize>, found| table.insert(resource, &extents, range, found);
+        if is_new && part != whole {
+            keep(&whole, Found::OnlyInParts);
         }
-        registration
+        let outcome = outcome.map_err(|cause| {
+            vendor.warn_of_staging("it cannot be registered", &cause);
+            unfit(cause.to_string())
+        });
+        keep(
+            &part,
+            outcome
+                .clone()
+                .map_or_else(Found::Refusal, Found::Registration),
+        );
+        outcome
     }
 }

@@ -3,25 +3,66 @@
 //! A [`Buffer`] found to be a GPU's gets a [`Staged`], which stands in for it wherever the
 //! protocols would touch its bytes.
 
+mod absent;
 mod api;
 mod copier;
 mod direct;
+mod locate;
+mod pairing;
 mod pinned;
+mod registered;
+mod requests;
 mod resident;
+mod sharing;
 mod staged;
 mod staging;
 
+pub(crate) use absent::Runtimes;
 pub(crate) use copier::Copier;
+pub(crate) use pairing::{Pairing, near};
+pub(crate) use requests::{Fill, Requests};
 pub(crate) use resident::Resident;
 pub(crate) use staged::Staged;
 
-use crate::memory::{Buffer, MemoryType, Place};
-use crate::wire::Share;
-use crate::{Config, Context, Error, ErrorKind, Result};
+use crate::memory::MemoryType;
+use crate::{Config, Error};
 use polyrail_loader::Modules;
 use polyrail_loader::abi::{Extent, MemoryKind};
-use polyrail_loader::driver::{self, DeviceLease, DeviceMemory};
+use polyrail_loader::driver::{self, DeviceMemory};
+use polyrail_regcache::KnownPages;
+use std::fmt::Display;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+/// What a context keeps for GPU memory.
+pub(crate) struct Devices {
+    vendors: Vec<Arc<Vendor>>,
+    /// With any vendor, the host memory that none need be asked about.
+    on_host: Option<KnownPages>,
+    lookout: absent::Lookout,
+}
+
+impl Devices {
+    /// `before` is what the process had loaded before the modules were.
+    pub fn new(before: Runtimes, modules: &Modules, config: &Config, may_watch: bool) -> Self {
+        let vendors = Vendor::all(modules, config);
+        Self {
+            on_host: vendors.first().map(|_| KnownPages::new(may_watch)),
+            lookout: absent::Lookout::new(before, modules),
+            vendors,
+        }
+    }
+}
+
+impl crate::Context {
+    fn vendors(&self) -> &[Arc<Vendor>] {
+        &self.devices().vendors
+    }
+
+    /// Warns if the process has loaded a GPU's runtime since the last call, and has no module for it.
+    pub(crate) fn look_for_gpu_runtimes(&self) {
+        self.devices().lookout.look(self.modules());
+    }
+}
 
 /// A loaded module that reaches GPU memory.
 #[derive(Debug)]
@@ -37,11 +78,15 @@ pub(crate) struct Vendor {
     copier: Arc<Copier>,
     /// Held from the read of an atomic's word until its write.
     atomics: Mutex<()>,
-    direct: direct::Direct,
+    /// The longest transfer that a NIC makes.
+    direct_limit: usize,
+    registered: registered::Table,
+    /// The reasons for staging that have been reported.
+    warned: Mutex<Vec<&'static str>>,
 }
 
 impl Vendor {
-    pub fn all(modules: &Modules, config: &Config) -> Vec<Arc<Self>> {
+    fn all(modules: &Modules, config: &Config) -> Vec<Arc<Self>> {
         let size = |key, automatic| {
             config.size(key).map_or(automatic, |size| {
                 usize::try_from(size).unwrap_or(usize::MAX)
@@ -56,7 +101,9 @@ impl Vendor {
                 pinned: pinned::Pool::new(module, size("gpu.pinned", 64 << 20)),
                 copier: Copier::new(module),
                 atomics: Mutex::default(),
-                direct: direct::Direct::new(size("gpu.direct_limit", usize::MAX)),
+                direct_limit: size("gpu.direct_limit", usize::MAX),
+                registered: registered::Registered::table(module),
+                warned: Mutex::default(),
             })
         };
         Vec::from_iter(modules.device_memory().iter().enumerate().map(vendor))
@@ -73,39 +120,18 @@ impl Vendor {
         }
     }
 
-    /// Describes bytes to a local peer, with a handle if `readable` and the driver gives one.
-    fn share(&self, host: u64, extent: &Extent, address: usize, readable: bool) -> Share {
-        let exported = readable.then(|| self.module.export(extent).inspect_err(staging_instead));
-        Share {
-            host,
-            module: self.name.to_owned(),
-            handle: exported.and_then(|found| found.ok()).unwrap_or_default(),
-            offset: (address - extent.base) as u64,
+    /// Reports, once for each `reason`, that a direct route was expected and is not taken.
+    fn warn_of_staging(&self, reason: &'static str, cause: impl Display) {
+        let mut warned = lock(&self.warned);
+        if !warned.contains(&reason) {
+            warned.push(reason);
+            drop(warned);
+            let name = self.name;
+            let topic =
+                format!("{name} memory goes through host memory, which is slower, since {reason}");
+            crate::notice::warn_once(&topic, &format!("{topic}: {cause}"));
         }
     }
-
-    /// Maps `length` bytes, `skip` bytes into what a peer shares, for copies with `beside`.
-    fn map(&self, beside: &Extent, share: &Share, skip: u64, length: usize) -> Option<Mapped> {
-        let imported = self.module.import(beside, &share.handle);
-        let lease = imported.inspect_err(staging_instead).ok()?;
-        let offset = usize::try_from(share.offset.checked_add(skip)?).ok()?;
-        (length <= lease.length.checked_sub(offset)?).then(|| Mapped {
-            address: lease.address + offset,
-            length,
-            lease,
-        })
-    }
-}
-
-fn staging_instead(error: &driver::Error) {
-    polyrail_log::debug!("GPU memory will go through host memory: {error}");
-}
-
-/// Bytes in a local peer's GPU memory.
-pub(crate) struct Mapped {
-    address: usize,
-    length: usize,
-    lease: DeviceLease,
 }
 
 /// Keeps each module's name for good, so that a [`MemoryType`] can hold it.
@@ -122,75 +148,6 @@ fn intern(name: &str) -> &'static str {
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-impl Context {
-    /// The last [`Place`] that needs no question to a module.
-    pub(crate) fn trusted_place(&self) -> Place {
-        match self.vendors() {
-            [] => Place::Unknown,
-            _ => Place::Host,
-        }
-    }
-
-    /// The module that a memory type names, and the kind that it states.
-    fn vendor_of(&self, memory_type: MemoryType) -> Result<Option<(&Arc<Vendor>, MemoryKind)>> {
-        let (name, kind) = match memory_type {
-            MemoryType::Device(name) => (name, MemoryKind::DEVICE),
-            MemoryType::Managed(name) => (name, MemoryKind::MANAGED),
-            _ => return Ok(None),
-        };
-        if let Some(vendor) = self.vendors().iter().find(|vendor| vendor.name == name) {
-            return Ok(Some((vendor, kind)));
-        }
-        let mut reports = self.modules().reports().iter();
-        let why = match reports.rfind(|report| report.name == name) {
-            Some(report) => format!("which is {}: {}", report.state, report.reason),
-            None => "which was not found; `polyrail modules` lists what is".to_owned(),
-        };
-        let text = format!("{name} memory needs the module {name}, {why}");
-        Err(Error::new(ErrorKind::Unsupported, text))
-    }
-
-    /// The GPU allocation that holds an address; `None` for host memory.
-    fn locate(&self, address: usize, stated: MemoryType) -> Result<Option<(&Arc<Vendor>, Extent)>> {
-        if let Some((vendor, kind)) = self.vendor_of(stated)? {
-            let found = vendor.module.classify(address, kind);
-            return Ok(Some((vendor, found.map_err(|cause| vendor.error(&cause))?)));
-        }
-        let mut outcome = Ok(None);
-        for vendor in self.vendors().iter().filter(|_| stated != MemoryType::Host) {
-            match vendor.module.classify(address, MemoryKind::HOST) {
-                Ok(extent) if extent.kind == MemoryKind::HOST => {}
-                Ok(extent) => return Ok(Some((vendor, extent))),
-                // Where one vendor's memory was, another's may be now.
-                Err(cause) => outcome = Err(vendor.error(&cause)),
-            }
-        }
-        outcome
-    }
-
-    /// Settles where a buffer lives. If that is a GPU, `copier` gives the queue for its copies.
-    pub(crate) fn classify(
-        &self,
-        buffer: &mut Buffer,
-        copier: impl FnOnce(&Vendor) -> Arc<Copier>,
-    ) -> Result<()> {
-        let (mut owner, mut runs) = (None::<(&Arc<Vendor>, Extent)>, Vec::new());
-        for (start, span) in buffer.spans() {
-            let Some((vendor, extent)) = self.locate(span.data.addr(), buffer.stated())? else {
-                continue;
-            };
-            if owner.get_or_insert((vendor, extent)).0.index != vendor.index {
-                return Err(Error::invalid("a buffer lies on the GPUs of two modules"));
-            }
-            runs.push((start, extent));
-        }
-        let staged =
-            owner.map(|(vendor, first)| Staged::new(vendor, copier(vendor), first, buffer, &runs));
-        buffer.settle(staged);
-        Ok(())
-    }
 }
 
 /// A worker's queues of copies, one for each module, opened on first use.

@@ -1,6 +1,7 @@
 //! A region in GPU memory. Each access is a copy that ends in the call, so that accesses keep their
 //! order and none outlives the region's release.
 
+use super::staged::Run;
 use super::{Staged, Vendor, lock};
 use crate::memory::{Atomic, Buffer, MemoryType, Span};
 use crate::wire::Share;
@@ -9,30 +10,32 @@ use polyrail_loader::abi::{Access, Extent};
 use polyrail_loader::driver::Registration;
 use std::sync::Arc;
 
-/// The allocation that a region lies in.
+/// The allocations that a region lies in.
 #[derive(Clone, Debug)]
 pub(crate) struct Resident {
     vendor: Arc<Vendor>,
-    extent: Extent,
+    /// By address. There is at least one.
+    extents: Vec<Extent>,
 }
 
 impl Resident {
     /// `None` for host memory.
-    pub fn find(context: &Context, address: usize) -> Result<Option<Self>> {
-        let found = context.locate(address, MemoryType::Unknown)?;
-        Ok(found.map(|(vendor, extent)| Self {
+    pub fn find(context: &Context, address: usize, length: usize) -> Result<Option<Self>> {
+        // SAFETY: its bytes are never touched.
+        let buffer = unsafe { Buffer::new(address as _, length.max(1)) };
+        Ok(context.runs_of(&buffer)?.map(|(vendor, runs)| Self {
             vendor: vendor.clone(),
-            extent,
+            extents: runs.iter().map(|run| run.extent).collect(),
         }))
     }
 
     pub fn memory_type(&self) -> MemoryType {
-        self.vendor.memory_type(&self.extent)
+        self.vendor.memory_type(&self.extents[0])
     }
 
-    /// What a key says of a region. Only a `readable` one's lets peers map the allocation.
-    pub fn share(&self, host: u64, address: usize, readable: bool) -> Share {
-        self.vendor.share(host, &self.extent, address, readable)
+    /// What a key says of a region. Handles are given with the leave for each get.
+    pub fn mention(&self, host: u64) -> Share {
+        self.vendor.mention(host)
     }
 
     /// Registers a region with each NIC that is near enough and takes it.
@@ -46,20 +49,49 @@ impl Resident {
         access: Access,
     ) -> Vec<(u16, Registration)> {
         let near = (0..context.resources().len() as u16).filter(|&resource| {
-            length > 0 && self.vendor.is_within_reach(context, resource, &self.extent)
+            length > 0
+                && self
+                    .vendor
+                    .is_within_reach(context, resource, &self.extents[0])
         });
         let register = |resource| {
-            let key = (self.extent, resource, access);
+            let key = (&self.extents[0], resource, access);
             // SAFETY: the caller's promise.
             unsafe {
                 self.vendor
                     .register(context, key, address..address + length)
             }
-            .inspect_err(|error| polyrail_log::info!("peers will use messages: {error}"))
+            .inspect_err(|error| {
+                self.vendor
+                    .warn_of_staging("it cannot be registered", error)
+            })
             .ok()
             .map(|registration| (resource, registration))
         };
         near.filter_map(register).collect()
+    }
+
+    /// Some of the region's bytes.
+    fn part(&self, span: Span) -> Staged {
+        let (start, end) = (span.data.addr(), span.data.addr() + span.length);
+        let first = self.extents.partition_point(|it| it.base <= start).max(1) - 1;
+        let count = self.extents[first + 1..].partition_point(|it| it.base < end) + 1;
+        let run = |(index, &extent): (usize, &Extent)| {
+            let from = start.max(extent.base);
+            let to = if index + 1 == count {
+                end
+            } else {
+                extent.base + extent.length
+            };
+            let span = Span::new(span.data.with_addr(from), to - from);
+            Run {
+                start: from - start,
+                span,
+                extent,
+            }
+        };
+        let runs = self.extents[first..][..count].iter().enumerate().map(run);
+        Staged::new(&self.vendor, self.vendor.copier.clone(), runs.collect())
     }
 
     /// Runs copies on some of the region's bytes, and waits for them.
@@ -67,10 +99,7 @@ impl Resident {
     /// # Safety
     /// The span must lie in the region, and be valid during the call.
     unsafe fn with<R>(&self, span: Span, copy: impl FnOnce(&Staged) -> R) -> Result<R> {
-        // SAFETY: the caller's promise.
-        let buffer = unsafe { Buffer::new(span.data, span.length) };
-        let (copier, found) = (self.vendor.copier.clone(), [(0, self.extent)]);
-        let staged = Staged::new(&self.vendor, copier, self.extent, &buffer, &found);
+        let staged = self.part(span);
         let value = copy(&staged);
         staged.wait_until_at_most(0);
         staged.status().map(|()| value)
@@ -92,17 +121,27 @@ impl Resident {
         unsafe { self.with(span, |staged| staged.copy_from(bytes.as_ptr())) }
     }
 
-    /// Fills a span from a local peer's GPU memory; `false` if that cannot be mapped.
+    /// Fills spans from local peers' GPU memory, all at once. Each gives `false` if its source
+    /// cannot be mapped.
     ///
     /// # Safety
-    /// The span must lie in the region, and be valid during the call.
-    pub unsafe fn fill(&self, span: Span, host: u64, source: &Share) -> Result<bool> {
-        let fill = |staged: &Staged| {
-            let mapped = staged.map(host, source, 0, span.length);
-            mapped.map(|mapped| staged.fill_from(mapped)).is_some()
+    /// The spans must lie in the region, and be valid during the call.
+    pub unsafe fn fill<'a>(
+        &self,
+        host: u64,
+        fills: impl Iterator<Item = (Span, &'a Share)>,
+    ) -> Vec<Result<bool>> {
+        let start = |(span, source): (Span, &Share)| {
+            let staged = self.part(span);
+            staged.fill_from(staged.map(host, source, span.length)?);
+            Some(staged)
         };
-        // SAFETY: the caller's promise.
-        unsafe { self.with(span, fill) }
+        let end = |staged: Staged| {
+            staged.wait_until_at_most(0);
+            staged.status().map(|()| true)
+        };
+        let started = Vec::from_iter(fills.map(start));
+        Vec::from_iter(started.into_iter().map(|it| it.map_or(Ok(false), end)))
     }
 
     /// Applies an atomic, and gives the word's earlier value. It is atomic with the others of this

@@ -2,21 +2,29 @@
 
 use super::copier::Fate;
 use super::staging::Staging;
-use super::{Copier, Mapped, Vendor};
-use crate::memory::{Buffer, Span};
-use crate::wire::Share;
+use super::{Copier, Vendor};
+use crate::memory::Span;
 use crate::{Error, Result};
 use polyrail_loader::abi::{DeviceCopy, Direction, Extent, MemoryKind, Token};
 use std::cell::RefCell;
 use std::fmt::Debug;
 use std::{ops::Range, sync::Arc};
 
-/// A contiguous part of the buffer. A gather list may have some in host memory.
+/// A contiguous part of the buffer, in one allocation. A gather list may have some in host memory.
 #[derive(Debug)]
 pub(super) struct Run {
-    start: usize,
+    /// Its offset in the buffer.
+    pub start: usize,
     pub span: Span,
     pub extent: Extent,
+}
+
+impl Run {
+    /// Whether all of it is in its allocation, and that is of this kind.
+    pub fn is_within(&self, kind: MemoryKind) -> bool {
+        let skip = self.span.data.addr().wrapping_sub(self.extent.base);
+        self.extent.kind == kind && skip.saturating_add(self.span.length) <= self.extent.length
+    }
 }
 
 /// What keeps the other end of a copy valid.
@@ -53,77 +61,23 @@ pub(crate) struct Staged {
     /// The first allocation that it lies in.
     pub(super) extent: Extent,
     pub(super) length: usize,
-    runs: Vec<Run>,
+    pub(super) runs: Vec<Run>,
     flights: RefCell<Flights>,
     pub(super) staging: RefCell<Staging>,
 }
 
 impl Staged {
-    /// `found` has the allocation of each piece that is a GPU's, after the piece's offset.
-    pub(super) fn new(
-        vendor: &Arc<Vendor>,
-        copier: Arc<Copier>,
-        extent: Extent,
-        buffer: &Buffer,
-        found: &[(usize, Extent)],
-    ) -> Self {
-        let run = |(start, span)| Run {
-            start,
-            span,
-            extent: found
-                .binary_search_by_key(&start, |entry| entry.0)
-                .map_or(Extent::HOST, |index| found[index].1),
-        };
+    pub(super) fn new(vendor: &Arc<Vendor>, copier: Arc<Copier>, runs: Vec<Run>) -> Self {
+        let mut extents = runs.iter().map(|run| run.extent);
         Self {
             vendor: vendor.clone(),
             copier,
-            extent,
-            length: buffer.len(),
-            runs: buffer.spans().map(run).collect(),
+            extent: (extents.find(|it| it.kind != MemoryKind::HOST)).unwrap_or(Extent::HOST),
+            length: runs.last().map_or(0, |run| run.start + run.span.length),
+            runs,
             flights: RefCell::default(),
             staging: RefCell::default(),
         }
-    }
-
-    /// The buffer, if it is one run within one allocation of the GPU's own memory.
-    pub(super) fn only_run(&self) -> Option<&Run> {
-        let [run] = &self.runs[..] else {
-            return None;
-        };
-        let room = run.extent.length - (run.span.data.addr() - run.extent.base);
-        (run.extent.kind == MemoryKind::DEVICE && run.span.length <= room).then_some(run)
-    }
-
-    /// Whether a local peer might copy straight from it.
-    pub fn is_shareable(&self) -> bool {
-        self.only_run().is_some()
-    }
-
-    /// Whether `share` is memory that this buffer's module reaches on this machine.
-    pub fn is_beside(&self, host: u64, share: &Share) -> bool {
-        share.host == host && share.module == self.vendor.name
-    }
-
-    /// Lets a local peer copy straight from it.
-    pub fn share(&self, host: u64) -> Option<Share> {
-        let run = self.only_run()?;
-        let share = self
-            .vendor
-            .share(host, &run.extent, run.span.data.addr(), true);
-        (!share.handle.is_empty()).then_some(share)
-    }
-
-    /// Maps `length` bytes, `skip` bytes into what a peer shares, if the driver can.
-    pub fn map(&self, host: u64, share: &Share, skip: u64, length: usize) -> Option<Mapped> {
-        let usable = self.is_beside(host, share) && !share.handle.is_empty();
-        usable.then(|| self.vendor.map(&self.extent, share, skip, length))?
-    }
-
-    /// Starts to fill the buffer from a peer's GPU memory.
-    pub fn fill_from(&self, source: Mapped) {
-        let (other, keeper) = (Other::FromGpu(source.address), Arc::new(source.lease));
-        // SAFETY: the lease keeps the mapping, which `Vendor::map` checked for this length.
-        unsafe { self.start(0..source.length, other, Some(keeper)) }
     }
 
     /// Fills the buffer from host memory, and waits.
@@ -225,8 +179,13 @@ impl Staged {
         self.running_before(usize::MAX) > 0
     }
 
-    pub(super) fn wait_until_at_most(&self, copies: usize) {
-        while self.running_before(usize::MAX) > copies {
+    /// Waits until the copies of no more than this many pieces are running.
+    pub(super) fn wait_until_at_most(&self, pieces: usize) {
+        let count = || {
+            let running = &self.flights.borrow().running;
+            running.chunk_by(|a, b| a.offset == b.offset).count()
+        };
+        while self.is_copying() && count() > pieces {
             self.copier.poll();
         }
     }

@@ -212,6 +212,7 @@ impl Engine {
         self.check_timers(now);
         self.state.publish(false);
         self.state.context.registrations().tidy();
+        self.state.context.look_for_gpu_runtimes();
 
         // A plugin's cheap ports stay hot for good, and so do the others while no cheap one could suffer.
         let crowded = (self.ports.iter().skip(LOOPBACK + 1)).any(|port| port.hot && port.cheap);

@@ -27,7 +27,8 @@ impl Engine {
     /// Does the chores and sends what is queued; says whether anything moved.
     #[inline(never)]
     pub(super) fn work(&mut self) -> bool {
-        let mut moved = self.state.gpus.is_copying() && self.state.poll_copies();
+        let mut moved =
+            self.state.gpus.is_copying() && self.state.poll_copies() | self.send_grants();
         moved |= self.do_chores();
         let mut place = 0;
         while let Some(&id) = self.state.busy.get(place) {

@@ -13,6 +13,8 @@ impl Engine {
         self.forgive_rails(id, lane);
         self.gather_rails(id, lane);
         self.dial_rails(id, lane);
+        // A rail that a GPU has just come to need may be one that the peer opened earlier.
+        self.gather_rails(id, lane);
     }
 
     /// Gives the rails that failed another chance, now and then, while a lost one is missed.
@@ -46,40 +48,56 @@ impl Engine {
         };
         let failed = |index| plan.failures.iter().any(|failure| failure.0 == index);
         let selection = &plan.selection;
-        let mut verdicts = selection.rails(first, &state.locals, tuning, failed);
-        if let Some(gpu) = state.peers[id].gpu {
-            let usable = |index| !failed(index);
-            verdicts.extend(selection.gpu_rails(first, gpu, &state.locals, tuning, usable));
-        }
+        let verdicts = selection.rails(first, &state.locals, tuning, failed);
         let wanted = verdicts.into_iter().filter(|verdict| verdict.1.is_ok());
-        let wanted = wanted.map(|(index, _)| (index, selection.candidates[index].local));
-        for (index, port) in Vec::from_iter(wanted) {
-            let links = self.state.peers[id].links.iter();
-            let mut links = links.map(|&link| &self.state.links[link]);
+        let mut wanted = Vec::from_iter(wanted.map(|verdict| verdict.0));
+        wanted.extend(self.state.gpu_candidates(id, first));
+        for index in wanted {
+            let Some(pair @ (port, far)) = self.state.pair_of(id, index) else {
+                continue;
+            };
+            let peer = &self.state.peers[id];
+            let mut links = peer.links.iter().map(|&link| &self.state.links[link]);
             let has_one = links.any(|link| {
-                link.port == port && matches!(link.phase, Phase::Open { .. } | Phase::Dialed { .. })
+                link.port == port
+                    && (link.remote_resource == Some(far) || !peer.pairing.wants(pair))
+                    && matches!(link.phase, Phase::Open { .. } | Phase::Dialed { .. })
             });
-            if !has_one && self.has_room_for_rail(id, lane, port) {
+            if !has_one && self.has_room_for_rail(id, lane, port, Some(far)) {
                 self.dial(id, index, true);
                 self.state.watch(id);
             }
         }
     }
 
-    fn has_room_for_rail(&self, id: PeerId, lane: LinkId, port: usize) -> bool {
+    fn has_room_for_rail(&self, id: PeerId, lane: LinkId, port: usize, far: Option<u16>) -> bool {
         let (state, tuning) = (&self.state, self.state.context.tuning());
         let (local, first) = (&state.locals[port], &state.locals[state.links[lane].port]);
-        let for_gpu = (state.peers[id].gpu).map_or(0, |_| tuning.max_gpu_rails);
+        let for_gpu = |port, far: Option<u16>| {
+            far.is_some_and(|far| state.peers[id].pairing.wants((port, far)))
+        };
+        let others = || {
+            state
+                .carriers(id)
+                .map(|link| (state.links[link].port, state.links[link].remote_resource))
+        };
         // Any rail must be able to carry another's frames.
         (&local.transport, local.device.max_payload) == (&first.transport, first.device.max_payload)
-            && state.carriers(id).count() < tuning.max_rails.saturating_add(for_gpu)
-            && (state.carriers(id)).all(|other| state.links[other].port != port)
+            && match for_gpu(port, far) {
+                true => others().all(|other| other != (port, far)),
+                false => {
+                    others().skip(1).filter(|it| !for_gpu(it.0, it.1)).count() + 1
+                        < tuning.max_rails
+                        && others().all(|other| other.0 != port)
+                }
+            }
     }
 
     /// Takes up the rails that have been answered, and those that the peer chose.
     fn gather_rails(&mut self, id: PeerId, lane: LinkId) {
         for link in self.state.peers[id].links.clone() {
-            let wanted = self.has_room_for_rail(id, lane, self.state.links[link].port);
+            let record = &self.state.links[link];
+            let wanted = self.has_room_for_rail(id, lane, record.port, record.remote_resource);
             match self.state.links[link].phase {
                 Phase::Dialed {
                     welcomed: Some(_), ..

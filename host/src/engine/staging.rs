@@ -81,13 +81,15 @@ impl Engine {
             return None;
         };
         let theirs = target.key.contents().gpu.as_ref();
-        let theirs = theirs.filter(|share| staged.is_beside(self.state.identity.host, share))?;
+        theirs.filter(|share| staged.is_beside(self.state.identity.host, share))?;
         let least = self.state.peers[op.peer].protocols.gpu_copy_from;
         let payload = match op.kind {
             // A short put ends without its target's help.
             Kind::Put(_) if op.length < least => return None,
-            Kind::Put(_) => self.state.share(id)?.pack(),
-            _ if theirs.handle.is_empty() => return None,
+            Kind::Put(_) => {
+                let room = self.state.links[lane].max_payload;
+                staged.share(self.state.identity.host, room)?.pack()
+            }
             _ => Vec::new(),
         };
         let frame = Frame::GpuCopy {
@@ -103,5 +105,33 @@ impl Engine {
         }
         self.mark_overtakable(id);
         Some(Step::Left)
+    }
+
+    /// Sends the answers to local peers' gets; says whether any left.
+    pub(super) fn send_grants(&mut self) -> bool {
+        let mut moved = false;
+        for _ in 0..self.state.gpus.requests.grants.len() {
+            let Some(((peer, op), share)) = self.state.gpus.requests.grants.pop_front() else {
+                break;
+            };
+            let Some(record) = self.state.peers.get(peer) else {
+                continue;
+            };
+            // A lane's greetings are its first control frames.
+            let lane = record.lane.filter(|_| record.control.is_empty());
+            let (kept, mut parts) = (share.clone(), Parts::new());
+            parts.push(Bytes::of(&kept));
+            let (frame, purpose) = (Frame::GpuGrant { op }, Purpose::Control(kept));
+            match lane.is_some_and(|lane| self.post(lane, frame, &parts, false, purpose)) {
+                true => moved = true,
+                false => self
+                    .state
+                    .gpus
+                    .requests
+                    .grants
+                    .push_back(((peer, op), share)),
+            }
+        }
+        moved
     }
 }

@@ -50,6 +50,11 @@ impl Inquiry<'_> {
     /// Describes the lanes for host memory, or for a GPU's. `open` are the candidates in use, with
     /// the lane for messages first; if there is none, it describes the plan.
     pub fn explain(&self, open: &[usize], gpu: Option<Gpu>) -> Lanes {
+        self.explain_towards(open, gpu, None)
+    }
+
+    /// The same where the peer's memory is a GPU's, and is registered only with the resources `far`.
+    pub fn explain_towards(&self, open: &[usize], gpu: Option<Gpu>, far: Option<&[u16]>) -> Lanes {
         let (selection, locals, tuning) = (self.selection, self.locals, self.tuning);
         let mut report = Lanes {
             connected: !open.is_empty(),
@@ -62,7 +67,16 @@ impl Inquiry<'_> {
         };
         let rails = selection.rails(lane, locals, tuning, |index| self.has_failed(index));
         let for_gpu = gpu.map_or_else(Verdicts::new, |gpu| {
-            selection.gpu_rails(lane, gpu, locals, tuning, |index| !self.has_failed(index))
+            let leads_there = |index: usize| {
+                let remote = &self.peer.entries()[selection.candidates[index].remote];
+                far.is_none_or(|far| far.contains(&remote.resource))
+            };
+            let usable = |index| !self.has_failed(index) && leads_there(index);
+            let elsewhere = (0..selection.candidates.len()).filter(|&index| !leads_there(index));
+            let why = || Err("the peer's device is not one of its GPU's".to_owned());
+            let mut verdicts = selection.gpu_rails(lane, gpu, locals, tuning, usable);
+            verdicts.extend(elsewhere.map(|index| (index, why())));
+            verdicts
         });
         let direct = gpu.filter(|_| taken(&for_gpu).next().is_some());
 
@@ -113,7 +127,13 @@ impl Inquiry<'_> {
         }
         if let Some(gpu) = gpu.filter(|_| direct.is_none()) {
             for local in used.iter().map(|&index| self.local(index)) {
-                if let Some(Err(why)) = local.distance.map(|_| local.check_gpu(gpu)) {
+                let no_far_end = far.filter(|far| far.is_empty());
+                let no_far_end =
+                    no_far_end.map(|_| "no device can reach the peer's GPU".to_owned());
+                if let Some(why) = local
+                    .distance
+                    .and(local.check_gpu(gpu).err().or(no_far_end))
+                {
                     let reason = format!("it gets this GPU's data through host memory: {why}");
                     (report.rejected).push(Rejection::new(Some(local), None, reason));
                 }

@@ -210,8 +210,8 @@ impl Memory {
     ) -> Result<Self> {
         let _counted = Counted::admit("cannot open more memory to peers")?;
         let resident = match backing {
-            Backing::Borrowed if length > 0 => Resident::find(context, address)?,
-            Backing::Gpu(_) => Resident::find(context, address)?,
+            Backing::Borrowed if length > 0 => Resident::find(context, address, length)?,
+            Backing::Gpu(_) => Resident::find(context, address, length)?,
             _ => None,
         };
         // SAFETY: the caller's promise; `Inner` drops the registrations first.
@@ -224,7 +224,7 @@ impl Memory {
                 None => register_everywhere(context, address, length, permissions),
             }
         };
-        let share = |resident: &Resident| resident.share(context.host(), address, permissions.read);
+        let share = |resident: &Resident| resident.mention(context.host());
         let remote_key = |(resource, registration): &(u16, Registration)| DeviceKey {
             resource: *resource,
             key: registration.remote_key.as_bytes().to_vec(),

@@ -27,21 +27,35 @@ enum Holder {
 }
 
 impl Lease {
-    fn on_gpu(context: &Context, resource: u16, staged: &Staged, access: Access) -> Result<Self> {
-        let registration = staged.registration(context, resource, access)?;
-        Ok(Self {
+    fn on_gpu(
+        context: &Context,
+        resource: u16,
+        buffer: &Buffer,
+        staged: &Staged,
+        access: Access,
+    ) -> Result<Self> {
+        let lease = |found: &Registration, _holder| Self {
             resource,
-            local_key: registration.local_key,
-            remote_key: registration.remote_key,
-            _holder: Holder::Registration(registration),
-        })
+            local_key: found.local_key,
+            remote_key: found.remote_key,
+            _holder,
+        };
+        if let (Some(memory), Some(bytes)) = (buffer.memory(), staged.direct_range())
+            && let Some(found) = memory.registration(context, resource, access)
+            && let offset = bytes.start.wrapping_sub(memory.as_ptr().addr())
+            && memory.locate(offset, bytes.len(), Use::Read).is_ok()
+        {
+            return Ok(lease(found, Holder::Memory(memory.clone())));
+        }
+        let found = staged.registration(context, resource)?;
+        Ok(lease(&found, Holder::Registration(found.clone())))
     }
 
     /// Lets a device read a contiguous buffer, and write it or serve a peer's get as `access` says.
     /// Drop the lease before the buffer's operation ends.
     pub fn new(context: &Context, resource: u16, buffer: &Buffer, access: Access) -> Result<Self> {
         if let Some(staged) = buffer.staged() {
-            return Self::on_gpu(context, resource, staged, access);
+            return Self::on_gpu(context, resource, buffer, staged, access);
         }
         let span = buffer
             .contiguous()

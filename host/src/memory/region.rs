@@ -2,8 +2,8 @@
 
 use super::pages::Pages;
 use super::{Atomic, Buffer, MemoryType, Permissions, Span, shared};
-use crate::device::Resident;
-use crate::wire::{Refusal, Share};
+use crate::device::{Fill, Resident};
+use crate::wire::Refusal;
 use crate::{Error, ErrorKind};
 use polyrail_loader::driver::{Allocation, DeviceLease};
 use std::sync::{Arc, PoisonError, RwLock};
@@ -168,28 +168,24 @@ impl Region {
         })?
     }
 
-    /// Whether a peer may read these bytes now.
-    pub fn allows_reading(&self, address: u64, length: u64) -> Result<(), Refusal> {
-        self.access(address, length, Use::Read, |_, _| ())
-    }
-
-    /// Fills bytes on a GPU from a local peer's GPU memory; `false` if that cannot be done.
-    pub fn fill(
+    /// Fills bytes on a GPU from local peers' GPU memory. Each gives `false` if that cannot be done.
+    pub fn fill<'a>(
         &self,
-        address: u64,
-        length: u64,
         host: u64,
-        source: &Share,
-    ) -> Result<bool, Refusal> {
-        self.access(address, length, Use::Write, |span, _| {
-            match &self.resident {
-                Some(resident) if length > 0 => {
-                    // SAFETY: the span was checked against the grant, and release waits for this call.
-                    unsafe { resident.fill(span, host, source) }.map_err(gpu_failed)
-                }
-                _ => Ok(false),
-            }
-        })?
+        fills: impl Iterator<Item = &'a Fill> + Clone,
+    ) -> Vec<Result<bool, Refusal>> {
+        let backing = self.backing.read().unwrap_or_else(PoisonError::into_inner);
+        let check = |fill: &Fill| {
+            backing.as_ref().ok_or(Refusal::Released)?;
+            self.grant.check(fill.address, fill.length, Use::Write)
+        };
+        let allowed = fills.clone().filter(|fill| check(fill).is_ok());
+        let spans = allowed.map(|it| (Span::new(it.address as _, it.length as usize), &it.source));
+        // SAFETY: the spans were checked against the grant, and release waits for this call.
+        let filled = (self.resident.as_ref()).map(|it| unsafe { it.fill(host, spans) });
+        let mut filled = filled.into_iter().flatten();
+        let mut next = || filled.next().unwrap_or(Ok(false)).map_err(gpu_failed);
+        fills.map(|fill| check(fill).and_then(|_| next())).collect()
     }
 
     pub fn memory_type(&self) -> MemoryType {

@@ -1,16 +1,16 @@
 //! What the protocols do differently for a buffer in GPU memory.
-//!
-//! Between two GPUs of one machine, whichever side owns the destination makes the copy. So nothing
-//! writes to memory after its owner has cancelled or released it.
 
 use super::inbound::Fault;
 use super::messages::Receive;
-use super::{Envelope, Kind, Motion, OpId, PeerId, Started, State};
-use crate::device::Copiers;
+use super::{Chore, Envelope, Kind, Motion, OpId, PeerId, Started, State};
+use crate::device::{Copiers, Fill, Requests, near};
+use crate::lanes::Gpu;
 use crate::memory::{Buffer, Place, gpu_failed};
 use crate::wire::{Frame, Refusal, Share};
 use crate::{Context, Error, Result};
 use slotmap::SecondaryMap;
+
+const UNREADABLE: Fault = "it named GPU memory unreadably";
 
 /// A worker's state for GPU memory.
 pub(crate) struct Gpus {
@@ -20,6 +20,8 @@ pub(crate) struct Gpus {
     waiting: SecondaryMap<OpId, Awaited>,
     /// The keys of `waiting`, oldest first.
     order: Vec<OpId>,
+    /// Peers' puts and gets, each by its peer and that peer's name for it.
+    pub requests: Requests<(PeerId, u64)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,7 +34,9 @@ enum Awaited {
 
 impl Gpus {
     pub fn new(context: &Context) -> Self {
+        context.look_for_gpu_runtimes();
         Self {
+            requests: Requests::default(),
             trusted: context.trusted_place(),
             copiers: Copiers::default(),
             waiting: SecondaryMap::new(),
@@ -43,7 +47,7 @@ impl Gpus {
     /// Whether copies are under way, whose end wakes no sleeper.
     #[inline]
     pub fn is_copying(&self) -> bool {
-        !self.order.is_empty()
+        !self.order.is_empty() || !self.requests.is_empty()
     }
 }
 
@@ -51,7 +55,7 @@ impl State {
     /// Whether a buffer is known to be host memory, with no need to ask a module.
     #[inline(always)]
     pub fn is_plain(&self, buffer: &Buffer) -> bool {
-        buffer.place() <= self.gpus.trusted
+        buffer.place() <= self.gpus.trusted || self.context.is_known_on_host(buffer)
     }
 
     /// Settles where a call's buffer lives, or gives the call's failure.
@@ -97,20 +101,105 @@ impl State {
         }
     }
 
-    /// Has the engine open the rails near the GPU that an operation's buffer is on.
-    pub fn note_gpu(&mut self, id: OpId) {
+    /// If either end of an operation is a GPU's: this end's GPU, and the peer's resources that
+    /// hold registrations of the other end.
+    fn gpu_ends(&self, id: OpId) -> Option<(Option<Gpu>, Vec<u16>)> {
+        let op = &self.ops[id];
+        let (keys, theirs) = match &op.kind {
+            Kind::Receive {
+                offer: Some(offer), ..
+            } => (&offer.devices, &offer.gpu),
+            Kind::Put(it) | Kind::Get(it) => (&it.key.contents().devices, &it.key.contents().gpu),
+            _ => return None,
+        };
+        let gpu = match op.buffer.staged() {
+            Some(staged) => Some(staged.direct_range().and(staged.gpu(&self.context))?),
+            None => theirs.as_ref().map(|_| None)?,
+        };
+        Some((gpu, keys.iter().map(|key| key.resource).collect()))
+    }
+
+    /// The interfaces of the lane's transport that should move an operation's GPU memory.
+    pub(super) fn near_gpu(&self, id: OpId) -> Vec<usize> {
         let op = &self.ops[id];
         let gpu = (op.buffer.staged()).and_then(|staged| staged.gpu(&self.context));
-        if gpu.is_some() && std::mem::replace(&mut self.peers[op.peer].gpu, gpu) != gpu {
-            self.chores.push_back(super::Chore::Route(op.peer));
+        let Some((gpu, lane)) = gpu.zip(self.peers[op.peer].lane) else {
+            return Vec::new();
+        };
+        let transport = &self.locals[self.links[lane].port].transport;
+        near(&self.locals, transport, gpu, self.context.tuning())
+    }
+
+    /// Has the engine open the rails that join the NICs near an operation's two ends.
+    pub fn note_gpu(&mut self, id: OpId) {
+        let (Some((gpu, far)), peer) = (self.gpu_ends(id), self.ops[id].peer) else {
+            return;
+        };
+        if !self.peers[peer].pairing.note(gpu, &far) {
+            return;
+        }
+        self.chores.push_back(Chore::Route(peer));
+        // Without the peer's address this worker cannot dial, so it asks the peer to.
+        if self.peers[peer].plan.is_none() {
+            let ports = match gpu {
+                Some(_) => self.near_gpu(id),
+                None => self.carriers(peer).map(|it| self.links[it].port).collect(),
+            };
+            for (port, receivers) in ports.into_iter().zip(far) {
+                self.peers[peer].pairing.agree((port, receivers));
+                let senders = self.locals[port].resource;
+                self.tell(peer, Frame::GpuRail { senders, receivers });
+            }
         }
     }
 
-    /// What lets a local peer copy straight from an operation's buffer.
-    pub fn share(&self, id: OpId) -> Option<Share> {
-        let op = &self.ops[id];
-        let staged = op.buffer.staged().filter(|_| self.may_be_local(op.peer))?;
-        staged.share(self.identity.host)
+    pub(super) fn on_gpu_rail(&mut self, peer: PeerId, theirs: u16, ours: u16) {
+        if let Some(port) = self.locals.iter().position(|it| it.resource == ours) {
+            self.peers[peer].pairing.agree((port, theirs));
+            self.chores.push_back(Chore::Route(peer));
+        }
+    }
+
+    /// The candidates that GPU transfers with a peer need as rails. `lane` is the lane's.
+    pub fn gpu_candidates(&mut self, peer: PeerId, lane: usize) -> Vec<usize> {
+        let peer = &mut self.peers[peer];
+        let Some(plan) = &peer.plan else {
+            return Vec::new();
+        };
+        let usable = |index| plan.failures.iter().all(|failure| failure.0 != index);
+        let choice = (&plan.selection, &plan.address, lane);
+        (peer.pairing).candidates(choice, &self.locals, self.context.tuning(), usable)
+    }
+
+    /// A candidate's interface here, and its resource at the peer.
+    pub fn pair_of(&self, peer: PeerId, candidate: usize) -> Option<(usize, u16)> {
+        let plan = self.peers[peer].plan.as_ref()?;
+        let candidate = &plan.selection.candidates[candidate];
+        Some((
+            candidate.local,
+            plan.address.entries()[candidate.remote].resource,
+        ))
+    }
+
+    /// Warns if an operation on GPU memory got no lease where one was to be expected.
+    pub(super) fn explain_staging(&self, id: OpId) {
+        let (op, peer) = (&self.ops[id], &self.peers[self.ops[id].peer]);
+        if let (Some(staged), Some(lane), []) = (op.buffer.staged(), peer.lane, &op.leases[..]) {
+            let ends = self.gpu_ends(id);
+            let is_overdue = ends.is_some_and(|(gpu, far)| peer.pairing.is_overdue(gpu, &far));
+            let lane = &self.locals[self.links[lane].port];
+            staged.explain_staging(&self.context, &self.locals, lane, is_overdue);
+        }
+    }
+
+    /// What an offer says of a buffer in GPU memory: to a local peer, how to copy straight from it.
+    pub(super) fn offer_gpu(&self, id: OpId) -> Option<Share> {
+        let (op, host) = (&self.ops[id], self.identity.host);
+        let staged = op.buffer.staged()?;
+        let share = self
+            .may_be_local(op.peer)
+            .then(|| staged.share(host, usize::MAX));
+        Some(share.flatten().unwrap_or_else(|| staged.mention(host)))
     }
 
     /// Has progress poll for an operation's copies.
@@ -130,6 +219,12 @@ impl State {
     #[inline(never)]
     pub fn poll_copies(&mut self) -> bool {
         let mut moved = self.gpus.copiers.poll();
+        for ((peer, op), filled) in self.gpus.requests.fill(self.identity.host) {
+            if self.peers.contains_key(peer) {
+                self.answer(peer, op, filled.map(u64::from));
+            }
+            moved = true;
+        }
         let ended = |id: &mut OpId| {
             let staged = self.ops.get(*id).and_then(|op| op.buffer.staged());
             !staged.is_some_and(|staged| staged.is_copying())
@@ -146,6 +241,7 @@ impl State {
 
     /// Waits for every copy that an operation waits for.
     pub fn drain_copies(&mut self) {
+        self.gpus.requests = Requests::default();
         while self.gpus.is_copying() {
             self.poll_copies();
         }
@@ -190,13 +286,13 @@ impl State {
         self.finish(id, Ok(()));
     }
 
-    /// Starts to fill a buffer from `skip` bytes into a peer's GPU memory; `false` if it cannot.
-    pub(super) fn copy_payload(&mut self, id: OpId, share: &Share, skip: u64) -> bool {
+    /// Starts to fill a buffer from a peer's GPU memory; `false` if it cannot.
+    pub(super) fn copy_payload(&mut self, id: OpId, share: &Share) -> bool {
         let op = &mut self.ops[id];
         let Some(staged) = op.buffer.staged() else {
             return false;
         };
-        let Some(source) = staged.map(self.identity.host, share, skip, op.length) else {
+        let Some(source) = staged.map(self.identity.host, share, op.length) else {
             return false;
         };
         staged.fill_from(source);
@@ -227,30 +323,73 @@ impl State {
         op: u64,
         payload: &[u8],
     ) -> Result<(), Fault> {
-        let host = self.identity.host;
-        let region = self.region(region);
-        let copied = if payload.is_empty() {
-            region.and_then(|region| region.allows_reading(address, length).map(|()| true))
+        let (host, region) = (self.identity.host, self.region(region).cloned());
+        let is_kept = if payload.is_empty() {
+            let share = region.and_then(|region| {
+                let mut buffer = region.source(address, length)?.0;
+                self.admit_source(&mut buffer)?;
+                let links = self.peers[peer].links.iter();
+                let room = links
+                    .map(|&it| self.links[it].max_payload)
+                    .min()
+                    .unwrap_or(0);
+                Ok(buffer.staged().and_then(|staged| staged.share(host, room)))
+            });
+            let grants = &mut self.gpus.requests.grants;
+            share.map(|share| {
+                share
+                    .map(|it| grants.push_back(((peer, op), it.pack())))
+                    .is_some()
+            })
         } else {
-            let source = Share::unpack(payload).ok_or("it named GPU memory unreadably")?;
-            region.and_then(|region| region.fill(address, length, host, &source))
+            let source = Share::unpack(payload).ok_or(UNREADABLE)?;
+            let fill = Fill {
+                address,
+                length,
+                source,
+            };
+            region
+                .map(|region| self.gpus.requests.add_fill(region, (peer, op), fill))
+                .map(|()| true)
         };
-        self.answer(peer, op, copied.map(u64::from));
+        match is_kept {
+            // A peer that has had nothing from this worker yet has no lane until it is woken.
+            Ok(true) => self.wake(peer),
+            refused => self.answer(peer, op, refused.map(|_| 0)),
+        }
         Ok(())
     }
 
-    /// The answer to a `GpuCopy`. Where the memory cannot be mapped, the bytes move as frames.
-    pub(super) fn on_gpu_copy_done(&mut self, id: OpId, copied: bool) {
+    /// The owner of a region lets a get copy from it.
+    pub(super) fn on_gpu_grant(
+        &mut self,
+        peer: PeerId,
+        op: u64,
+        payload: &[u8],
+    ) -> Result<(), Fault> {
+        let share = Share::unpack(payload).ok_or(UNREADABLE)?;
+        let Some(id) = self.op_named_by(peer, op) else {
+            return Ok(());
+        };
         let op = &self.ops[id];
-        match &op.kind {
-            Kind::Get(target) => {
-                let key = target.key.clone();
-                let (skip, share) = (target.address - key.address(), key.contents().gpu.as_ref());
-                if !share.is_some_and(|share| self.copy_payload(id, share, skip)) {
-                    self.pull(id);
-                }
+        if !(matches!(op.kind, Kind::Get(_)) && op.overtakable && op.motion == Motion::Still) {
+            return Err("it gave leave for a copy that was not asked for");
+        }
+        if !self.copy_payload(id, &share) {
+            self.on_gpu_copy_done(id, false);
+        }
+        Ok(())
+    }
+
+    /// Any other answer to a `GpuCopy`. Where the memory cannot be mapped, the bytes move as they
+    /// would between machines.
+    pub(super) fn on_gpu_copy_done(&mut self, id: OpId, copied: bool) {
+        match &self.ops[id].kind {
+            Kind::Put(_) if copied => self.finish(id, Ok(())),
+            Kind::Put(it) | Kind::Get(it) if !it.key.contents().devices.is_empty() => {
+                self.start_bulk(id, Motion::Device)
             }
-            _ if copied => self.finish(id, Ok(())),
+            Kind::Get(_) => self.pull(id),
             _ => self.start_bulk(id, Motion::PutFrames),
         }
     }

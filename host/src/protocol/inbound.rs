@@ -127,6 +127,8 @@ impl State {
                 length,
                 op,
             } => self.on_gpu_copy(peer, (region, address, length), op, payload)?,
+            Frame::GpuGrant { op } => self.on_gpu_grant(peer, op, payload)?,
+            Frame::GpuRail { senders, receivers } => self.on_gpu_rail(peer, senders, receivers),
             Frame::Sync { count } => self.tell(peer, Frame::Synced { count }),
             Frame::Synced { count } => self.on_synced(peer, count),
             Frame::Confirmed { link, count } => self.on_confirmed(peer, link, count),

@@ -4,7 +4,7 @@ use super::credit::Credit;
 use super::failover::Severed;
 use super::link::Assembly;
 use super::{EndpointId, LinkId, OpId, State, Ticket};
-use crate::lanes::{Gpu, Protocols, Selection};
+use crate::lanes::{Protocols, Selection};
 use crate::stat::PeerMeter;
 use crate::wire::Frame;
 use crate::{Address, Error};
@@ -76,8 +76,7 @@ pub(crate) struct Peer {
     pub rails: Vec<LinkId>,
     /// Whose turn it is to take a piece.
     pub next_rail: usize,
-    /// The GPU whose memory was last moved, which has rails of its own.
-    pub gpu: Option<Gpu>,
+    pub pairing: crate::device::Pairing,
     pub protocols: Protocols,
     pub said_goodbye: bool,
     /// Tells the listening worker if this one fails to reach the client.
@@ -151,7 +150,7 @@ impl State {
             protocols: Protocols::default(),
             said_goodbye: false,
             ticket: None,
-            gpu: None,
+            pairing: Default::default(),
             protected: false,
             severed: Vec::new(),
             interrupted: None,

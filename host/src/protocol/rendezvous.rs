@@ -3,7 +3,7 @@
 use super::inbound::Fault;
 use super::{Kind, LinkId, Motion, OpId, Outgoing, PeerId, State, wire_id};
 use crate::memory::Lease;
-use crate::wire::{Class, DeviceKey, Frame, Offer, Refusal};
+use crate::wire::{Class, DeviceKey, Frame, Offer, Refusal, Share};
 use crate::{Error, ErrorKind};
 use polyrail_loader::abi::{Access, Status};
 use polyrail_loader::driver;
@@ -39,21 +39,27 @@ impl State {
         if let Some(offer) = self.enclose(id) {
             return offer.pack();
         }
-        self.note_gpu(id);
         let op = &self.ops[id];
         let peer = &self.peers[op.peer];
         let worthwhile = peer
             .protocols
             .get_from
             .is_some_and(|from| op.length >= from);
-        let gpu = self.share(id);
-        let whole = op.buffer.own_span(0, op.length);
-        let Some(span) = whole.filter(|_| worthwhile || gpu.is_some()) else {
-            return Vec::new();
+        let (gpu, whole) = (self.offer_gpu(id), op.buffer.own_span(0, op.length));
+        let Some(span) = whole.filter(|_| worthwhile) else {
+            let only_gpu = |gpu| {
+                Offer {
+                    gpu: Some(gpu),
+                    ..Offer::default()
+                }
+                .pack()
+            };
+            return gpu.map(only_gpu).unwrap_or_default();
         };
         // All the links, since the receiver chooses its own and rails may still be opening.
         let locals = (peer.links.iter()).map(|&link| &self.locals[self.links[link].port]);
-        let readable = locals.filter(|local| worthwhile && local.device.one_sided.max_get > 0);
+        let locals = locals.chain(self.near_gpu(id).into_iter().map(|it| &self.locals[it]));
+        let readable = locals.filter(|local| local.device.one_sided.max_get > 0);
         let mut resources = Vec::from_iter(readable.map(|local| local.resource));
         resources.sort_unstable();
         resources.dedup();
@@ -85,6 +91,7 @@ impl State {
                 ),
             }
         }
+        self.explain_staging(id);
     }
 
     /// Starts to move the payload of a matched receive.
@@ -107,11 +114,14 @@ impl State {
             return self.finish(id, Ok(()));
         }
         *offer = offered;
-        let share = offer.as_mut().and_then(|offer| offer.gpu.take());
+        let share = offer
+            .as_mut()
+            .and_then(|offer| offer.gpu.as_mut())
+            .map(Share::take);
         let readable = offer
             .as_ref()
             .is_some_and(|offer| !offer.devices.is_empty());
-        if share.is_some_and(|share| self.copy_payload(id, &share, 0)) {
+        if share.is_some_and(|share| self.copy_payload(id, &share)) {
             return;
         }
         if readable {

@@ -6,7 +6,7 @@ use crate::wire::{Frame, Refusal};
 use std::collections::hash_map::Entry;
 
 impl State {
-    pub(super) fn region(&mut self, id: u64) -> Result<&Region, Refusal> {
+    pub(super) fn region(&mut self, id: u64) -> Result<&std::sync::Arc<Region>, Refusal> {
         if self.regions.len() == self.regions.capacity() && !self.regions.contains_key(&id) {
             self.regions.retain(|_, region| !region.is_released());
         }

@@ -163,8 +163,12 @@ frames! {
     /// Starts a tagged message that needs no receive, but whose payload is to be pulled over the rails.
     24 => Striped { tag: u64, length: u64, sender_op: u64 },
     /// Asks to have the GPU memory that the payload shares copied to a region or, with no payload,
-    /// for leave to copy from the region. `Done` answers 1 if so, and 0 to ask for frames instead.
+    /// for leave to copy from the region. `Done` answers 1 for a copy made, and 0 to ask for frames.
     25 => GpuCopy { region: u64, address: u64, length: u64, op: u64 },
+    /// Gives that leave. The payload shares the bytes that were asked for.
+    26 => GpuGrant { op: u64 },
+    /// Asks a peer that has this worker's address to open a rail between these two resources.
+    27 => GpuRail { senders: u16, receivers: u16 },
 }
 
 impl Frame {

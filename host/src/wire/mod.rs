@@ -16,4 +16,4 @@ pub(crate) use frame::{Class, Frame, NO_REPLY, PROTOCOL_VERSION, Refusal};
 pub(crate) use key::{AtomicDomain, DeviceKey, KeyContents};
 pub(crate) use offer::Offer;
 pub(crate) use sealed::SEAL_LENGTH;
-pub(crate) use share::Share;
+pub(crate) use share::{Share, SharedPiece};

@@ -15,6 +15,7 @@
 mod capabilities;
 mod delivery;
 mod device_memory;
+mod device_pools;
 mod events;
 mod flags;
 mod manager;
@@ -32,6 +33,7 @@ mod wakeup;
 pub use capabilities::*;
 pub use delivery::*;
 pub use device_memory::*;
+pub use device_pools::*;
 pub use events::*;
 pub use manager::*;
 pub use memory::*;

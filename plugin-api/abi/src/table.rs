@@ -41,6 +41,8 @@ impl TableId {
     pub const RECALL: TableId = TableId(21);
     /// [`CapabilitiesTable`](crate::CapabilitiesTable).
     pub const CAPABILITIES: TableId = TableId(22);
+    /// [`DevicePoolsTable`](crate::DevicePoolsTable); of the whole module.
+    pub const DEVICE_POOLS: TableId = TableId(40);
     /// [`LogTable`](crate::LogTable); offered by the host.
     pub const LOG: TableId = TableId(0x1001);
 }

@@ -453,6 +453,8 @@ typedef uint32_t PolyrailTableId;
 #define POLYRAIL_TABLE_ID_RECALL 21
 /** PolyrailCapabilitiesTable. */
 #define POLYRAIL_TABLE_ID_CAPABILITIES 22
+/** PolyrailDevicePoolsTable; of the whole module. */
+#define POLYRAIL_TABLE_ID_DEVICE_POOLS 40
 /** PolyrailLogTable; offered by the host. */
 #define POLYRAIL_TABLE_ID_LOG 4097
 
@@ -581,6 +583,32 @@ typedef struct PolyrailDeviceMemoryTable {
                          PolyrailToken *token,
                          struct PolyrailErrorText *error);
 } PolyrailDeviceMemoryTable;
+
+/**
+ * Extends PolyrailDeviceMemoryTable, and works on its state.
+ *
+ * Where a range of addresses is mapped piece by piece, each piece is an allocation of its own.
+ */
+typedef struct PolyrailDevicePoolsTable {
+  /**
+   * 1 if an allocation that `classify` gave is still in place, and otherwise 0. The host asks
+   * from a thread of its own, several times a second, so this must neither wait for the
+   * accelerator nor make a context.
+   */
+  uint32_t (*is_live)(struct PolyrailAcceleratorState *state, const struct PolyrailExtent *extent);
+  /**
+   * Opens a dma-buf of `length` bytes at `address`. They start in `first`, and may go on through
+   * the allocations that follow it. The host closes the descriptor. `offset` is where `address`
+   * is in it.
+   */
+  PolyrailStatus (*open_dmabuf_range)(struct PolyrailAcceleratorState *state,
+                                      const struct PolyrailExtent *first,
+                                      size_t address,
+                                      size_t length,
+                                      int32_t *descriptor,
+                                      uint64_t *offset,
+                                      struct PolyrailErrorText *error);
+} PolyrailDevicePoolsTable;
 
 /**
  * The function a plugin exports as `polyrail_plugin_<name>_v1`.

@@ -43,7 +43,7 @@ struct Started<D> {
 ///
 /// # Safety
 /// `state` must be a live `Started<D>`, and `error` writable.
-unsafe fn attempt<D>(
+pub(super) unsafe fn attempt<D>(
     state: *mut AcceleratorState,
     error: *mut ErrorText,
     call: impl FnOnce(&D) -> Result<()>,

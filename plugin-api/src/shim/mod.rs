@@ -4,6 +4,7 @@
 //! the same transport's shims and is still live, and each other pointer is valid during the call.
 
 pub(crate) mod device_memory;
+pub(crate) mod device_pools;
 pub(crate) mod interface;
 pub(crate) mod memory;
 pub(crate) mod one_sided;

@@ -1,96 +1,194 @@
 //! Borrowing the application's contexts.
+//!
+//! The application may destroy one at any time, and even asking the driver about its handle is
+//! undefined after that. So each context that is used gets a witness: one byte of host memory, which
+//! the driver frees with the context, and whose address is always safe to ask about.
 
-use crate::call::call;
-use cudarc::driver::sys::{CUcontext, CUdevice};
+use crate::library::call;
+use crate::pointer;
+use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
 use polyrail_gpu::Owner;
+use polyrail_plugin_api::device_memory::Extent;
 use polyrail_plugin_api::{Error, Result};
-use std::collections::HashMap;
-use std::ptr::null_mut;
-use std::sync::{Mutex, PoisonError};
+use std::collections::{HashMap, HashSet};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// The driver's handle for the GPU with this number.
-pub(crate) fn handle(device: u32) -> Result<CUdevice> {
-    let mut handle = 0;
+pub(crate) fn handle(device: u32) -> Result<i32> {
     // SAFETY: the pointer outlives the call.
-    unsafe { call!(cuDeviceGet(&raw mut handle, device as i32)) }?;
-    Ok(handle)
+    unsafe { call!(cuDeviceGet(_, device as i32)) }
 }
 
-fn current() -> Result<CUcontext> {
-    let mut context = null_mut();
+fn current() -> Result<usize> {
     // SAFETY: the pointer outlives the call.
-    unsafe { call!(cuCtxGetCurrent(&raw mut context)) }?;
-    Ok(context)
+    unsafe { call!(cuCtxGetCurrent(_)) }
 }
 
-/// A handle outlives a reset of its context, but the id does not.
-pub(crate) fn owner(device: u32, context: usize) -> Result<Owner> {
-    let mut generation = 0;
-    // SAFETY: the driver gave this handle, and reports one whose context was destroyed.
-    unsafe { call!(cuCtxGetId(context as CUcontext, &raw mut generation)) }?;
-    Ok(Owner {
-        device,
-        context,
-        generation,
-    })
+/// The thread's context and the handle of its GPU, unless it has none or another thread ended it.
+pub(crate) fn alive_here() -> Option<(usize, i32)> {
+    let context = current().ok().filter(|&context| context != 0)?;
+    // SAFETY: the pointer outlives the call.
+    Some((context, unsafe { call!(cuCtxGetDevice(_)) }.ok()?))
 }
 
-/// The thread's context, if it has one on this GPU.
-pub(crate) fn current_on(device: u32) -> Result<Option<Owner>> {
-    let (context, mut on) = (current()?, 0);
-    if context.is_null() {
-        return Ok(None);
+fn is_alive(owner: &Owner) -> bool {
+    pointer::origin(owner.witness.0) == Ok((owner.context, owner.witness.1))
+}
+
+pub(crate) fn within<R>(owner: Owner, work: impl FnOnce() -> Result<R>) -> Result<R> {
+    if owner.context != 0 && !is_alive(&owner) {
+        return Err(Error::failed("the application has ended its CUDA context"));
     }
-    // SAFETY: the pointer outlives the call.
-    unsafe { call!(cuCtxGetDevice(&raw mut on)) }?;
-    (on == handle(device)?)
-        .then(|| owner(device, context as usize))
-        .transpose()
+    // SAFETY: the context was alive just now.
+    unsafe { enter(owner.context, work) }
 }
 
-pub(crate) fn within<R>(wanted: Owner, work: impl FnOnce() -> Result<R>) -> Result<R> {
-    struct Pushed;
+/// Runs `work` in a context, or with 0 in whichever is current.
+///
+/// # Safety
+/// The context must not have been destroyed.
+unsafe fn enter<R>(context: usize, work: impl FnOnce() -> Result<R>) -> Result<R> {
+    struct Restore {
+        capture_mode: u32,
+        pushed: bool,
+    }
 
-    impl Drop for Pushed {
+    impl Drop for Restore {
         fn drop(&mut self) {
-            let mut popped = null_mut();
-            // SAFETY: the pointer outlives the call, which undoes this thread's last push.
-            let _ = unsafe { call!(cuCtxPopCurrent_v2(&raw mut popped)) };
+            // SAFETY: the pointers outlive the calls, which undo this thread's own.
+            unsafe {
+                if self.pushed {
+                    let _: Result<usize> = call!(cuCtxPopCurrent_v2(_));
+                }
+                let _ = call!(cuThreadExchangeStreamCaptureMode(
+                    &raw mut self.capture_mode
+                ));
+            }
         }
     }
 
-    if owner(wanted.device, wanted.context)? != wanted {
-        return Err(Error::failed("the application has reset its CUDA context"));
+    // In any other mode, most calls would fail and spoil a graph that some thread is capturing.
+    let mut capture_mode = CU_STREAM_CAPTURE_MODE_RELAXED as u32;
+    // SAFETY: the pointer outlives the call.
+    unsafe { call!(cuThreadExchangeStreamCaptureMode(&raw mut capture_mode)) }?;
+    let mut restore = Restore {
+        capture_mode,
+        pushed: false,
+    };
+    if context != 0 && current()? != context {
+        // SAFETY: the caller's promise.
+        unsafe { call!(cuCtxPushCurrent_v2(context)) }?;
+        restore.pushed = true;
     }
-    if current()? as usize == wanted.context {
-        return work();
-    }
-    // SAFETY: the context was alive just now.
-    unsafe { call!(cuCtxPushCurrent_v2(wanted.context as CUcontext)) }?;
-    let _pushed = Pushed;
     work()
 }
 
-/// The primary contexts that this holds, by GPU. Pooled and virtual memory belong to no context.
 #[derive(Default)]
-pub(crate) struct Primaries(Mutex<HashMap<u32, usize>>);
+pub(crate) struct Contexts(Mutex<Known>);
 
-impl Primaries {
-    pub(crate) fn on(&self, device: u32) -> Result<Owner> {
-        let mut held = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(&context) = held.get(&device)
-            && let Ok(owner) = owner(device, context)
-        {
+#[derive(Default)]
+struct Known {
+    /// By handle.
+    owners: HashMap<usize, Owner>,
+    /// By GPU, the one for pooled and virtual memory, which belong to no context.
+    homes: HashMap<u32, Owner>,
+    /// The GPUs whose primary context this holds.
+    retained: HashSet<u32>,
+}
+
+impl Contexts {
+    fn lock(&self) -> MutexGuard<'_, Known> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Where to work on an allocation.
+    pub(crate) fn of(&self, extent: &Extent) -> Result<Owner> {
+        let (known, context) = (&mut *self.lock(), extent.context as usize);
+        if context == 0 {
+            return known.home(extent.device);
+        }
+        if let Some(owner) = known.find(context) {
             return Ok(owner);
         }
-        // After a reset, retaining starts the context again.
-        let mut context = null_mut();
-        // SAFETY: the pointer outlives the call.
-        unsafe { call!(cuDevicePrimaryCtxRetain(&raw mut context, handle(device)?)) }?;
-        if held.insert(device, context as usize).is_some() {
-            release(device)?;
+        if !pointer::is_live(extent.base, extent.identity) {
+            return Err(Error::failed(
+                "the GPU memory was freed, or its context ended",
+            ));
         }
-        owner(device, context as usize)
+        // SAFETY: its memory would have ended with it.
+        unsafe { known.witness(extent.device, context) }
+    }
+
+    /// The thread's context if that is on this GPU, and otherwise the primary one.
+    pub(crate) fn on(&self, device: u32) -> Result<Owner> {
+        self.lock().on(device)
+    }
+}
+
+impl Known {
+    fn find(&self, context: usize) -> Option<Owner> {
+        self.owners.get(&context).copied().filter(is_alive)
+    }
+
+    /// # Safety
+    /// The context must not have been destroyed.
+    unsafe fn witness(&mut self, device: u32, context: usize) -> Result<Owner> {
+        if let Some(owner) = self.find(context) {
+            return Ok(owner);
+        }
+        // SAFETY: the caller's promise, and the pointer outlives the call.
+        let address = unsafe { enter(context, || call!(cuMemAllocHost_v2(_, 1))) }?;
+        let owner = Owner {
+            device,
+            context,
+            witness: (address, pointer::origin(address)?.1),
+        };
+        self.owners.retain(|_, owner| is_alive(owner));
+        self.owners.insert(context, owner);
+        Ok(owner)
+    }
+
+    fn on(&mut self, device: u32) -> Result<Owner> {
+        match alive_here() {
+            // SAFETY: the driver has just answered for it.
+            Some((context, on)) if on == handle(device)? => unsafe {
+                self.witness(device, context)
+            },
+            _ => self.primary(device),
+        }
+    }
+
+    fn primary(&mut self, device: u32) -> Result<Owner> {
+        // SAFETY: the pointer outlives the call. Retaining starts the context, even after a reset.
+        unsafe {
+            let context = call!(cuDevicePrimaryCtxRetain(_, handle(device)?))?;
+            if !self.retained.insert(device) {
+                release(device)?;
+            }
+            self.witness(device, context)
+        }
+    }
+
+    /// It is the same on every thread, so that a copy runs where its source was imported.
+    fn home(&mut self, device: u32) -> Result<Owner> {
+        if let Some(owner) = self.homes.get(&device).copied().filter(is_alive) {
+            return Ok(owner);
+        }
+        let (mut flags, mut active, gpu) = (0, 0, handle(device)?);
+        // SAFETY: the pointers outlive the call.
+        unsafe {
+            call!(cuDevicePrimaryCtxGetState(
+                gpu,
+                &raw mut flags,
+                &raw mut active
+            ))
+        }?;
+        let owner = match active {
+            0 => self.on(device)?,
+            _ => self.primary(device)?,
+        };
+        self.homes.insert(device, owner);
+        Ok(owner)
     }
 }
 
@@ -99,15 +197,14 @@ fn release(device: u32) -> Result<()> {
     unsafe { call!(cuDevicePrimaryCtxRelease_v2(handle(device)?)) }
 }
 
-impl Drop for Primaries {
+impl Drop for Known {
     fn drop(&mut self) {
-        for &device in self
-            .0
-            .get_mut()
-            .unwrap_or_else(PoisonError::into_inner)
-            .keys()
-        {
-            // It fails only when the driver has already shut down.
+        // These fail only when the context has ended or the driver has shut down.
+        for &owner in self.owners.values() {
+            // SAFETY: the witness was allocated here, and this is its last use.
+            let _ = within(owner, || unsafe { call!(cuMemFreeHost(owner.witness.0)) });
+        }
+        for &device in &self.retained {
             let _ = release(device);
         }
     }

@@ -1,61 +1,86 @@
 //! The driver API's form of each call.
 
-use crate::call::{call, check};
-use crate::context::{self, Primaries, handle};
+use crate::context::{self, Contexts, handle};
+use crate::library::{self, CopyAttributes, NOT_READY, call, check, functions};
+use crate::ordering::{Flagged, flag_allocation};
+use crate::pointer::{self, Attributes};
+use crate::sharing;
+use cudarc::driver::sys;
 use cudarc::driver::sys::CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
-use cudarc::driver::sys::CUpointer_attribute::*;
-use cudarc::driver::sys::{self, CUevent, CUipcMemHandle, CUresult, CUstream};
-use polyrail_gpu::{Driver, IPC_HANDLE, Owner, text};
+use cudarc::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+use polyrail_gpu::{Driver, Export, Owner, Shareable, Source, Undo, pages, text};
 use polyrail_plugin_api::device_memory::{
     Accelerator, DeviceCopy, Direction, Extent, MemoryKind, PeerLink,
 };
-use polyrail_plugin_api::{Error, Result};
-use std::ffi::c_void;
+use polyrail_plugin_api::{Error, Result, Settings};
 use std::ops::Range;
 use std::os::fd::{FromRawFd, OwnedFd};
-use std::ptr::null_mut;
 
-/// The first driver with every function that this calls. cudarc panics on a missing one.
-const OLDEST_DRIVER: i32 = 12000;
+/// `CU_MEMCPY_SRC_ACCESS_ORDER_STREAM`.
+const IN_STREAM_ORDER: u32 = 1;
 
+#[derive(Default)]
 pub(crate) struct Cuda {
-    primaries: Primaries,
+    contexts: Contexts,
+    flagged: Flagged,
 }
 
 fn device_count() -> Result<u32> {
-    let mut count = 0;
     // SAFETY: the pointer outlives the call.
-    unsafe { call!(cuDeviceGetCount(&raw mut count)) }?;
-    Ok(count as u32)
+    unsafe { call!(cuDeviceGetCount(_)) }.map(|count: i32| count as u32)
+}
+
+/// The number of the GPU of the thread's context, if it has one.
+fn device_here() -> Result<Option<u32>> {
+    let Some((_, gpu)) = context::alive_here() else {
+        return Ok(None);
+    };
+    Ok((0..device_count()?).find(|&device| handle(device) == Ok(gpu)))
+}
+
+impl Cuda {
+    fn extent(&self, address: usize, found: &Attributes) -> Result<Option<Extent>> {
+        let mut extent = Extent {
+            kind: found.kind(),
+            device: found.device,
+            base: found.base,
+            length: found.length,
+            identity: found.identity(address),
+            context: found.context as u64,
+        };
+        if found.is_only_reserved() {
+            return Err(Error::invalid(format!(
+                "{address:#x} is reserved for GPU memory, but none is mapped there"
+            )));
+        }
+        if found.may_be_virtual() {
+            // Any context will do. Making one on the memory's GPU is the last resort.
+            let owner = match context::alive_here() {
+                Some(_) => Owner::of_device(extent.device),
+                None => self.owner_of(&Extent {
+                    base: address,
+                    ..extent
+                })?,
+            };
+            let (base, length) = (&raw mut extent.base, &raw mut extent.length);
+            // SAFETY: the pointers outlive the call, and the address is only looked up.
+            self.within(owner, || unsafe {
+                call!(cuMemGetAddressRange_v2(base, length, address))
+            })?;
+        }
+        Ok((extent.kind != MemoryKind::HOST).then_some(extent))
+    }
 }
 
 impl Driver for Cuda {
     type Stream = usize;
     type Event = usize;
 
-    fn start() -> Result<Self> {
-        // SAFETY: NVIDIA's library is safe to load, and the pointer outlives its call.
-        unsafe {
-            if !sys::is_culib_present() {
-                return Err(Error::unavailable(
-                    "libcuda.so.1 was not found; install NVIDIA's driver or add its folder to \
-                     LD_LIBRARY_PATH",
-                ));
-            }
-            let mut version = 0;
-            call!(cuDriverGetVersion(&raw mut version))?;
-            if version < OLDEST_DRIVER {
-                return Err(Error::unavailable(format!(
-                    "NVIDIA's driver is for CUDA {}.{}; install one for 12.0 or later",
-                    version / 1000,
-                    version % 1000 / 10
-                )));
-            }
-            call!(cuInit(0))?;
-        }
-        Ok(Self {
-            primaries: Primaries::default(),
-        })
+    fn start(_: &Settings) -> Result<Self> {
+        library::load()?;
+        // SAFETY: it may be called any number of times.
+        unsafe { call!(cuInit(0)) }?;
+        Ok(Self::default())
     }
 
     fn devices(&self) -> Result<Vec<Accelerator>> {
@@ -74,92 +99,50 @@ impl Driver for Cuda {
 
     fn link(&self, device: u32, peer: u32) -> Result<PeerLink> {
         let (device, peer) = (handle(device)?, handle(peer)?);
-        let (mut access, mut atomics) = (0, 0);
+        // The driver API does not name NVLink, but only NVLink carries native atomics.
+        let native = CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
         // SAFETY: the pointers outlive the calls.
         unsafe {
-            call!(cuDeviceCanAccessPeer(&raw mut access, device, peer))?;
-            if access == 0 {
+            if call!(cuDeviceCanAccessPeer(_, device, peer))? == 0 {
                 return Ok(PeerLink::NONE);
             }
-            // The driver API does not name NVLink, but only NVLink carries native atomics.
-            let native = CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
-            call!(cuDeviceGetP2PAttribute(
-                &raw mut atomics,
-                native,
-                device,
-                peer
-            ))?;
+            Ok(
+                match call!(cuDeviceGetP2PAttribute(_, native, device, peer))? {
+                    0 => PeerLink::PCI,
+                    _ => PeerLink::DEDICATED,
+                },
+            )
         }
-        Ok(match atomics {
-            0 => PeerLink::PCI,
-            _ => PeerLink::DEDICATED,
-        })
     }
 
     fn locate(&self, address: usize) -> Result<Option<Extent>> {
-        let mut extent = Extent::HOST;
-        let (mut memory_type, mut managed, mut synchronous, mut context) =
-            (0u32, 0u32, 0u32, 0usize);
-        let mut base = 0u64;
-        let asked: [(_, *mut c_void); 8] = [
-            (
-                CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-                (&raw mut memory_type).cast(),
-            ),
-            (CU_POINTER_ATTRIBUTE_IS_MANAGED, (&raw mut managed).cast()),
-            (
-                CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
-                (&raw mut synchronous).cast(),
-            ),
-            (CU_POINTER_ATTRIBUTE_CONTEXT, (&raw mut context).cast()),
-            (
-                CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-                (&raw mut extent.device).cast(),
-            ),
-            (
-                CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-                (&raw mut base).cast(),
-            ),
-            (
-                CU_POINTER_ATTRIBUTE_RANGE_SIZE,
-                (&raw mut extent.length).cast(),
-            ),
-            (
-                CU_POINTER_ATTRIBUTE_BUFFER_ID,
-                (&raw mut extent.identity).cast(),
-            ),
-        ];
-        let (mut names, mut values) = (asked.map(|pair| pair.0), asked.map(|pair| pair.1));
-        let (count, address) = (asked.len() as u32, address as u64);
-        // SAFETY: each value has its attribute's type, and the address is only looked up.
-        unsafe {
-            call!(cuPointerGetAttributes(
-                count,
-                names.as_mut_ptr(),
-                values.as_mut_ptr(),
-                address
-            ))
-        }?;
-        extent.kind = if managed != 0 {
-            MemoryKind::MANAGED
-        } else if memory_type == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32 {
-            MemoryKind::DEVICE
-        } else {
-            return Ok(None);
-        };
-        (extent.base, extent.context) = (base as usize, context as u64);
-        if synchronous == 0 && context != 0 {
-            // Otherwise the application's `cudaMemcpy` may return before its bytes have arrived.
-            // Memory that refuses this is still usable.
-            let (on, name) = (1u32, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS);
-            // SAFETY: the value has its attribute's type.
-            let set =
-                || unsafe { call!(cuPointerSetAttribute((&raw const on).cast(), name, address)) };
-            let _ = self
-                .owner_of(&extent)
-                .and_then(|owner| self.within(owner, set));
+        self.extent(address, &Attributes::of(address)?)
+    }
+
+    fn admit(&self, address: usize) -> Result<Option<Extent>> {
+        let found = Attributes::of(address)?;
+        let extent = self.extent(address, &found)?;
+        if let Some(extent) = extent.filter(|_| found.synchronous == 0) {
+            let owner = self.owner_of(&extent)?;
+            if found.context == 0 || flag_allocation(owner, address).is_err() {
+                self.flagged.settle(owner)?;
+                // The copy may have been made in this thread's context, whichever GPU that is on.
+                if context::alive_here().is_some_and(|here| here.0 != owner.context)
+                    && let Some(device) = device_here()?
+                {
+                    self.flagged.settle(self.owner_on(device)?)?;
+                }
+            }
         }
-        Ok(Some(extent))
+        Ok(extent)
+    }
+
+    fn is_live(&self, extent: &Extent) -> bool {
+        pointer::is_live(extent.base, extent.identity)
+    }
+
+    fn shareable(&self, extent: &Extent) -> Result<Shareable> {
+        sharing::shareable(extent)
     }
 
     fn complaint(&self, address: usize) -> Option<Error> {
@@ -169,30 +152,22 @@ impl Driver for Cuda {
             call!(cuPointerGetAttribute(
                 (&raw mut value).cast(),
                 name,
-                address as u64
+                address
             ))
         }
         .err()
     }
 
     fn owner_of(&self, extent: &Extent) -> Result<Owner> {
-        match extent.context {
-            0 => self.owner_on(extent.device),
-            context => context::owner(extent.device, context as usize),
-        }
+        self.contexts.of(extent)
     }
 
     fn current_device(&self) -> Result<u32> {
-        for device in 0..device_count()? {
-            if context::current_on(device)?.is_some() {
-                return Ok(device);
-            }
-        }
-        Ok(0)
+        Ok(device_here()?.unwrap_or(0))
     }
 
     fn owner_on(&self, device: u32) -> Result<Owner> {
-        context::current_on(device)?.map_or_else(|| self.primaries.on(device), Ok)
+        self.contexts.on(device)
     }
 
     fn within<R>(&self, owner: Owner, call: impl FnOnce() -> Result<R>) -> Result<R> {
@@ -200,135 +175,128 @@ impl Driver for Cuda {
     }
 
     fn allocate(&self, kind: MemoryKind, length: usize) -> Result<usize> {
-        let (mut address, global) = (0, sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32);
+        let global = sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32;
         // SAFETY: the pointer outlives the call.
         unsafe {
             match kind {
-                MemoryKind::MANAGED => call!(cuMemAllocManaged(&raw mut address, length, global)),
-                _ => call!(cuMemAlloc_v2(&raw mut address, length)),
+                MemoryKind::MANAGED => call!(cuMemAllocManaged(_, length, global)),
+                _ => call!(cuMemAlloc_v2(_, length)),
             }
-        }?;
-        Ok(address as usize)
+        }
     }
 
-    unsafe fn free(&self, address: usize) -> Result<()> {
+    unsafe fn free(&self, range: Range<usize>) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { call!(cuMemFree_v2(address as u64)) }
+        unsafe { call!(cuMemFree_v2(range.start)) }
     }
 
     unsafe fn pin(&self, pages: Range<usize>) -> Result<()> {
         let portable = sys::CU_MEMHOSTREGISTER_PORTABLE;
         // SAFETY: the caller's promise.
-        unsafe {
-            call!(cuMemHostRegister_v2(
-                pages.start as _,
-                pages.len(),
-                portable
-            ))
-        }
+        unsafe { call!(cuMemHostRegister_v2(pages.start, pages.len(), portable)) }
     }
 
-    unsafe fn unpin(&self, address: usize) -> Result<()> {
+    unsafe fn unpin(&self, pages: Range<usize>) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { call!(cuMemHostUnregister(address as _)) }
+        unsafe { call!(cuMemHostUnregister(pages.start)) }
     }
 
-    fn export(&self, base: usize) -> Result<[u8; IPC_HANDLE]> {
-        let mut handle = CUipcMemHandle {
-            reserved: [0; IPC_HANDLE],
-        };
-        // SAFETY: the pointer outlives the call, and the driver checks the address.
-        unsafe { call!(cuIpcGetMemHandle(&raw mut handle, base as u64)) }?;
-        Ok(handle.reserved.map(|byte| byte as u8))
+    fn export(&self, extent: &Extent) -> Result<Export> {
+        sharing::export(extent)
     }
 
-    fn import(&self, handle: [u8; IPC_HANDLE]) -> Result<usize> {
-        let reserved = handle.map(|byte| byte as _);
-        let (mut address, handle) = (0, CUipcMemHandle { reserved });
-        let lazy = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
-        // SAFETY: the pointer outlives the call, and the driver checks the handle.
-        unsafe { call!(cuIpcOpenMemHandle_v2(&raw mut address, handle, lazy)) }?;
-        Ok(address as usize)
+    fn import(&self, device: u32, source: Source, length: usize) -> Result<(usize, Undo<Self>)> {
+        sharing::import(device, source, length)
     }
 
-    unsafe fn unmap(&self, address: usize) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { call!(cuIpcCloseMemHandle(address as u64)) }
-    }
-
-    fn dmabuf(&self, pages: Range<usize>) -> Result<OwnedFd> {
-        let (mut file, start) = (-1, pages.start as u64);
+    fn dmabuf(&self, range: Range<usize>) -> Result<(OwnedFd, u64)> {
+        let Range { start, end } = pages(&range);
         let form = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
         // SAFETY: this form of handle is a new descriptor, which the caller owns.
         unsafe {
-            let out = (&raw mut file).cast();
-            call!(cuMemGetHandleForAddressRange(
-                out,
+            let file = call!(cuMemGetHandleForAddressRange(
+                _,
                 start,
-                pages.len(),
+                end - start,
                 form,
                 0
             ))?;
-            Ok(OwnedFd::from_raw_fd(file))
+            Ok((OwnedFd::from_raw_fd(file), (range.start - start) as u64))
         }
     }
 
     fn create_stream(&self) -> Result<usize> {
-        let (mut stream, flags) = (null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING);
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING;
         // SAFETY: the pointer outlives the call.
-        unsafe { call!(cuStreamCreate(&raw mut stream, flags as u32)) }?;
-        Ok(stream as usize)
+        unsafe { call!(cuStreamCreate(_, flags as u32)) }
     }
 
     fn create_event(&self) -> Result<usize> {
-        let (mut event, flags) = (null_mut(), sys::CUevent_flags::CU_EVENT_DISABLE_TIMING);
+        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING;
         // SAFETY: the pointer outlives the call.
-        unsafe { call!(cuEventCreate(&raw mut event, flags as u32)) }?;
-        Ok(event as usize)
+        unsafe { call!(cuEventCreate(_, flags as u32)) }
     }
 
     unsafe fn copy(&self, stream: usize, copy: &DeviceCopy) -> Result<()> {
         let (to, from, length) = (copy.destination, copy.source, copy.length);
-        let stream = stream as CUstream;
         // SAFETY: the caller's promise.
         unsafe {
             match copy.direction {
-                Direction::TO_HOST => {
-                    call!(cuMemcpyDtoHAsync_v2(to as _, from as _, length, stream))
-                }
-                Direction::FROM_HOST => {
-                    call!(cuMemcpyHtoDAsync_v2(to as _, from as _, length, stream))
-                }
-                _ => call!(cuMemcpyDtoDAsync_v2(to as _, from as _, length, stream)),
+                Direction::TO_HOST => call!(cuMemcpyDtoHAsync_v2(to, from, length, stream)),
+                Direction::FROM_HOST => call!(cuMemcpyHtoDAsync_v2(to, from, length, stream)),
+                _ => call!(cuMemcpyDtoDAsync_v2(to, from, length, stream)),
             }
         }
     }
 
+    unsafe fn copy_batch(&self, stream: usize, copies: &[DeviceCopy]) -> bool {
+        let Some(copy_batch) = functions().cuMemcpyBatchAsync else {
+            return false;
+        };
+        let column = |field: fn(&DeviceCopy) -> usize| Vec::from_iter(copies.iter().map(field));
+        let mut to = column(|copy| copy.destination);
+        let (mut from, mut lengths) = (column(|copy| copy.source), column(|copy| copy.length));
+        let mut attributes = CopyAttributes {
+            source_access_order: IN_STREAM_ORDER,
+            ..CopyAttributes::default()
+        };
+        // SAFETY: the caller's promise. The lists are equally long, and one set of attributes
+        // applies from the first copy on.
+        let code = unsafe {
+            let [to, from, lengths] = [&mut to, &mut from, &mut lengths].map(|it| it.as_mut_ptr());
+            let (count, attributes) = (copies.len(), &raw mut attributes);
+            copy_batch(
+                to, from, lengths, count, attributes, &mut 0, 1, &mut 0, stream,
+            )
+        };
+        code == 0
+    }
+
     fn record(&self, stream: usize, event: usize) -> Result<()> {
         // SAFETY: both handles are of the current context.
-        unsafe { call!(cuEventRecord(event as CUevent, stream as CUstream)) }
+        unsafe { call!(cuEventRecord(event, stream)) }
     }
 
     fn has_passed(&self, event: usize) -> Result<bool> {
         // SAFETY: the handle is of the current context.
-        match unsafe { sys::cuEventQuery(event as CUevent) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            result => check("a copy failed", result).map(|()| true),
+        match unsafe { (functions().cuEventQuery)(event) } {
+            NOT_READY => Ok(false),
+            code => check("a copy failed", code).map(|()| true),
         }
     }
 
     fn synchronize(&self, stream: usize) -> Result<()> {
         // SAFETY: the handle is of the current context.
-        unsafe { call!(cuStreamSynchronize(stream as CUstream)) }
+        unsafe { call!(cuStreamSynchronize(stream)) }
     }
 
     unsafe fn destroy(&self, stream: usize, events: &[usize]) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
             for &event in events {
-                call!(cuEventDestroy_v2(event as CUevent))?;
+                call!(cuEventDestroy_v2(event))?;
             }
-            call!(cuStreamDestroy_v2(stream as CUstream))
+            call!(cuStreamDestroy_v2(stream))
         }
     }
 }

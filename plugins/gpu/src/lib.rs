@@ -7,11 +7,13 @@
 
 mod driver;
 mod freed;
+mod held;
 mod ipc;
 mod memory;
 mod queue;
+mod threads;
 
-pub use driver::{Driver, IPC_HANDLE, Owner, text};
+pub use driver::{Driver, Export, Form, IPC_HANDLE, Owner, Shareable, Source, Undo, pages, text};
 
 use polyrail_plugin_api::{Module, Setting};
 
@@ -23,9 +25,9 @@ const SETTINGS: &[Setting] = &[
     ),
     Setting::size(
         "ipc_cache",
-        "16 GiB",
+        "1024 TiB",
         "How much of other processes' GPU memory stays mapped between transfers. Memory that its \
-         owner frees returns to the GPU only once it is unmapped.",
+         owner frees is unmapped within a second in any case.",
     ),
 ];
 
@@ -33,7 +35,8 @@ const SETTINGS: &[Setting] = &[
 pub fn module<D: Driver>(name: &'static str, version: &'static str) -> Module {
     Module::new(name, version)
         .settings(SETTINGS)
-        .device_memory::<memory::Memory<D>>()
+        .settings(D::SETTINGS)
+        .device_pools::<memory::Memory<D>>()
 }
 
 /// Locks state that stays consistent even if a thread panics while holding it.

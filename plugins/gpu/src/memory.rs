@@ -1,13 +1,15 @@
 //! The device-memory table, over any [`Driver`].
 
 use crate::freed::{History, faults};
+use crate::held::Held;
 use crate::ipc::Ipc;
 use crate::queue::Queue;
-use crate::{Driver, Owner};
+use crate::{Driver, threads};
 use polyrail_plugin_api::device_memory::{
-    Accelerator, CURRENT_ACCELERATOR, DeviceMemory, Extent, Lease, MemoryKind, PeerLink,
+    Accelerator, CURRENT_ACCELERATOR, DeviceMemory, DevicePools, Extent, Lease, MemoryKind,
+    PeerLink,
 };
-use polyrail_plugin_api::{Error, LogLevel, Result, Settings, log};
+use polyrail_plugin_api::{Error, Result, Settings};
 use std::{ops::Range, os::fd::OwnedFd, sync::Arc};
 
 pub(crate) struct Memory<D: Driver> {
@@ -17,61 +19,13 @@ pub(crate) struct Memory<D: Driver> {
     ipc: Ipc<D>,
 }
 
-/// Something that the driver gave, and the call that gives it back.
-pub(crate) struct Held<D: Driver> {
-    driver: Arc<D>,
-    owner: Owner,
-    pub(crate) range: Range<usize>,
-    undo: unsafe fn(&D, usize) -> Result<()>,
-}
-
-impl<D: Driver> Held<D> {
-    /// Runs `take`, which gives the address of `length` bytes that `undo` gives back.
-    pub(crate) fn take(
-        driver: &Arc<D>,
-        owner: Owner,
-        length: usize,
-        take: impl FnOnce() -> Result<usize>,
-        undo: unsafe fn(&D, usize) -> Result<()>,
-    ) -> Result<Self> {
-        let start = driver.within(owner, take)?;
-        Ok(Self {
-            driver: driver.clone(),
-            owner,
-            range: start..start.saturating_add(length),
-            undo,
-        })
-    }
-}
-
-// SAFETY: the range is the driver's answer, and only dropping this undoes it.
-unsafe impl<D: Driver> Lease for Held<D> {
-    fn range(&self) -> Range<usize> {
-        self.range.clone()
-    }
-}
-
-impl<D: Driver> Drop for Held<D> {
-    fn drop(&mut self) {
-        // SAFETY: `undo` matches how the memory was taken, and the host releases it after its copies.
-        let undo = || unsafe { (self.undo)(&self.driver, self.range.start) };
-        // An application may end its context first, and that releases everything in it.
-        if let Err(error) = self.driver.within(self.owner, undo) {
-            log(
-                LogLevel::DEBUG,
-                format!("cannot release GPU memory: {error}"),
-            );
-        }
-    }
-}
-
 // SAFETY: the driver classifies and allocates, and a queue gives a token when the driver ends its copy.
 unsafe impl<D: Driver> DeviceMemory for Memory<D> {
     type Queue = Queue<D>;
 
     fn start(settings: &Settings) -> Result<Self> {
         let unavailable = |error: Error| Error::unavailable(error.message());
-        let driver = Arc::new(D::start().map_err(unavailable)?);
+        let driver = Arc::new(D::start(settings).map_err(unavailable)?);
         let mut devices = driver.devices().map_err(unavailable)?;
         if devices.is_empty() {
             return Err(Error::unavailable("the driver found no GPU"));
@@ -79,6 +33,7 @@ unsafe impl<D: Driver> DeviceMemory for Memory<D> {
         for device in &mut devices {
             device.pci_bus_id.make_ascii_lowercase();
         }
+        threads::watch_for_exit();
         Ok(Self {
             ipc: Ipc::new(driver.clone(), settings)?,
             history: History::new(),
@@ -97,7 +52,7 @@ unsafe impl<D: Driver> DeviceMemory for Memory<D> {
 
     fn classify(&self, address: usize, expected: MemoryKind) -> Result<Extent> {
         let may_be_host = expected == MemoryKind::HOST;
-        match self.driver.locate(address) {
+        match self.driver.admit(address) {
             Ok(Some(extent)) => {
                 if extent.kind == MemoryKind::DEVICE {
                     self.history.note(extent.base..extent.base + extent.length);
@@ -135,27 +90,15 @@ unsafe impl<D: Driver> DeviceMemory for Memory<D> {
             ));
         }
         let (driver, owner) = (&self.driver, self.driver.owner_on(device)?);
-        let allocate = || driver.allocate(kind, length);
-        Ok(Box::new(Held::take(
-            driver,
-            owner,
-            length,
-            allocate,
-            D::free,
-        )?))
+        let allocate = || Ok((driver.allocate(kind, length)?, D::free as _));
+        Ok(Box::new(Held::take(driver, owner, length, allocate)?))
     }
 
     unsafe fn pin(&self, beside: &Extent, pages: Range<usize>) -> Result<Box<dyn Lease>> {
         let (driver, owner) = (&self.driver, self.driver.owner_of(beside)?);
         // SAFETY: the caller keeps the pages until the lease is dropped.
-        let pin = || unsafe { driver.pin(pages.clone()) }.map(|()| pages.start);
-        Ok(Box::new(Held::take(
-            driver,
-            owner,
-            pages.len(),
-            pin,
-            D::unpin,
-        )?))
+        let pin = || unsafe { driver.pin(pages.clone()) }.map(|()| (pages.start, D::unpin as _));
+        Ok(Box::new(Held::take(driver, owner, pages.len(), pin)?))
     }
 
     fn export(&self, extent: &Extent) -> Result<Vec<u8>> {
@@ -167,17 +110,24 @@ unsafe impl<D: Driver> DeviceMemory for Memory<D> {
     }
 
     fn open_dmabuf(&self, extent: &Extent) -> Result<(OwnedFd, u64)> {
-        let page = rustix::param::page_size();
-        let offset = extent.base % page;
-        let pages = extent.base - offset..(extent.base + extent.length).next_multiple_of(page);
-        let owner = self.driver.owner_of(extent)?;
-        let file = self.driver.within(owner, || self.driver.dmabuf(pages))?;
-        rustix::io::fcntl_setfd(&file, rustix::io::FdFlags::CLOEXEC)
-            .map_err(std::io::Error::from)?;
-        Ok((file, offset as u64))
+        self.open_dmabuf_range(extent, extent.base..extent.base + extent.length)
     }
 
     fn open_queue(&self) -> Result<Queue<D>> {
         Ok(Queue::new(self.driver.clone()))
+    }
+}
+
+impl<D: Driver> DevicePools for Memory<D> {
+    fn is_live(&self, extent: &Extent) -> bool {
+        threads::unless_exiting(|| self.driver.is_live(extent)).unwrap_or(true)
+    }
+
+    fn open_dmabuf_range(&self, first: &Extent, range: Range<usize>) -> Result<(OwnedFd, u64)> {
+        let owner = self.driver.owner_of(first)?;
+        let (file, offset) = self.driver.within(owner, || self.driver.dmabuf(range))?;
+        rustix::io::fcntl_setfd(&file, rustix::io::FdFlags::CLOEXEC)
+            .map_err(std::io::Error::from)?;
+        Ok((file, offset))
     }
 }

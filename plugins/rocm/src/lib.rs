@@ -2,6 +2,7 @@
 
 mod call;
 mod driver;
+mod hsa;
 mod pointer;
 
 fn module() -> polyrail_plugin_api::Module {

@@ -65,6 +65,7 @@ impl Numbering {
         })
     }
 
+    /// `None` if HIP did not allocate it on a GPU.
     pub(crate) fn locate(self, address: usize) -> Result<Option<Extent>> {
         let mut found = Attributes::default();
         // SAFETY: the struct has the runtime's layout, and the address is only looked up.
@@ -99,6 +100,10 @@ impl Numbering {
                 &raw mut length,
                 address as _
             ))?;
+            // HIP passes all that only HSA knows for one endless allocation on its first GPU.
+            if (base as usize).checked_add(length).is_none() {
+                return Ok(None);
+            }
             let value = (&raw mut identity).cast();
             call!(hipPointerGetAttribute(
                 value,

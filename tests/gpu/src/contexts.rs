@@ -1,7 +1,6 @@
 //! The cuda plugin as a guest in an application's contexts.
 
-use crate::cuda::{self, cu};
-use crate::double::Double;
+use crate::cuda::{self, GRANULE, Handle, cu};
 use crate::gpu::Gpu;
 use crate::{Check, Needs};
 use polyrail_loader::abi::MemoryKind;
@@ -55,25 +54,27 @@ fn restarted(module: &str) {
     }
 }
 
-/// Pooled and virtual memory belong to no context, and cannot be exported.
+/// Pooled and virtual memory belong to no context, and outlive any.
 fn without_context(module: &str) {
-    const LENGTH: usize = 4 << 20;
+    const LENGTH: usize = 2 * GRANULE;
     let gpu = Gpu::start(module, &[]);
-    cuda::enter_primary();
-    let mut addresses = vec![cuda::allocate_pooled(LENGTH)];
-    if Double::of(module).is_none() {
-        addresses.push(cuda::allocate_virtual(LENGTH));
-    }
-    cu!(cuCtxPopCurrent_v2(_ = null_mut()));
+    let context = cu!(cuCtxCreate_v2(_ = null_mut(), 0, cuda::device()));
+    let addresses = [
+        cuda::allocate_pooled(None, LENGTH),
+        cuda::allocate_virtual(1, LENGTH, Handle::None),
+    ];
+    addresses.iter().for_each(|&it| gpu.exercise(it, LENGTH));
+    cu!(cuCtxDestroy_v2(context));
     for address in addresses {
-        let extent = gpu.extent(address);
-        assert_eq!(extent.kind, MemoryKind::DEVICE);
-        assert!(
-            extent.base + extent.length >= address + LENGTH,
-            "{extent:x?}"
+        let extent = gpu.extent(address + 5);
+        assert_eq!(
+            (extent.kind, extent.base, extent.length),
+            (MemoryKind::DEVICE, address, LENGTH)
         );
         gpu.exercise(address, LENGTH);
         gpu.memory.export(&extent).unwrap_err();
         assert!(cuda::current().is_null());
     }
+    let unmapped = gpu.memory.classify(addresses[1] + LENGTH, MemoryKind::HOST);
+    assert!(unmapped.unwrap_err().message().contains("none is mapped"));
 }

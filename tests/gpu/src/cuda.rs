@@ -49,24 +49,59 @@ pub fn allocate(length: usize) -> usize {
     cu!(cuMemAlloc_v2(_ = 0, length)) as usize
 }
 
-/// Memory from the stream-ordered pool.
-pub fn allocate_pooled(length: usize) -> usize {
+/// Which handle memory can be shared by, as `CUmemAllocationHandleType` has it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Handle {
+    None = 0,
+    File = 1,
+    Fabric = 8,
+}
+
+/// The size of which virtual memory is mapped in multiples.
+pub const GRANULE: usize = 2 << 20;
+
+const FIRST_GPU: sys::CUmemLocation = sys::CUmemLocation {
+    type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
+    id: 0,
+};
+
+pub fn free(address: usize) {
+    cu!(cuMemFree_v2(address as u64));
+}
+
+pub fn create_pool(handle: Handle) -> sys::CUmemoryPool {
+    let properties = sys::CUmemPoolProps {
+        allocType: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+        handleTypes: sys::CUmemAllocationHandleType_enum(handle as u32),
+        location: FIRST_GPU,
+        win32SecurityAttributes: null_mut(),
+        reserved: [0; _],
+    };
+    cu!(cuMemPoolCreate(_ = null_mut(), &raw const properties))
+}
+
+/// Stream-ordered memory, from the default pool if none is given.
+pub fn allocate_pooled(pool: Option<sys::CUmemoryPool>, length: usize) -> usize {
     let stream = stream();
-    let address = cu!(cuMemAllocAsync(_ = 0, length, stream));
+    let address = match pool {
+        Some(pool) => cu!(cuMemAllocFromPoolAsync(_ = 0, length, pool, stream)),
+        None => cu!(cuMemAllocAsync(_ = 0, length, stream)),
+    };
     cu!(cuStreamSynchronize(stream));
+    cu!(cuStreamDestroy_v2(stream));
     address as usize
 }
 
-/// One range of virtual memory, mapped from two physical halves. The doubles lack this.
-pub fn allocate_virtual(length: usize) -> usize {
-    let location = sys::CUmemLocation {
-        type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
-        id: 0,
-    };
+pub fn reserve(length: usize) -> usize {
+    cu!(cuMemAddressReserve(_ = 0, length, 0, 0, 0)) as usize
+}
+
+/// Maps new physical memory, which lives until it is unmapped.
+pub fn map(address: usize, length: usize, handle: Handle) {
     let properties = sys::CUmemAllocationProp {
         type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
-        requestedHandleTypes: sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE,
-        location,
+        requestedHandleTypes: sys::CUmemAllocationHandleType_enum(handle as u32),
+        location: FIRST_GPU,
         win32HandleMetaData: null_mut(),
         allocFlags: sys::CUmemAllocationProp_st__bindgen_ty_1 {
             compressionType: 0,
@@ -75,18 +110,23 @@ pub fn allocate_virtual(length: usize) -> usize {
             reserved: [0; 4],
         },
     };
-    let half = length.div_ceil(2).next_multiple_of(2 << 20);
-    let address = cu!(cuMemAddressReserve(_ = 0, 2 * half, 0, 0, 0));
-    for start in [address, address + half as u64] {
-        let handle = cu!(cuMemCreate(_ = 0, half, &raw const properties, 0));
-        cu!(cuMemMap(start, half, 0, handle, 0));
-    }
-    let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-    cu!(cuMemSetAccess(
-        address,
-        2 * half,
-        &sys::CUmemAccessDesc { location, flags },
-        1
-    ));
-    address as usize
+    let physical = cu!(cuMemCreate(_ = 0, length, &raw const properties, 0));
+    cu!(cuMemMap(address as u64, length, 0, physical, 0));
+    cu!(cuMemRelease(physical));
+    let access = sys::CUmemAccessDesc {
+        location: FIRST_GPU,
+        flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+    };
+    cu!(cuMemSetAccess(address as u64, length, &access, 1));
+}
+
+pub fn unmap(address: usize, length: usize) {
+    cu!(cuMemUnmap(address as u64, length));
+}
+
+/// As PyTorch's expandable segments: `count` mappings at the start of a longer reservation.
+pub fn allocate_virtual(count: usize, each: usize, handle: Handle) -> usize {
+    let address = reserve((count + 1) * each);
+    (0..count).for_each(|index| map(address + index * each, each, handle));
+    address
 }

@@ -13,6 +13,13 @@ pub enum Counter {
     LiveObjects,
     PageableBytes,
     Calls,
+    CopyCalls,
+    Events,
+    SharingCalls,
+}
+
+impl Counter {
+    pub const BYTES: [Self; 3] = [Self::BytesToHost, Self::BytesFromHost, Self::BytesOnDevice];
 }
 
 pub struct Double(&'static Library);
@@ -20,17 +27,10 @@ pub struct Double(&'static Library);
 impl Double {
     /// The module's driver, if it is a double.
     pub fn of(module: &str) -> Option<Self> {
-        let file = if module == "cuda" {
-            "libcuda.so"
-        } else {
-            "libamdhip64.so"
-        };
-        // SAFETY: it is the library that the plugin loads, and the symbol is only looked up.
-        unsafe {
-            let library = Box::leak(Box::new(Library::new(file).ok()?));
-            library.get::<*const u8>(b"double_counter").ok()?;
-            Some(Self(library))
-        }
+        let library = crate::application::library(module)?;
+        // SAFETY: the symbol is only looked up.
+        unsafe { library.get::<*const u8>(b"double_counter") }.ok()?;
+        Some(Self(library))
     }
 
     pub fn count(&self, counter: Counter) -> u64 {
@@ -44,6 +44,29 @@ impl Double {
     pub fn fail_copy(&self, nth: i32) {
         // SAFETY: the double's function has this type.
         unsafe { self.0.get::<extern "C" fn(i32)>(b"double_fail_copy") }.unwrap()(nth);
+    }
+
+    /// Sets the result that a failed copy gives.
+    pub fn fail_with(&self, code: i32) {
+        // SAFETY: the double's function has this type.
+        unsafe { self.0.get::<extern "C" fn(i32)>(b"double_fail_with") }.unwrap()(code);
+    }
+
+    /// Starts or ends a kernel in a stream of the application's.
+    pub fn run_kernel(&self, runs: bool) {
+        // SAFETY: the double's function has this type.
+        unsafe { self.0.get::<extern "C" fn(i32)>(b"double_run_kernel") }.unwrap()(runs.into());
+    }
+
+    /// How far `work` moves some counters.
+    pub fn during<const N: usize>(
+        &self,
+        counters: [Counter; N],
+        work: impl FnOnce(),
+    ) -> [usize; N] {
+        let before = counters.map(|counter| self.count(counter));
+        work();
+        std::array::from_fn(|index| (self.count(counters[index]) - before[index]) as usize)
     }
 
     /// HIP's current device and last error on this thread.

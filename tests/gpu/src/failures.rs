@@ -14,6 +14,7 @@ pub const CHECKS: &[Check] = &[
     ("failures.module_disabled", Needs::Nothing, module_disabled),
     ("failures.released", Needs::Nothing, released),
     ("failures.message_copy", Needs::Double, message_copy),
+    ("failures.unknown_code", Needs::Double, unknown_code),
     ("failures.region_copy", Needs::Double, region_copy),
     ("failures.stopped", Needs::Nothing, stopped),
 ];
@@ -153,6 +154,19 @@ fn message_copy(module: &str) {
         says(side.transfer(whole(&memory)), DRIVERS_WORDS);
     }
     still_works(&mut side);
+}
+
+/// Later drivers have results that no binding knows.
+fn unknown_code(module: &str) {
+    let (context, double) = (context(module, "shm", &[]), Double::of(module).unwrap());
+    let memory = context.allocate_on(context.memory_types()[1], None, 8, Permissions::NONE);
+    let memory = memory.unwrap();
+    for code in [226, 721, 916, 12345] {
+        double.fail_with(code);
+        double.fail_copy(1);
+        says(memory.write(0, &[1; 8]), "a copy failed: another error");
+    }
+    memory.write(0, &[1; 8]).unwrap();
 }
 
 fn region_copy(module: &str) {

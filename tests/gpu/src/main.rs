@@ -3,17 +3,25 @@
 //! Each runs in a process of its own, since drivers keep state for good. The same checks serve on
 //! hardware and against the doubles; those that need a double's counters or faults say so.
 
+mod application;
+mod batches;
 mod contexts;
 mod cuda;
 mod double;
 mod failures;
 mod gpu;
+mod group;
+mod hip;
+mod nics;
 mod operations;
+mod ordering;
 mod partner;
 mod plugin;
+mod pools;
 mod routes;
 mod side;
 mod speed;
+mod warnings;
 
 use std::process::{Command, ExitCode};
 use std::time::Duration;
@@ -27,6 +35,8 @@ enum Needs {
     Cuda,
     CudaHardware,
     Double,
+    CudaDouble,
+    HipDouble,
 }
 
 /// A name, what it needs, and a function of the module's name that panics on failure.
@@ -38,6 +48,12 @@ fn checks() -> impl Iterator<Item = &'static Check> {
         contexts::CHECKS,
         operations::CHECKS,
         routes::CHECKS,
+        ordering::CHECKS,
+        pools::CHECKS,
+        nics::CHECKS,
+        batches::CHECKS,
+        hip::CHECKS,
+        warnings::CHECKS,
         failures::CHECKS,
         speed::CHECKS,
     ]
@@ -78,11 +94,17 @@ fn run_here(module: &str, name: &str) -> ExitCode {
 fn run_all(module: &str, prefix: &str) -> ExitCode {
     let (mut passed, mut failed) = (0, 0);
     for &(name, needs, _) in checks().filter(|check| check.0.starts_with(prefix)) {
-        if matches!(needs, Needs::Cuda | Needs::CudaHardware) && module != "cuda" {
+        if matches!(needs, Needs::Cuda | Needs::CudaHardware | Needs::CudaDouble)
+            && module != "cuda"
+        {
             println!("n/a   {name}: it is about CUDA");
+        } else if needs == Needs::HipDouble && module != "rocm" {
+            println!("n/a   {name}: it is about HIP");
         } else if needs == Needs::CudaHardware && double::Double::of(module).is_some() {
             println!("n/a   {name}: it times a real GPU");
-        } else if needs == Needs::Double && double::Double::of(module).is_none() {
+        } else if matches!(needs, Needs::Double | Needs::CudaDouble | Needs::HipDouble)
+            && double::Double::of(module).is_none()
+        {
             println!("n/a   {name}: it needs a double of the driver");
         } else {
             let status = child(module, name).status().unwrap();

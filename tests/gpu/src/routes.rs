@@ -3,18 +3,19 @@
 use crate::double::{Counter, Double};
 use crate::gpu::{Gpu, pattern};
 use crate::side::{Side, contents, context, whole};
-use crate::{Check, Needs, cuda};
+use crate::{Check, Needs};
 use polyrail::raw::Buffer;
 use polyrail::{Memory, MemoryType, Permissions, Worker};
+use polyrail_loader::abi::MemoryKind;
 
 pub const CHECKS: &[Check] = &[
     ("routes.host_only", Needs::Double, host_only),
+    ("routes.warm_host_buffers", Needs::Double, warm_host_buffers),
     ("routes.gpu_to_gpu", Needs::Double, gpu_to_gpu),
     ("routes.other_gpus", Needs::Double, other_gpus),
     ("routes.pipeline", Needs::Double, pipeline),
     ("routes.nothing_pinned", Needs::Double, nothing_pinned),
     ("routes.nic", Needs::Double, nic),
-    ("routes.unexportable", Needs::Cuda, unexportable),
     (
         "routes.application_memory",
         Needs::Nothing,
@@ -26,14 +27,7 @@ const LENGTH: usize = 1 << 20;
 
 /// The bytes that `work` copies in this process: to the host, from it, and between GPUs.
 fn copied(double: &Double, work: impl FnOnce()) -> [usize; 3] {
-    let counters = [
-        Counter::BytesToHost,
-        Counter::BytesFromHost,
-        Counter::BytesOnDevice,
-    ];
-    let before = counters.map(|counter| double.count(counter));
-    work();
-    [0, 1, 2].map(|index| (double.count(counters[index]) - before[index]) as usize)
+    double.during(Counter::BYTES, work)
 }
 
 /// The sender's memory holds `bytes`, and the receiver's does not yet.
@@ -59,6 +53,43 @@ fn host_only(module: &str) {
     assert_eq!(calls(MemoryType::Host), 0);
     assert!(calls(MemoryType::Unknown) > 0);
     assert_eq!(double.count(Counter::Contexts), 0);
+}
+
+/// No driver is asked about a host buffer in use, until its addresses might be a GPU's.
+fn warm_host_buffers(module: &str) {
+    static IN_IMAGE: [u8; 8] = [1; 8];
+    let (double, gpu) = (Double::of(module).unwrap(), Gpu::start(module, &[]));
+    let mut side = Side::new(context(module, "shm", &[]), None);
+    let is_watched = side.context.registration_cache().is_ok();
+    let (on_stack, on_heap, mapped) = ([2u8; 8], vec![3u8; 8], vec![4u8; 64 << 20]);
+    let mut target = [0u8; 8];
+    let mut calls = |source: *const u8, rounds| {
+        let [calls] = double.during([Counter::Calls], || {
+            for _ in 0..rounds {
+                // SAFETY: both buffers outlive the operations.
+                let [from, to] =
+                    [source, target.as_mut_ptr()].map(|it| unsafe { Buffer::new(it, 8) });
+                let (receive, send) = (side.receive(to), side.send(from));
+                side.wait(send).and(side.wait(receive)).unwrap();
+            }
+        });
+        (calls, target[0])
+    };
+    for (byte, source) in (1..).zip([&IN_IMAGE[..], &on_stack, &on_heap]) {
+        assert_eq!(calls(source.as_ptr(), 1), (0, byte));
+    }
+    calls(mapped.as_ptr(), 100);
+    assert_eq!(calls(mapped.as_ptr(), 1000).0 == 0, is_watched);
+
+    // The double's managed memory comes from the same kernel as the vector's did.
+    let address = mapped.as_ptr();
+    drop(mapped);
+    let managed = gpu
+        .memory
+        .allocate(MemoryKind::MANAGED, 0, (64 << 20) + 4096)
+        .unwrap();
+    assert!((managed.address..managed.address + managed.length).contains(&address.addr()));
+    assert!(calls(address, 1).0 > 0);
 }
 
 /// Messages, puts and gets between two processes' GPU memory touch no host memory.
@@ -202,27 +233,6 @@ fn nic(module: &str) {
         let expected = if is_direct { 4 * LENGTH as u64 } else { 0 };
         assert_eq!(network.counters(0).one_sided_bytes, expected, "{changes:?}");
     }
-}
-
-/// Pooled and virtual memory, which the driver cannot share, is staged.
-fn unexportable(module: &str) {
-    let (mut side, gpu) = (
-        Side::in_process(module, "shm", &[]),
-        Gpu::start(module, &[]),
-    );
-    cuda::enter_primary();
-    let mut addresses = vec![cuda::allocate_pooled(4 * LENGTH)];
-    if Double::of(module).is_none() {
-        addresses.push(cuda::allocate_virtual(4 * LENGTH));
-    }
-    for address in addresses {
-        gpu.write(address, &pattern(side.serves().into(), 4 * LENGTH));
-        // SAFETY: the memory is never freed.
-        side.transfer(unsafe { Buffer::new(address as _, 4 * LENGTH) })
-            .unwrap();
-        assert!(gpu.read(address, 4 * LENGTH) == pattern(0, 4 * LENGTH));
-    }
-    side.meet();
 }
 
 /// Memory that Polyrail did not allocate, through the safe API.

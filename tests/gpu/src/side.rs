@@ -34,6 +34,12 @@ pub fn pointer(memory: &Memory, range: Range<usize>) -> Buffer {
     unsafe { Buffer::new(memory.as_ptr().wrapping_add(range.start), range.len()) }
 }
 
+/// Bytes that the application has allocated for itself.
+pub fn at(address: usize, length: usize) -> Buffer {
+    // SAFETY: the checks keep each allocation until they have waited for its operations.
+    unsafe { Buffer::new(address as _, length) }
+}
+
 pub fn whole(memory: &Memory) -> Buffer {
     pointer(memory, 0..memory.len())
 }
@@ -134,6 +140,25 @@ impl Side {
         if !self.engine.progress() {
             std::thread::yield_now();
         }
+        self.take_events();
+    }
+
+    /// The same without yielding, for a worker whose peers are on this thread.
+    pub fn poll(&mut self) {
+        self.engine.progress();
+        self.take_events();
+    }
+
+    /// Runs `work` on the leader, or on the other side, while its partner does nothing.
+    pub fn in_turn(&mut self, leader: bool, work: impl FnOnce(&mut Self)) {
+        self.partner.as_mut().unwrap().swap(&[]);
+        if self.leads() == leader {
+            work(self);
+        }
+        self.partner.as_mut().unwrap().swap(&[]);
+    }
+
+    fn take_events(&mut self) {
         while let Some(event) = self.engine.next_event() {
             match event {
                 Event::Completed(end) => assert!(self.ended.insert(end.cookie, end).is_none()),

@@ -27,33 +27,17 @@ impl Stage {
 
     fn with_double(module: &'static str) -> Self {
         let stage = Self::new(module);
-        let (library, sources): (_, &[_]) = match module {
-            "cuda" => ("libcuda.so", &["cuda.c"]),
-            _ => ("libamdhip64.so", &["hip.c", "-Wl,--version-script=hip.map"]),
-        };
-        let built = Command::new("cc")
-            .current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("doubles"))
-            .args([
-                "-shared",
-                "-fPIC",
-                "-pthread",
-                "-fvisibility=hidden",
-                "memory.c",
-                "streams.c",
-            ])
-            .args(sources)
-            .arg("-o")
-            .arg(stage.folder.path().join(library))
+        stage.build(module);
+        stage
+    }
+
+    fn build(&self, double: &str) {
+        let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("doubles/build");
+        let built = Command::new(script)
+            .arg(double)
+            .arg(self.folder.path())
             .status();
         assert!(built.unwrap().success());
-        for version in [5, 6, 7] {
-            symlink(
-                library,
-                stage.folder.path().join(format!("{library}.{version}")),
-            )
-            .unwrap();
-        }
-        stage
     }
 
     /// Whether the checks passed, and all that they printed.
@@ -118,6 +102,26 @@ mod cuda {
         Stage::with_double("cuda").passes("", &[]);
     }
 
+    /// These lack the flag for synchronous copies, and the call for batches.
+    #[test]
+    fn works_with_earlier_drivers() {
+        let stage = Stage::with_double("cuda");
+        stage.passes("ordering.", &[(VERSION, "12000")]);
+        stage.passes("batches.", &[(VERSION, "12040")]);
+    }
+
+    #[test]
+    fn prefers_the_driver_to_the_toolkits_stub() {
+        let stage = Stage::with_double("cuda");
+        let [stub, driver] = ["libcuda.so", "libcuda.so.1"].map(|it| stage.folder.path().join(it));
+        std::fs::remove_file(&stub).unwrap();
+        stage.build("stub");
+        stage.passes("plugin.ipc", &[]);
+        std::fs::rename(stub, driver).unwrap();
+        let (passed, text) = stage.run("plugin.freed_pointer", &[]);
+        assert!(!passed && text.contains("is the toolkit's stub"), "{text}");
+    }
+
     #[test]
     fn names_an_old_driver_or_a_missing_gpu() {
         let stage = Stage::with_double("cuda");
@@ -144,6 +148,8 @@ mod rocm {
         stage.passes("", &[(VERSION, "7")]);
         stage.passes("plugin.", &[(VERSION, "6")]);
         stage.passes("plugin.", &[(VERSION, "5")]);
+        stage.passes("nics.", &[(VERSION, "6")]);
+        stage.passes("hip.foreign_copies", &[(VERSION, "5")]);
     }
 
     #[test]

@@ -26,6 +26,7 @@ const SETTINGS: &[Setting] = &[
     Setting::text("network", "", "The name of the network to join."),
     Setting::integer("seed", "1", "Seeds every random choice."),
     Setting::integer("devices", "1", "The number of devices."),
+    Setting::bool("switched", "false", "Whether a device reaches every other, and not only those of its own number."),
     Setting::size("max_payload", "1 KiB", "The longest payload of a message."),
     Setting::integer("window", "64", "The most messages in flight in one direction of a connection."),
     Setting::integer("would_block", "0", "The percentage of operations that are told to try again."),
@@ -42,6 +43,8 @@ const ONE_SIDED_SETTINGS: &[Setting] = &[
     Setting::size("max_put", "64 KiB", "The longest put, or 0 for none."),
     Setting::size("max_get", "64 KiB", "The longest get, or 0 for none."),
     Setting::bool("dmabuf", "false", "Whether GPU memory can be registered, by a dma-buf that the CPU can map."),
+    Setting::size("dmabuf_limit", "1024 TiB", "The longest range of GPU memory that can be registered."),
+    Setting::text("bus_ids", "", "The devices' PCI bus ids, separated by commas."),
     Setting::bool("atomics", "true", "Whether the devices have atomics."),
     Setting::bool("coherent", "true", "Whether the devices claim that their atomics are atomic with the CPU's."),
 ];

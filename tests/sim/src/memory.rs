@@ -55,7 +55,7 @@ impl Registrar for Sim<true> {
     type Registration = Registered;
 
     fn register(&self, device: usize, &region: &Region) -> Result<Registered> {
-        let by_dmabuf = self.dmabuf && region.dmabuf >= 0;
+        let by_dmabuf = region.length <= self.dmabuf && region.dmabuf >= 0;
         if region.length == 0 || (region.kind != MemoryKind::HOST && !by_dmabuf) {
             return Err(Error::invalid("the region is empty or not host memory"));
         }
@@ -92,6 +92,7 @@ enum Action {
 /// A put, get or atomic.
 pub(crate) struct Request {
     device: usize,
+    far_device: usize,
     length: usize,
     /// Whether the device claims an operation of this kind and length.
     supported: bool,
@@ -175,7 +176,13 @@ impl Request {
         } = grant.ok_or("a key is not, or no longer, registered")?;
         let offset = claim.address.checked_sub(region.address);
         let end = offset.and_then(|offset| offset.checked_add(self.length));
-        if *device != self.device {
+        if *device
+            != if claim.kind == LOCAL {
+                self.device
+            } else {
+                self.far_device
+            }
+        {
             Err("a key belongs to another device")
         } else if end.is_none_or(|end| end > region.length) {
             Err("the range is outside its registered region")
@@ -192,14 +199,20 @@ impl SimInterface {
     fn start(
         &mut self,
         id: ConnectionId,
-        request: Request,
+        mut request: Request,
         defer: impl FnOnce() -> Completion,
     ) -> Result<Sent> {
         let connection = self.connections.get(id)?;
         let state = &mut *lock(&self.network);
-        if let Some(reason) = state.wires[&connection.wire].ended {
+        let wire = &state.wires[&connection.wire];
+        if let Some(reason) = wire.ended {
             return Err(Error::unreachable(reason));
         }
+        request.far_device = if wire.device == self.device {
+            wire.far_device
+        } else {
+            wire.device
+        };
         if connection.accesses.len() >= self.behaviour.window
             || self.dice.hit(self.behaviour.would_block)
         {
@@ -234,6 +247,7 @@ impl SimInterface {
         };
         let request = Request {
             device: self.device,
+            far_device: self.device,
             length: transfer.length,
             supported: (1..=longest).contains(&transfer.length),
             remote: remote(transfer.remote_key, transfer.remote_address, access),
@@ -275,6 +289,7 @@ impl Atomics for Sim<true> {
         let (width, address) = (atomic.width, atomic.remote_address);
         let request = Request {
             device: interface.device,
+            far_device: interface.device,
             length: width,
             supported: [4, 8].contains(&width)
                 && address.is_multiple_of(width as u64)

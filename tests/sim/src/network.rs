@@ -67,6 +67,8 @@ pub(crate) struct Packet {
 pub(crate) struct Wire {
     pub interfaces: [u64; 2],
     pub device: usize,
+    /// The device that was dialled, which differs only on a switched network.
+    pub far_device: usize,
     /// What each side has yet to receive.
     pub queues: [VecDeque<Packet>; 2],
     /// Why nothing more can be sent.

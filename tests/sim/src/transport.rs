@@ -2,7 +2,7 @@
 
 use crate::interface::SimInterface;
 use crate::network::{self, Shared};
-use polyrail_plugin_api::optional::{AtomicInfo, AtomicOps, OneSidedInfo};
+use polyrail_plugin_api::optional::{AtomicInfo, AtomicOps, OneSidedFlags, OneSidedInfo};
 use polyrail_plugin_api::{Costs, Device, Result, Settings, Transport};
 
 /// How an interface behaves. Chances are percentages.
@@ -15,6 +15,7 @@ pub(crate) struct Behaviour {
     pub defer: u64,
     pub place: u64,
     pub delay: u64,
+    pub switched: bool,
     pub one_sided: OneSidedInfo,
     pub atomics: AtomicInfo,
 }
@@ -22,7 +23,9 @@ pub(crate) struct Behaviour {
 pub(crate) struct Sim<const ONE_SIDED: bool> {
     pub network: Shared,
     pub behaviour: Behaviour,
-    pub dmabuf: bool,
+    /// The longest dma-buf that it registers; 0 if it takes none.
+    pub dmabuf: usize,
+    bus_ids: Vec<String>,
     devices: u64,
     costs: Costs,
 }
@@ -47,6 +50,7 @@ impl<const ONE_SIDED: bool> Transport for Sim<ONE_SIDED> {
             defer: settings.integer("defer").max(30 * chaos),
             place: settings.integer("place").max(30 * chaos),
             delay: settings.integer("delay").max(3 * chaos),
+            switched: settings.bool("switched"),
             one_sided: OneSidedInfo::default(),
             atomics: AtomicInfo::default(),
         };
@@ -58,6 +62,14 @@ impl<const ONE_SIDED: bool> Transport for Sim<ONE_SIDED> {
                 bandwidth: costs.bandwidth,
                 ..OneSidedInfo::default()
             };
+        }
+        let (mut dmabuf, mut bus_ids) = (0, Vec::new());
+        if ONE_SIDED {
+            bus_ids.extend(settings.text("bus_ids").split(',').map(str::to_owned));
+            if settings.bool("dmabuf") {
+                dmabuf = settings.size("dmabuf_limit");
+                behaviour.one_sided.flags = OneSidedFlags::DMABUF;
+            }
         }
         if ONE_SIDED && settings.bool("atomics") {
             let bitwise = AtomicOps::AND | AtomicOps::OR | AtomicOps::XOR;
@@ -71,7 +83,8 @@ impl<const ONE_SIDED: bool> Transport for Sim<ONE_SIDED> {
         Ok(Self {
             network: network::join(settings.text("network"))?,
             behaviour,
-            dmabuf: ONE_SIDED && settings.bool("dmabuf"),
+            dmabuf,
+            bus_ids,
             devices: settings.integer("devices"),
             costs,
         })
@@ -79,8 +92,13 @@ impl<const ONE_SIDED: bool> Transport for Sim<ONE_SIDED> {
 
     fn devices(&self) -> Vec<Device> {
         let stem = if ONE_SIDED { "simrdma" } else { "sim" };
-        let names = (0..self.devices).map(|index| format!("{stem}{index}"));
-        Vec::from_iter(names.map(|name| Device::new(name, self.behaviour.max_payload, self.costs)))
+        let device = |index: usize| {
+            let name = format!("{stem}{index}");
+            let mut device = Device::new(name, self.behaviour.max_payload, self.costs);
+            device.pci_bus_id = self.bus_ids.get(index).cloned().unwrap_or_default();
+            device
+        };
+        (0..self.devices as usize).map(device).collect()
     }
 
     fn open(&self, device: usize) -> Result<SimInterface> {

@@ -2,8 +2,9 @@
 
 use super::{Error, Plugin, Result, checked, failure};
 use crate::abi::{
-    AcceleratorState, Bytes, DeviceCopy, DeviceHandle, DeviceMapping, DeviceMemoryTable, ErrorText,
-    Extent, MAX_HANDLE, MemoryKind, MemoryState, PeerLink, QueueState, Status, Token,
+    AcceleratorState, Bytes, DeviceCopy, DeviceHandle, DeviceMapping, DeviceMemoryTable,
+    DevicePoolsTable, ErrorText, Extent, MAX_HANDLE, MemoryKind, MemoryState, PeerLink, QueueState,
+    Status, Token,
 };
 use polyrail_plugin_api::device_memory::Accelerator;
 use std::os::fd::{FromRawFd, OwnedFd};
@@ -16,13 +17,18 @@ impl Plugin {
         let Some(table) = self.table::<DeviceMemoryTable>(0)? else {
             return Ok(None);
         };
-        let mut state = null_mut();
+        let (pools, mut state) = (self.table::<DevicePoolsTable>(0)?, null_mut());
         self.with_startup(values, |startup| {
             // SAFETY: the table was checked, and the pointers outlive the call.
             checked(|error| unsafe { (table.start)(startup, &raw mut state, error) })
         })?;
         let name = self.name.clone();
-        Ok(Some(Arc::new(DeviceMemory { name, table, state })))
+        Ok(Some(Arc::new(DeviceMemory {
+            name,
+            table,
+            pools,
+            state,
+        })))
     }
 
     /// Whether the module offers device memory, in a sound table or not.
@@ -36,6 +42,7 @@ impl Plugin {
 pub struct DeviceMemory {
     name: String,
     table: &'static DeviceMemoryTable,
+    pools: Option<&'static DevicePoolsTable>,
     state: *mut AcceleratorState,
 }
 
@@ -137,18 +144,42 @@ impl DeviceMemory {
         Ok(self.lease(raw.state, raw.address, raw.length))
     }
 
+    /// Whether the module has the device-pools table.
+    pub fn has_pools(&self) -> bool {
+        self.pools.is_some()
+    }
+
+    /// Whether an allocation is still in place.
+    pub fn is_live(&self, extent: &Extent) -> bool {
+        match self.pools {
+            // SAFETY: the state is live and the pointer outlives the call.
+            Some(pools) => unsafe { (pools.is_live)(self.state, extent) != 0 },
+            None => self.classify(extent.base, extent.kind).as_ref() == Ok(extent),
+        }
+    }
+
     /// A dma-buf of an allocation, and where the allocation starts in it.
     pub fn open_dmabuf(&self, extent: &Extent) -> Result<(OwnedFd, u64)> {
-        let (mut file, mut offset) = (-1, 0);
         // SAFETY: the state is live and the pointers outlive the call.
-        checked(|error| unsafe {
-            (self.table.open_dmabuf)(self.state, extent, &raw mut file, &raw mut offset, error)
-        })?;
-        if file < 0 {
-            return Err(Error::invalid("the plugin gave no dma-buf descriptor"));
+        dmabuf(|file, offset, error| unsafe {
+            (self.table.open_dmabuf)(self.state, extent, file, offset, error)
+        })
+    }
+
+    /// A dma-buf of bytes that start in `first`, and where they start in it.
+    pub fn open_dmabuf_range(&self, first: &Extent, range: Range<usize>) -> Result<(OwnedFd, u64)> {
+        let (address, length) = (range.start, range.len());
+        match self.pools {
+            // SAFETY: the state is live and the pointers outlive the call.
+            Some(pools) => dmabuf(|file, offset, error| unsafe {
+                (pools.open_dmabuf_range)(self.state, first, address, length, file, offset, error)
+            }),
+            None if range.end > first.base + first.length => Err(Error::unavailable(
+                "the module makes no dma-buf of several allocations",
+            )),
+            None => (self.open_dmabuf(first))
+                .map(|(file, offset)| (file, offset + (address - first.base) as u64)),
         }
-        // SAFETY: the plugin handed this open descriptor over.
-        Ok((unsafe { OwnedFd::from_raw_fd(file) }, offset))
     }
 
     /// Opens a queue of copies.
@@ -176,6 +207,18 @@ impl DeviceMemory {
             length,
         }
     }
+}
+
+fn dmabuf(
+    open: impl FnOnce(*mut i32, *mut u64, *mut ErrorText) -> Status,
+) -> Result<(OwnedFd, u64)> {
+    let (mut file, mut offset) = (-1, 0);
+    checked(|error| open(&raw mut file, &raw mut offset, error))?;
+    if file < 0 {
+        return Err(Error::invalid("the plugin gave no dma-buf descriptor"));
+    }
+    // SAFETY: the plugin handed this open descriptor over.
+    Ok((unsafe { OwnedFd::from_raw_fd(file) }, offset))
 }
 
 impl Drop for DeviceMemory {

@@ -87,7 +87,7 @@ impl SimInterface {
         let Some((id, &[device])) = address.split_first_chunk() else {
             return Err(Error::invalid("a simulated address has 9 bytes"));
         };
-        if usize::from(device) != self.device {
+        if usize::from(device) != self.device && !self.behaviour.switched {
             return Err(Error::unreachable("it is on another simulated fabric"));
         }
         Ok(u64::from_le_bytes(*id))
@@ -115,8 +115,11 @@ impl Interface for SimInterface {
         connection.wire = unique();
         match state.ports.get_mut(&peer) {
             Some(port)
-                if port.device == device && !port.killed && !state.down.contains(&device) =>
+                if (port.device == device || self.behaviour.switched)
+                    && !port.killed
+                    && !state.down.contains(&device) =>
             {
+                wire.far_device = port.device;
                 port.backlog.push(connection.wire);
             }
             _ => (wire.ended, wire.released[1]) = (Some("nothing answers there"), true),

@@ -119,6 +119,15 @@ fn each_broken_rule_is_named() {
             "registration.revoked",
             "changed the peer's memory",
         ),
+        (
+            "count_refused",
+            "delivery.counts",
+            "a refused message raised",
+        ),
+        ("count_nothing", "delivery.counts", "did not raise"),
+        ("deliver_ahead", "delivery.true", "it overstated"),
+        ("recall_in_vain", "recall.send", "is corrupt at byte"),
+        ("on_a_bus", "capabilities.agree", "NO_BUS"),
         ("sigpipe", "lost.sending", "SIGPIPE"),
         (
             "no_reason",
@@ -143,6 +152,11 @@ fn a_missed_wakeup_is_caught() {
 #[test]
 fn work_left_for_housekeeping_is_caught() {
     Fixture::new().catches("never_pending", "short.other_work", "a message", "15");
+}
+
+#[test]
+fn a_delivery_that_is_never_confirmed_is_caught() {
+    Fixture::new().catches("never_deliver", "delivery.unaided", "to reach `sent`", "15");
 }
 
 #[test]

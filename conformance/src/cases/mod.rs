@@ -1,13 +1,16 @@
 //! The cases, a file for each group of rules.
 
 mod atomics;
+mod capabilities;
 mod connections;
+mod delivery;
 mod describing;
 mod device_memory;
 mod ending;
 mod manager;
 mod messages;
 mod one_sided;
+mod recall;
 mod sharing;
 mod short;
 mod wakeup;
@@ -23,9 +26,12 @@ pub fn device_memory_cases() -> impl Iterator<Item = &'static Case> {
 pub fn cases() -> impl Iterator<Item = &'static Case> {
     [
         describing::CASES,
+        capabilities::CASES,
         connections::CASES,
         messages::CASES,
         ending::CASES,
+        delivery::CASES,
+        recall::CASES,
         wakeup::CASES,
         short::CASES,
         manager::CASES,

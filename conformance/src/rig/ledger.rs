@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 /// Fills memory that the plugin must leave alone.
 pub(crate) const UNTOUCHED: u8 = 0xa5;
-const GUARD: [u8; 64] = [UNTOUCHED; 64];
+pub(super) const GUARD: [u8; 64] = [UNTOUCHED; 64];
 /// Tokens start above 32 bits, so a plugin that narrows them is caught.
 const FIRST_TOKEN: u64 = 0x8765_4321_0000_0000;
 
@@ -39,7 +39,7 @@ pub(crate) enum Purpose {
 pub(crate) struct Operation {
     pub connection: ConnectionId,
     pub result: Option<Result<u64>>,
-    purpose: Purpose,
+    pub(super) purpose: Purpose,
 }
 
 #[derive(Debug, Default)]
@@ -80,7 +80,18 @@ impl Ledger {
 
     /// The token of the next operation to begin.
     pub fn next_token(&self) -> Token {
-        Token(FIRST_TOKEN + self.operations.len() as u64)
+        Self::token(self.operations.len())
+    }
+
+    pub(super) fn token(index: usize) -> Token {
+        Token(FIRST_TOKEN + index as u64)
+    }
+
+    /// The index of the placement that a connection is filling.
+    pub fn open_placement(&self, id: ConnectionId) -> Option<usize> {
+        self.operations.iter().rposition(|it| {
+            it.connection == id && it.result.is_none() && matches!(it.purpose, Purpose::Place(_))
+        })
     }
 
     /// Records an operation, and gives its index.
@@ -143,7 +154,7 @@ impl Ledger {
     }
 }
 
-// SAFETY: a placement's memory is a vector in `operations`, which nothing resizes or removes, and
+// SAFETY: a placement's memory is a vector in `operations`, which only a recall replaces, and
 // an end leaks its ledger if a token is still out.
 unsafe impl Handler for Ledger {
     fn accepted(&mut self, listener: ListenerId) -> Option<ConnectionId> {

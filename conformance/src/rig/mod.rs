@@ -5,6 +5,7 @@ mod gpu;
 mod ledger;
 mod memory;
 pub(crate) mod pattern;
+mod recall;
 mod short;
 mod traffic;
 

@@ -20,7 +20,7 @@ use polyrail_plugin_api::{Module, Offer};
 
 /// The `gni` module, for `entry!`.
 pub fn module() -> Module {
-    let offer = Offer::<transport::Gni>::new("gni");
+    let offer = Offer::<transport::Gni>::new("gni").delivery().recall();
     Module::new("gni", env!("CARGO_PKG_VERSION"))
         .settings(options::SETTINGS)
         .transport(offer.registration().one_sided().atomics())

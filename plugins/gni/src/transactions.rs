@@ -5,7 +5,7 @@
 use crate::get::{Read, SCRATCH};
 use crate::ugni::{Domain, Endpoint, Pages, Place, pointer, sys::*};
 use crate::wire::{self, PREFIX};
-use polyrail_plugin_api::{Completion, MAX_HEADER, Message, Result, Sent};
+use polyrail_plugin_api::{Completion, MAX_HEADER, MIN_PAYLOAD, Message, Result, Sent};
 use std::cell::UnsafeCell;
 use std::ptr;
 use std::sync::Arc;
@@ -50,8 +50,9 @@ pub struct Transaction {
 #[derive(Default)]
 struct Slot {
     transaction: Option<Transaction>,
-    /// The start of a send.
-    front: Vec<u8>,
+    /// A send's bytes. The library may repeat it from these until it is reported, and cannot be
+    /// made to let go of them, so they must not be the host's.
+    frame: Vec<u8>,
     /// Counts the sends, so that a stray completion matches none.
     sends: u16,
 }
@@ -70,7 +71,7 @@ unsafe impl Send for Transactions {}
 impl Transactions {
     pub fn new(domain: &Arc<Domain>, count: u16) -> Result<Self> {
         let slot = |_| Slot {
-            front: Vec::with_capacity(PREFIX + MAX_HEADER),
+            frame: Vec::with_capacity(PREFIX + MAX_HEADER + MIN_PAYLOAD),
             ..Slot::default()
         };
         Ok(Self {
@@ -112,7 +113,7 @@ impl Transactions {
         transaction.expect("the slot was occupied")
     }
 
-    /// Sends from the vacant `slot`, and occupies it. The payload's last part is not copied.
+    /// Sends from the vacant `slot`, and occupies it.
     #[inline]
     pub fn send(
         &mut self,
@@ -121,18 +122,18 @@ impl Transactions {
         endpoint: &mut Endpoint,
         message: Message<'_>,
     ) -> Result<Sent> {
-        let Slot { front, sends, .. } = &mut self.slots[usize::from(slot)];
-        front.clear();
-        front.extend_from_slice(&wire::prefix(message.header().len(), message.payload_len()));
-        front.extend_from_slice(message.header());
-        let mut last: &[u8] = &[];
-        for part in message.parts().filter(|part| !part.is_empty()) {
-            front.extend_from_slice(std::mem::replace(&mut last, part));
+        let Slot { frame, sends, .. } = &mut self.slots[usize::from(slot)];
+        frame.clear();
+        frame.extend_from_slice(&wire::prefix(message.header().len(), message.payload_len()));
+        frame.extend_from_slice(message.header());
+        let head = frame.len();
+        for part in message.parts() {
+            frame.extend_from_slice(part);
         }
         *sends = sends.checked_add(1).unwrap_or(1);
         let id = u32::from(*sends) << 16 | u32::from(slot);
-        // SAFETY: the slot keeps the front, and the host the payload, until the send is reported.
-        if !unsafe { endpoint.send([front, last], id) }? {
+        // SAFETY: the slot keeps the frame until the send is reported.
+        if !unsafe { endpoint.send(frame.split_at(head).into(), id) }? {
             return Ok(Sent::WouldBlock);
         }
         self.occupy(link, Work::Send(message.defer(), None), Post::default());

@@ -19,12 +19,12 @@ mod wake;
 use polyrail_plugin_api::{Module, Offer};
 
 fn module() -> Module {
-    let rc = Offer::<rc::Rc>::new("rc").wakeup();
+    let rc = Offer::<rc::Rc>::new("rc").wakeup().delivery();
     Module::new("ib", env!("CARGO_PKG_VERSION"))
         .settings(options::DECLARED)
         .transport(rc.one_sided().atomics().registration())
-        .transport(Offer::<ud::Ud>::new("ud").wakeup())
-        .transport(Offer::<cm::Cm>::new("rdmacm").wakeup().manager())
+        .transport(Offer::<ud::Ud>::new("ud").wakeup().delivery())
+        .transport(Offer::<cm::Cm>::new("rdmacm").wakeup().delivery().manager())
 }
 
 polyrail_plugin_api::export_plugin!("ib", module, transports = ["rc", "ud", "rdmacm"]);

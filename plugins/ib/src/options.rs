@@ -15,7 +15,7 @@ pub const DECLARED: &[Setting] = &[
     Setting::integer("receive_buffers", "512", "Receive buffers of each interface, from 128 to 16384. It has half as many send buffers."),
     Setting::duration("retry", "500ms", "How long a device waits for an acknowledgement on rc. It tries seven times."),
     Setting::duration("keepalive", "2s", "How often a quiet peer is checked."),
-    Setting::duration("timeout", "20s", "How long a peer may be silent on ud or while rc connects, and the longest wait when closing."),
+    Setting::duration("timeout", "20s", "How long a peer may be silent on ud or while rc connects."),
 ];
 
 /// The checked values of [`DECLARED`].

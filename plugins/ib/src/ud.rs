@@ -4,10 +4,10 @@ use crate::datagram::{Event, HEADER, Helpers, Hub, Name, Sizes};
 use crate::options::Options;
 use crate::port::{Address, Port, Ports};
 use crate::verbs::check_memlock;
-use polyrail_plugin_api::optional::Wakeup;
+use polyrail_plugin_api::optional::{Delivery, Position, Wakeup};
 use polyrail_plugin_api::*;
 use rustc_hash::FxHashMap;
-use std::{os::fd::BorrowedFd, sync::Arc, time::Instant};
+use std::{os::fd::BorrowedFd, sync::Arc};
 
 pub struct Ud {
     ports: Ports,
@@ -71,7 +71,8 @@ impl Transport for Ud {
 pub struct UdInterface {
     hub: Hub,
     port: Arc<Port>,
-    names: Connections<Name>,
+    /// With the position that the hub last gave, since it forgets a link some time after its end.
+    names: Connections<(Name, Position)>,
     connections: FxHashMap<Name, ConnectionId>,
 }
 
@@ -96,13 +97,13 @@ impl Interface for UdInterface {
     fn connect(&mut self, connection: ConnectionId, address: &[u8]) -> Result<()> {
         self.reach(address)?;
         let name = self.hub.open(address)?;
-        self.names.insert(connection, name);
+        self.names.insert(connection, (name, Position::default()));
         self.connections.insert(name, connection);
         Ok(())
     }
 
     fn disconnect(&mut self, connection: ConnectionId, _: &mut Events<'_>) {
-        if let Some(name) = self.names.remove(connection) {
+        if let Some((name, _)) = self.names.remove(connection) {
             self.connections.remove(&name);
             self.hub.close(name);
         }
@@ -110,10 +111,11 @@ impl Interface for UdInterface {
 
     #[inline]
     fn send(&mut self, connection: ConnectionId, message: Message<'_>) -> Result<Sent> {
-        let (name, length) = (*self.names.get(connection)?, message.payload_len());
-        (self.hub).send(name, message.header(), length, |target| {
-            message.copy_payload(target)
-        })
+        let (name, position) = self.names.get(connection)?;
+        let fill = |target: &mut [u8]| message.copy_payload(target);
+        let sent = (self.hub).send(*name, message.header(), message.payload_len(), fill)?;
+        position.sent += u64::from(sent == Sent::Taken);
+        Ok(sent)
     }
 
     #[inline]
@@ -124,10 +126,13 @@ impl Interface for UdInterface {
                 (Event::Message(header, payload), Some(&connection)) => {
                     return events.message(connection, header, payload);
                 }
-                (Event::Lost(reason), Some(&connection)) => events.lost(connection, reason),
+                (Event::Lost(reason, last), Some(&connection)) => {
+                    self.names.insert(connection, (name, last));
+                    events.lost(connection, reason);
+                }
                 (Event::Opened, _) => match events.accepted() {
                     Some(connection) => {
-                        self.names.insert(connection, name);
+                        self.names.insert(connection, (name, Position::default()));
                         self.connections.insert(name, connection);
                     }
                     None => refused.push(name),
@@ -145,7 +150,15 @@ impl Interface for UdInterface {
     }
 
     fn close(self, _: &mut Events<'_>) {
-        self.hub.finish(Instant::now() + self.port.options.timeout);
+        self.hub.finish();
+    }
+}
+
+impl Delivery for UdInterface {
+    fn delivery(&mut self, connection: ConnectionId) -> Result<Position> {
+        let (name, position) = self.names.get(connection)?;
+        *position = self.hub.delivery(*name).unwrap_or(*position);
+        Ok(*position)
     }
 }
 

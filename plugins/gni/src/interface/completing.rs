@@ -66,6 +66,7 @@ impl GniInterface {
             let link = &mut self.links[number];
             link.sends.pop_front();
             link.has_gap |= result.is_err();
+            link.position.delivered += u64::from(!link.has_gap);
             let result = match result {
                 Ok(()) if link.has_gap => Err(Error::failed("an earlier message was lost")),
                 result => result,

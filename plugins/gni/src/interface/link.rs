@@ -2,6 +2,7 @@
 
 use crate::ugni::Endpoint;
 use crate::wire::{Address, Mailbox};
+use polyrail_plugin_api::optional::Position;
 use polyrail_plugin_api::{ConnectionId, Error};
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
@@ -35,6 +36,8 @@ pub struct Link {
     pub sends: VecDeque<u16>,
     /// A send has failed, so no later one can be read.
     pub has_gap: bool,
+    /// In messages. A send completes once it and all before it are in the peer's mailbox.
+    pub position: Position,
     pub in_flight: u32,
     /// Whether the peer has shown life since the last round of probes.
     pub heard: bool,
@@ -54,6 +57,7 @@ impl Link {
             reported_lost: false,
             sends: VecDeque::with_capacity(peer.credits.into()),
             has_gap: false,
+            position: Position::default(),
             in_flight: 0,
             heard: true,
             needs_probe: stage == Stage::Probing,

@@ -8,10 +8,11 @@ mod wiring;
 
 use crate::mailboxes::Mailboxes;
 use crate::options::Options;
-use crate::transactions::Transactions;
+use crate::transactions::{Transaction, Transactions, Work};
 use crate::ugni::{Domain, Endpoint, Event, Nic, Queue};
 use crate::wire::Address;
 use link::{Links, Stage};
+use polyrail_plugin_api::optional::{Delivery, Position, Recall, Search};
 use polyrail_plugin_api::{
     ConnectionId, Connections, Error, Events, Interface, Message, Reach, Result, Sent,
 };
@@ -197,6 +198,7 @@ impl Interface for GniInterface {
             .send(slot, number, &mut link.endpoint, message);
         if sent == Ok(Sent::Taken) {
             link.sends.push_back(slot);
+            link.position.sent += 1;
             link.in_flight += 1;
         }
         sent.map_err(|error| self.links.fail(number, error))
@@ -229,6 +231,31 @@ impl Interface for GniInterface {
         );
         if self.broken.is_some() {
             std::mem::forget(self);
+        }
+    }
+}
+
+impl Delivery for GniInterface {
+    fn delivery(&mut self, connection: ConnectionId) -> Result<Position> {
+        // A connection that lost its link while it was being made has sent nothing.
+        let number = self.connections.get(connection).ok();
+        Ok(number.map_or_else(Position::default, |number| self.links[*number].position))
+    }
+}
+
+impl Recall for GniInterface {
+    fn recall(&mut self, connection: ConnectionId, search: &mut Search<'_>) {
+        let Ok(&mut number) = self.connections.get(connection) else {
+            return;
+        };
+        for &slot in &self.links[number].sends {
+            if let Some(Transaction {
+                work: Work::Send(completion, _),
+                ..
+            }) = self.transactions.get(slot)
+            {
+                search.deferred(completion);
+            }
         }
     }
 }

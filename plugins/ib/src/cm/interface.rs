@@ -5,12 +5,12 @@ use super::id::{Channel, Event, Id};
 use crate::options::Options;
 use crate::reliable::{Engine, LinkId};
 use crate::wake::Poller;
-use polyrail_plugin_api::optional::{Manager, Wakeup};
+use polyrail_plugin_api::optional::{Delivery, Manager, Position, Wakeup};
 use polyrail_plugin_api::*;
 use rustc_hash::FxHashMap;
+use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Weak};
-use std::{net::SocketAddr, time::Instant};
 
 /// The most events of the connection manager in one progress call.
 const BURST: usize = 32;
@@ -202,10 +202,17 @@ impl Interface for CmInterface {
 
     fn close(mut self, events: &mut Events<'_>) {
         self.listeners.clear();
-        let deadline = Instant::now() + self.options.timeout;
-        for (_, engine) in self.engines {
-            engine.finish(deadline, events);
-        }
+        let engines = self.engines.into_iter().map(|(_, engine)| engine);
+        Engine::finish(engines.collect(), events);
+    }
+}
+
+impl Delivery for CmInterface {
+    fn delivery(&mut self, connection: ConnectionId) -> Result<Position> {
+        Ok(match self.connections.get(connection)?.stage {
+            Stage::Linked { engine, link, .. } => self.engines[engine].1.delivery(link),
+            Stage::Resolving(_) | Stage::Failed(_) => Position::default(),
+        })
     }
 }
 

@@ -7,6 +7,7 @@ use crate::port::{Address, Port};
 use crate::verbs::{Channel, Fault, Inbox, Scope};
 use crate::wake::Bell;
 use ibverbs_sys::{ibv_wc, ibv_wc_flags};
+use polyrail_plugin_api::optional::Position;
 use polyrail_plugin_api::{Error, Flow, Result, Sent};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -135,6 +136,10 @@ impl Hub {
         self.attend(|protocol| protocol.send(name, header, length, payload))
     }
 
+    pub fn delivery(&self, name: Name) -> Option<Position> {
+        self.lock().protocol.delivery(name)
+    }
+
     /// Hands events to `deliver`, which must not call the hub. Says whether anything moved.
     #[inline]
     pub fn progress(&self, mut deliver: impl FnMut(Name, Event<'_>) -> Flow) -> Result<bool> {
@@ -188,10 +193,14 @@ impl Hub {
         Ok(state.sleeping)
     }
 
-    /// Closes every link, and waits until the peers have what was sent or `deadline` passes.
-    pub fn finish(self, deadline: Instant) {
-        self.attend(Protocol::close_all);
-        while Instant::now() < deadline && self.lock().protocol.has_live_links() {
+    /// Closes every link, and waits until each peer has what was sent or has fallen silent.
+    pub fn finish(self) {
+        loop {
+            // Again each time, for the links that peers open meanwhile.
+            self.attend(Protocol::close_all);
+            if !self.lock().protocol.has_live_links() {
+                break;
+            }
             match self.progress(|_, _| Flow::MORE) {
                 Ok(true) => {}
                 Ok(false) => std::thread::sleep(TICK / 8),

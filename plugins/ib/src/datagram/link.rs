@@ -4,6 +4,7 @@
 use super::Name;
 use super::packet::{HEADER, Header, Kind};
 use super::protocol::Wire;
+use polyrail_plugin_api::optional::Position;
 use std::collections::{BTreeMap, VecDeque};
 
 /// The most messages that may be sent and not yet handed to the receiver's host. An
@@ -50,6 +51,9 @@ pub struct Link<W: Wire> {
     /// The messages just before `next`, until they are acknowledged.
     flights: VecDeque<Flight<W::Packet>>,
     next: u64,
+    /// How many the peer has acknowledged, and `next` as it was when it was last asked to.
+    delivered: u64,
+    asked: u64,
     /// The first message that the peer has no room for.
     limit: u64,
     countdown: u32,
@@ -74,6 +78,8 @@ impl<W: Wire> Link<W> {
             listed: false,
             flights: VecDeque::new(),
             next: 0,
+            delivered: 0,
+            asked: 0,
             limit: 0,
             countdown: FIRST_WAIT,
             wait: FIRST_WAIT,
@@ -105,6 +111,21 @@ impl<W: Wire> Link<W> {
     /// Whether the peer has everything that was sent.
     pub fn is_flushed(&self) -> bool {
         self.flights.is_empty()
+    }
+
+    /// In messages.
+    pub fn position(&self) -> Position {
+        Position {
+            sent: self.next,
+            delivered: self.delivered,
+        }
+    }
+
+    /// Asks for an acknowledgement now, which would otherwise wait for the peer's tick.
+    pub fn seek_confirmation(&mut self, wire: &mut W) {
+        if !self.is_flushed() && std::mem::replace(&mut self.asked, self.next) < self.next {
+            self.signal(wire, Kind::Ping);
+        }
     }
 
     /// Sends a message that `fill` writes, unless the wire has no buffer.
@@ -165,6 +186,7 @@ impl<W: Wire> Link<W> {
             wire.recycle(flight.packet);
         }
         if header.ack > oldest {
+            self.delivered = header.ack;
             self.restart_timer();
         }
         if matches!(header.kind, Kind::Ack | Kind::Ping) && header.number != 0 {

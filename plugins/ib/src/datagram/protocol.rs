@@ -3,6 +3,7 @@
 
 use super::link::{Link, Phase, Stored};
 use super::packet::{Header, Kind};
+use polyrail_plugin_api::optional::Position;
 use polyrail_plugin_api::{Error, Flow, Result, Sent};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
@@ -43,13 +44,14 @@ pub enum Event<'a> {
     Opened,
     /// A message's header and payload.
     Message(&'a [u8], &'a [u8]),
-    Lost(&'a str),
+    /// Why it ended, and how far its messages had come. The link may already be forgotten.
+    Lost(&'a str, Position),
 }
 
 enum Notice {
     Opened,
     Message(Stored),
-    Lost(String),
+    Lost(String, Position),
 }
 
 pub struct Protocol<W: Wire> {
@@ -128,7 +130,8 @@ impl<W: Wire> Protocol<W> {
             return;
         };
         if matches!(link.phase, Phase::Opening(_) | Phase::Open) {
-            self.notices.push_back((name, Notice::Lost(reason.into())));
+            let notice = Notice::Lost(reason.into(), link.position());
+            self.notices.push_back((name, notice));
         }
         link.end(&mut self.wire);
     }
@@ -162,6 +165,13 @@ impl<W: Wire> Protocol<W> {
         Ok(Sent::WouldBlock)
     }
 
+    /// How far a link's messages have come, unless it ended long ago. It asks the peer for news.
+    pub fn delivery(&mut self, name: Name) -> Option<Position> {
+        let link = self.links.get_mut(&name)?;
+        link.seek_confirmation(&mut self.wire);
+        Some(link.position())
+    }
+
     /// Takes in a packet. If `direct`, a message that waits behind nothing is given back as its
     /// link, header and payload; any other is copied and queued.
     #[inline]
@@ -178,6 +188,7 @@ impl<W: Wire> Protocol<W> {
         let (link, wire) = (self.links.get_mut(&name)?, &mut self.wire);
         match (link.phase, header.kind) {
             (_, Kind::Close | Kind::Closed) => {
+                link.acknowledged(wire, &header);
                 if header.kind == Kind::Close {
                     link.signal(wire, Kind::Closed);
                 }
@@ -244,7 +255,7 @@ impl<W: Wire> Protocol<W> {
         let (name, notice) = self.notices.pop_front()?;
         Some(match notice {
             Notice::Opened => to(name, Event::Opened),
-            Notice::Lost(reason) => to(name, Event::Lost(&reason)),
+            Notice::Lost(reason, position) => to(name, Event::Lost(&reason, position)),
             Notice::Message(Stored { split, body }) => {
                 let link = self.links.get_mut(&name);
                 if let Some(link) = link.filter(|link| link.phase != Phase::Ended) {

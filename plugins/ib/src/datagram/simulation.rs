@@ -81,7 +81,7 @@ impl Side {
         let mut hear = |_, event: Event<'_>| {
             self.heard.push(match event {
                 Event::Opened => Heard::Opened,
-                Event::Lost(reason) => Heard::Lost(reason.into()),
+                Event::Lost(reason, _) => Heard::Lost(reason.into()),
                 Event::Message(header, payload) => {
                     assert_eq!(header, b"h");
                     Heard::Number(u32::from_le_bytes(payload.try_into().unwrap()))
@@ -245,6 +245,43 @@ fn what_was_sent_arrives_before_the_close_and_nothing_is_left() {
             assert_eq!(side.protocol.wire.buffers_out, 0);
         }
     }
+}
+
+#[test]
+fn delivery_is_confirmed_with_no_call_by_the_peer_and_never_too_soon() {
+    for seed in 0..8 {
+        let mut network = Network::new(seed, 0.2, 0.1, 1);
+        network.sides[1].attentive = false;
+        let delivered = |network: &mut Network| {
+            let position = network.sides[0].protocol.delivery(network.name).unwrap();
+            assert_eq!(position.sent, network.sides[0].sent.into());
+            position.delivered
+        };
+        while delivered(&mut network) < 30 {
+            network.sides[0].send_up_to(network.name, 30);
+            network.step();
+            assert!(network.ticks < 20_000, "seed {seed} stalled");
+        }
+        network.loss = 1.;
+        network.sides[1].attentive = true;
+        network.run(40);
+        assert!(network.sides[0].loss().is_some());
+        assert_eq!(delivered(&mut network), 30);
+        assert_eq!(network.sides[1].numbers(), Vec::from_iter(0..30));
+    }
+}
+
+#[test]
+fn a_peer_that_closes_confirms_what_it_had() {
+    let mut network = Network::new(6, 0., 0., 1);
+    network.run(1);
+    network.sides[0].send_up_to(network.name, 3);
+    let [near, far] = &mut network.sides;
+    far.take_in(std::mem::take(&mut near.protocol.wire.outbox));
+    far.protocol.close(network.name ^ 1);
+    near.take_in(std::mem::take(&mut far.protocol.wire.outbox));
+    assert!(near.loss().is_some());
+    assert_eq!(near.protocol.delivery(network.name).unwrap().delivered, 3);
 }
 
 #[test]

@@ -6,10 +6,10 @@ use crate::port::{Address, Port};
 use crate::reliable::{Engine, LinkId};
 use crate::verbs::Scope;
 use crate::wake::Poller;
-use polyrail_plugin_api::optional::Wakeup;
+use polyrail_plugin_api::optional::{Delivery, Position, Wakeup};
 use polyrail_plugin_api::*;
 use rustc_hash::FxHashMap;
-use std::{os::fd::BorrowedFd, sync::Arc, time::Instant};
+use std::{os::fd::BorrowedFd, sync::Arc};
 
 pub struct RcInterface {
     engine: Engine,
@@ -129,7 +129,7 @@ impl RcInterface {
             match event {
                 Event::Opened => {}
                 Event::Message(message, _) => news.push((name, Ok(message.to_vec()))),
-                Event::Lost(reason) => news.push((name, Err(Error::unreachable(reason)))),
+                Event::Lost(reason, _) => news.push((name, Err(Error::unreachable(reason)))),
             }
             Flow::MORE
         })?;
@@ -200,9 +200,15 @@ impl Interface for RcInterface {
     }
 
     fn close(self, events: &mut Events<'_>) {
-        let deadline = Instant::now() + self.port.options.timeout;
-        self.engine.finish(deadline, events);
-        self.hub.finish(deadline);
+        Engine::finish(vec![self.engine], events);
+        self.hub.finish();
+    }
+}
+
+impl Delivery for RcInterface {
+    fn delivery(&mut self, connection: ConnectionId) -> Result<Position> {
+        let (engine, link) = self.link(connection)?;
+        Ok(engine.delivery(link))
     }
 }
 

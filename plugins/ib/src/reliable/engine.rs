@@ -7,6 +7,7 @@ use crate::options::Options;
 use crate::verbs::{self, Channel, Domain, Inbox, QueuePair, Shape, SharedQueue};
 use crate::wake::{Alarm, Poller};
 use ibverbs_sys::ibv_qp_cap;
+use polyrail_plugin_api::optional::Position;
 use polyrail_plugin_api::{ConnectionId, Error, Events, Flow, Message, Result, Sent};
 use rustc_hash::FxHashMap;
 use slab::Slab;
@@ -136,6 +137,13 @@ impl Engine {
         self.posted(id.0, sent)
     }
 
+    /// How many messages were sent, and how many of them the peer's device is known to have.
+    pub fn delivery(&mut self, id: LinkId) -> Position {
+        let asked = self.outbox.seek_confirmation(&mut self.links[id.0]);
+        let _ = self.posted(id.0, asked);
+        self.links[id.0].receipts.position()
+    }
+
     #[inline]
     pub fn progress(&mut self, events: &mut Events<'_>, housekeeping: bool) -> Result<bool> {
         let mut moved = self.receive(events)?;
@@ -179,6 +187,7 @@ impl Engine {
             }
             link.heard = true;
             link.credits = CREDITS.min(link.credits + frame.credits);
+            link.receipts.note_credits(frame.credits);
             if let (1.., Some(owner)) = (frame.split, link.owner) {
                 let (header, payload) = bytes.split_at(frame.split.into());
                 flow = events.message(owner, header, payload);
@@ -212,6 +221,7 @@ impl Engine {
             if let Some(error) = verbs::failure(&completion) {
                 self.fail(LinkId(key), error);
             } else if (link.finished..=link.posted).contains(&serial) {
+                link.receipts.note_success(serial);
                 self.outbox.settle(link, serial, None, events);
                 if link.phase == Phase::Leaving && link.finished == link.posted {
                     self.fail(LinkId(key), Error::cancelled());
@@ -295,18 +305,45 @@ impl Engine {
         }
     }
 
-    /// Ends every link, waiting until `deadline` for the peers to have what was sent.
-    pub fn finish(mut self, deadline: Instant, events: &mut Events<'_>) {
-        for key in Vec::from_iter(self.links.iter().map(|(key, _)| key)) {
-            self.leave(LinkId(key));
-        }
-        while !self.by_number.is_empty() && Instant::now() < deadline {
-            match self.progress(events, false) {
-                Ok(true) => {}
-                Ok(false) => std::thread::sleep(PAUSE),
-                Err(_) => break,
+    /// Ends every link of `engines`. They wait together, as a peer may wait for any of them.
+    ///
+    /// The wait for messages has no limit: a device retries for as long as a live peer has no buffer,
+    /// and gives up on a dead one by itself. The last frames then get `ib.timeout`, since a peer
+    /// that misses one finds out by its next probe.
+    pub fn finish(mut engines: Vec<Self>, events: &mut Events<'_>) {
+        for engine in &mut engines {
+            for key in Vec::from_iter(engine.links.iter().map(|(key, _)| key)) {
+                engine.leave(LinkId(key));
+                engine.collect(events);
             }
         }
+        let mut last_undelivered = Instant::now();
+        while !engines.is_empty() {
+            if engines.iter().any(Self::has_undelivered) {
+                last_undelivered = Instant::now();
+            }
+            let mut moved = false;
+            let is_over = |engine: &mut Self| {
+                let turn = engine.progress(events, false);
+                moved |= turn == Ok(true);
+                let late = last_undelivered.elapsed() >= engine.options.timeout;
+                turn.is_err() || engine.by_number.is_empty() || (late && !engine.has_undelivered())
+            };
+            for engine in Vec::from_iter(engines.extract_if(.., is_over)) {
+                engine.destroy(events);
+            }
+            if !moved && !engines.is_empty() {
+                std::thread::sleep(PAUSE);
+            }
+        }
+    }
+
+    fn has_undelivered(&self) -> bool {
+        let mut links = self.links.iter().map(|(_, link)| link);
+        links.any(|link| link.phase == Phase::Leaving && !link.receipts.is_all_delivered())
+    }
+
+    fn destroy(mut self, events: &mut Events<'_>) {
         for mut link in self.links.drain() {
             link.pair = None;
             let posted = link.posted;

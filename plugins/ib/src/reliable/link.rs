@@ -1,5 +1,6 @@
 //! The state of one RC connection.
 
+use super::delivery::Receipts;
 use crate::verbs::QueuePair;
 use polyrail_plugin_api::{Completion, ConnectionId, Error, MAX_HEADER};
 use std::collections::VecDeque;
@@ -77,6 +78,7 @@ pub struct Link {
     pub signalled: u64,
     pub finished: u64,
     pub loans: VecDeque<Loan>,
+    pub receipts: Receipts,
 }
 
 impl Link {
@@ -94,6 +96,7 @@ impl Link {
             signalled: 0,
             finished: 0,
             loans: VecDeque::new(),
+            receipts: Receipts::default(),
         }
     }
 

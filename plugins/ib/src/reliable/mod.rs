@@ -2,6 +2,7 @@
 //!
 //! The [`Engine`] carries traffic and ends connections. Its user brings each queue pair up.
 
+mod delivery;
 mod engine;
 mod keys;
 mod link;

@@ -11,8 +11,10 @@ use std::sync::Arc;
 const SIGNAL_EVERY: u64 = 16;
 /// The most of the host's work requests on all connections. Each may end in an error completion.
 const BUDGET: u64 = 4096;
-/// Places in each send queue that are kept for credits, a probe and the last frame.
-const KEPT: u64 = 4;
+/// Places in each send queue that are kept for credits, a probe and the goodbye.
+const KEPT: u64 = 5;
+/// The goodbye's share of them: a request for confirmation, and the last frame.
+const GOODBYE: u64 = 2;
 
 pub struct Outbox {
     pub completions: CompletionQueue,
@@ -120,6 +122,7 @@ impl Outbox {
         // SAFETY: inline pieces are the message's, and a buffer is lent until the send finishes.
         unsafe { self.post(link, work, scarce) }?;
         (link.credits, link.owed) = (link.credits - 1, 0);
+        link.receipts.note_send();
         if !inline {
             self.free.pop();
             Self::lend(link, buffer, None);
@@ -145,7 +148,7 @@ impl Outbox {
     /// Gives credits back by themselves, if too many have found no message to ride on.
     #[inline]
     pub fn repay(&mut self, link: &mut Link) -> Result<()> {
-        if link.owed < CREDITS / 2 || link.phase != Phase::Up || link.room() <= 1 {
+        if link.owed < CREDITS / 2 || link.phase != Phase::Up || link.room() <= GOODBYE {
             return Ok(());
         }
         let frame = Frame {
@@ -167,9 +170,28 @@ impl Outbox {
         self.post_empty(link, Operation::Write(Remote::default()), true)
     }
 
-    /// Posts the last frame, for which a place is always kept.
+    /// Asks the peer's device to confirm the messages so far, unless it has or is being asked.
+    pub fn seek_confirmation(&mut self, link: &mut Link) -> Result<()> {
+        if link.phase != Phase::Up || link.receipts.is_asking() || !self.admits(link)? {
+            return Ok(());
+        }
+        self.ask(link)
+    }
+
+    /// Unlike a send, an empty write needs no buffer of the peer's. `link` must have room.
+    fn ask(&mut self, link: &mut Link) -> Result<()> {
+        if !link.receipts.is_all_delivered() {
+            self.post_empty(link, Operation::Write(Remote::default()), true)?;
+            link.receipts.note_question(link.posted);
+        }
+        Ok(())
+    }
+
+    /// Posts the last frame. Its credits tell the peer which of its messages the host took.
     pub fn say_goodbye(&mut self, link: &mut Link) -> Result<()> {
+        self.ask(link)?;
         let frame = Frame {
+            credits: std::mem::take(&mut link.owed),
             last: true,
             ..Frame::default()
         };

@@ -8,10 +8,16 @@ mod namespaces;
 mod node;
 mod process;
 
+use polyrail_conformance::{Outcome, Suite};
+
 #[test]
 fn passes_the_conformance_suite() {
     let entry = polyrail_plugin_api::entry!(polyrail_tcp_transport::module);
-    polyrail_conformance::Suite::linked(entry)
-        .device("lo")
-        .assert();
+    let report = Suite::linked(entry).device("lo").assert();
+    for finding in report.findings {
+        let (group, _) = finding.case.name.split_once('.').unwrap();
+        if ["delivery", "recall"].contains(&group) {
+            assert_eq!(finding.outcome, Outcome::Passed, "{finding}");
+        }
+    }
 }

@@ -18,6 +18,9 @@ fn both_generations_pass_the_conformance_suite() {
             passed("send.order") && passed("atomic.results_64"),
             "{report}"
         );
+        for case in ["delivery.unaided", "delivery.lost", "recall.send"] {
+            assert!(passed(case), "{report}");
+        }
         assert_eq!(passed("atomic.results_32"), device == "aries", "{report}");
     }
 }

@@ -17,8 +17,14 @@ fn suite(transport: &str) -> Suite {
 
 /// Runs every case. Exactly those whose names start as one of `absent` must not apply.
 fn passes(suite: Suite, absent: &[&str]) {
-    // Every message arrives whole in a receive buffer, so none is placed.
-    let absent = [absent, &["receive.short_placement", "short."]].concat();
+    // Every message arrives whole in a receive buffer, so none is placed, and a send is copied.
+    let never = [
+        "receive.short_placement",
+        "short.",
+        "recall.",
+        "capabilities.",
+    ];
+    let absent = [absent, &never].concat();
     for finding in suite.assert().findings {
         let expected = absent
             .iter()

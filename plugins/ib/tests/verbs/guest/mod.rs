@@ -2,6 +2,7 @@
 
 mod bad_machines;
 mod conformance;
+mod delivery;
 mod faults;
 mod mpi;
 mod rig;

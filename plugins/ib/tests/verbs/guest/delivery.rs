@@ -1,0 +1,191 @@
+//! What a sender knows of its messages, and how long its close waits. These drive the plugin alone.
+
+use super::{BRISK, faults::cut_the_wire, until};
+use polyrail::Config;
+use polyrail_loader::Modules;
+use polyrail_loader::abi::{
+    Bytes, ConnectionId, Flow, ListenerId, Message, Placement, Position, SendFlags, Token,
+};
+use polyrail_loader::driver::{Handler, Interface, Posted, Result};
+use std::{thread, time::Duration};
+
+const OUT: ConnectionId = ConnectionId(0);
+const RECEIVE_BUFFERS: usize = 128;
+
+#[derive(Default)]
+struct Counts {
+    accepted: u32,
+    messages: usize,
+    lost: usize,
+}
+
+// SAFETY: it lends no memory.
+unsafe impl Handler for Counts {
+    fn accepted(&mut self, _: ListenerId) -> Option<ConnectionId> {
+        self.accepted += 1;
+        Some(ConnectionId(self.accepted - 1))
+    }
+
+    fn message(&mut self, _: ConnectionId, _: &[u8], _: &[u8]) -> Flow {
+        self.messages += 1;
+        Flow::MORE
+    }
+
+    fn place(&mut self, _: ConnectionId, _: &[u8], _: usize) -> Placement {
+        unreachable!("every message arrives whole")
+    }
+
+    fn completed(&mut self, _: Token, _: Result<u64>) {
+        unreachable!("every send completes at once")
+    }
+
+    fn lost(&mut self, _: ConnectionId, _: String) {
+        self.lost += 1;
+    }
+}
+
+struct End {
+    interface: Interface,
+    counts: Counts,
+}
+
+impl End {
+    /// The device is ignored for `rdmacm`, which has one for all.
+    fn open(transport: &str, device: &str) -> Self {
+        let mut config = Config::load().unwrap();
+        for (name, value) in BRISK {
+            config.set(&format!("ib.{name}"), value).unwrap();
+        }
+        (config.set("ib.receive_buffers", &RECEIVE_BUFFERS.to_string())).unwrap();
+        config.set("transports", transport).unwrap();
+        let modules = Modules::load(&mut config, &[]).unwrap();
+        let mut resources = modules.resources().iter();
+        let found = resources.find(|it| it.transport.has_manager() || it.device.name == device);
+        let found = found.unwrap();
+        Self {
+            interface: Interface::open(&found.transport, &found.device).unwrap(),
+            counts: Counts::default(),
+        }
+    }
+
+    fn progress(&mut self) -> &Counts {
+        self.interface.progress(&mut self.counts, true).unwrap();
+        &self.counts
+    }
+
+    fn send(&mut self, id: ConnectionId) -> bool {
+        let message = Message {
+            header: Bytes::of(b"head"),
+            parts: [].as_ptr(),
+            part_count: 0,
+            payload_length: 0,
+            token: Token(0),
+            flags: SendFlags(0),
+        };
+        // SAFETY: the header lasts for good, and there is no payload.
+        unsafe { self.interface.send(id, &message) }.unwrap() == Posted::Done
+    }
+
+    fn position(&mut self) -> Position {
+        self.interface.delivery(OUT).unwrap()
+    }
+
+    fn close(mut self) {
+        self.interface.close(&mut self.counts);
+    }
+}
+
+/// Two ends with `count` connections, each of which has carried one message.
+fn connected(transport: &str, count: u32) -> (End, End) {
+    let [mut near, mut far] = ["rxe0:1", "rxe1:1"].map(|device| End::open(transport, device));
+    for id in (0..count).map(ConnectionId) {
+        if transport == "rdmacm" {
+            let any_port = ([192, 0, 2, 2], 0).into();
+            let server = far.interface.listen(ListenerId(id.0), any_port).unwrap();
+            near.interface.dial(id, server, None).unwrap();
+        } else {
+            (near.interface.connect(id, far.interface.address().unwrap())).unwrap();
+        }
+        let mut sent = false;
+        until("a first message", || {
+            near.progress();
+            sent = sent || near.send(id);
+            far.progress().messages > id.0 as usize
+        });
+    }
+    (near, far)
+}
+
+/// The peer's buffers run out, and it computes for longer than `ib.timeout`.
+#[test]
+#[ignore = "runs in the VM"]
+fn a_close_waits_for_as_long_as_the_peer_lives() {
+    let closing = ["rc", "rdmacm"].map(|transport| {
+        let (mut near, far) = connected(transport, 3);
+        let mut sent = 3;
+        for id in (0..3).map(ConnectionId) {
+            while near.send(id) {
+                sent += 1;
+            }
+        }
+        assert!(sent > RECEIVE_BUFFERS + 3, "{sent}");
+        (thread::spawn(|| near.close()), far, sent)
+    });
+    thread::sleep(Duration::from_secs(8));
+    for (closing, mut far, sent) in closing {
+        assert!(!closing.is_finished());
+        until("the losses", || far.progress().lost == 3);
+        assert_eq!(far.counts.messages, sent);
+        closing.join().unwrap();
+        far.close();
+    }
+}
+
+#[test]
+#[ignore = "runs in the VM"]
+fn a_close_needs_no_call_by_a_peer_that_has_everything() {
+    for transport in ["rc", "ud", "rdmacm"] {
+        let (mut near, mut far) = connected(transport, 1);
+        assert!((0..20).all(|_| near.send(OUT)));
+        near.close();
+        until("the loss", || far.progress().lost == 1);
+        assert_eq!(far.counts.messages, 21, "{transport}");
+        far.close();
+    }
+}
+
+/// Otherwise a flush would fail whenever the peer took the last message and left.
+#[test]
+#[ignore = "runs in the VM"]
+fn a_peer_that_leaves_confirms_what_it_took() {
+    for transport in ["rc", "ud"] {
+        let (mut near, mut far) = connected(transport, 1);
+        assert!((0..4).all(|_| near.send(OUT)));
+        until("the messages", || far.progress().messages == 5);
+        far.interface.disconnect(OUT, &mut far.counts);
+        until("the loss", || near.progress().lost == 1);
+        let (sent, delivered) = (5, 5);
+        assert_eq!(near.position(), Position { sent, delivered }, "{transport}");
+        [near, far].into_iter().for_each(End::close);
+    }
+}
+
+/// `ud` refuses such a send at once, as its helper has heard that the port is down.
+#[test]
+#[ignore = "runs in the VM"]
+fn nothing_sent_over_a_cut_wire_counts_as_delivered() {
+    let (mut near, far) = connected("rc", 1);
+    until("the confirmation", || {
+        near.progress();
+        near.position().delivered == 1
+    });
+    let _cut = cut_the_wire();
+    assert!(near.send(OUT));
+    until("the loss", || {
+        near.position();
+        near.progress().lost == 1
+    });
+    let (sent, delivered) = (2, 1);
+    assert_eq!(near.position(), Position { sent, delivered });
+    [near, far].into_iter().for_each(End::close);
+}

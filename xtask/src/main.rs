@@ -51,7 +51,7 @@ fn run(task: Task) -> Result<()> {
         Task::Test(args) => test::run(&workspace, &args),
         Task::Package(args) => package::run(&workspace, &args),
         Task::Abi { freeze } => workspace::cargo("run")
-            .args(["-ppolyrail-vendor", "--"])
+            .args(["-ppolyrail-abi-tests", "--"])
             .args(freeze.then_some("--freeze"))
             .run(),
         Task::GpuBundle => gpu_bundle::run(&workspace),

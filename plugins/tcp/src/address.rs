@@ -3,7 +3,7 @@
 //! The address is a format byte, a count, and for each listening socket its IP version (4 or 6),
 //! IP address and little-endian port.
 
-use crate::device::Subnet;
+use ipnet::IpNet;
 use polyrail_plugin_api::{Error, Reach, Result};
 use std::net::{IpAddr, SocketAddr};
 
@@ -49,32 +49,32 @@ pub struct Route {
 }
 
 /// Picks the first pair of addresses in one subnet, or else the first that could be routed.
-pub fn route(own: &[Subnet], peer: &[u8]) -> Result<Route> {
+pub fn route(own: &[IpNet], peer: &[u8]) -> Result<Route> {
     let peer = decode(peer)
         .ok_or_else(|| Error::invalid("the peer's TCP address is damaged or of another version"))?;
     let pairs = own
         .iter()
         .flat_map(|&own| peer.iter().map(move |&to| (own, to)));
     let mut alike = pairs
-        .filter(|(own, to)| own.ip.is_loopback() == to.ip().is_loopback())
+        .filter(|(own, to)| own.addr().is_loopback() == to.ip().is_loopback())
         .peekable();
     let cause = match alike.peek() {
         None => "loopback connects only to loopback",
         Some(_) => "they have no IP version in common",
     };
     let (own, to) = alike
-        .filter(|(own, to)| own.ip.is_ipv4() == to.is_ipv4())
-        .min_by_key(|(own, to)| !own.contains(to.ip()))
+        .filter(|(own, to)| own.addr().is_ipv4() == to.is_ipv4())
+        .min_by_key(|(own, to)| !own.contains(&to.ip()))
         .ok_or_else(|| {
-            let (from, to) = (own[0].ip, peer[0].ip());
+            let (from, to) = (own[0].addr(), peer[0].ip());
             Error::unreachable(format!("{from} cannot reach {to}: {cause}"))
         })?;
-    let reach = if own.contains(to.ip()) {
+    let reach = if own.contains(&to.ip()) {
         Reach::DIRECT
     } else {
         Reach::ROUTED
     };
-    let from = own.ip;
+    let from = own.addr();
     Ok(Route { from, to, reach })
 }
 
@@ -85,9 +85,7 @@ mod tests {
     fn between(own: &[&str], peer: &[&str]) -> Result<(String, Reach)> {
         let own = own.iter().map(|ip| {
             let ip: IpAddr = ip.parse().unwrap();
-            let mask = ["ffff:ffff::", "255.255.255.0"][usize::from(ip.is_ipv4())];
-            let mask = mask.parse().unwrap();
-            Subnet { ip, mask }
+            IpNet::new(ip, if ip.is_ipv4() { 24 } else { 32 }).unwrap()
         });
         let peer = peer
             .iter()

@@ -3,8 +3,9 @@
 use crate::frame::MAX_PAYLOAD;
 use crate::options::Options;
 use crate::routes::{self, Leads};
-use crate::sys::{self, Detail};
 use crate::{Network, ethtool, sysfs};
+use ipnet::IpNet;
+use nix::{ifaddrs::getifaddrs, sys::socket::SockaddrStorage};
 use polyrail_plugin_api::{Costs, Device, DeviceFlags};
 use std::{collections::BTreeMap, io, net::IpAddr, os::fd::BorrowedFd, path::Path};
 
@@ -18,30 +19,14 @@ const GUEST_BRIDGES: &[&str] = &[
     "docker", "virbr", "lxcbr", "lxdbr", "incusbr", "podman", "cni", "vmnet", "vboxnet",
 ];
 
-/// An address of this machine, with its network's mask.
-#[derive(Clone, Copy)]
-pub struct Subnet {
-    pub ip: IpAddr,
-    pub mask: IpAddr,
-}
-
-impl Subnet {
-    pub fn contains(self, other: IpAddr) -> bool {
-        match (self.ip, self.mask, other) {
-            (IpAddr::V4(ip), IpAddr::V4(mask), IpAddr::V4(other)) => ip & mask == other & mask,
-            (IpAddr::V6(ip), IpAddr::V6(mask), IpAddr::V6(other)) => ip & mask == other & mask,
-            _ => false,
-        }
-    }
-}
-
 /// A network interface.
 #[derive(Default)]
 pub struct Link {
     pub name: String,
     flags: i32,
     hardware_address: Vec<u8>,
-    subnets: Vec<Subnet>,
+    /// Each of its addresses, with the length of that network's prefix.
+    subnets: Vec<IpNet>,
     /// For each IP version that may be used, the preferred first, whether it is IPv4.
     versions: Vec<bool>,
     leads: Leads,
@@ -49,16 +34,18 @@ pub struct Link {
 
 pub fn links(options: &Options) -> io::Result<Vec<Link>> {
     let mut links = BTreeMap::<String, Link>::new();
-    for mut record in sys::interface_records()? {
+    // An interface has one record for itself, and one for each address.
+    for record in getifaddrs()? {
         // `eth0:1` labels a further address of `eth0`.
-        let label = record.name.find(':');
-        record.name.truncate(label.unwrap_or(record.name.len()));
-        let link = links.entry(record.name).or_default();
-        link.flags |= record.flags;
-        match record.detail {
-            Detail::Hardware(address) => link.hardware_address = address,
-            Detail::Ip { ip, mask } => link.subnets.push(Subnet { ip, mask }),
-            Detail::Other => {}
+        let name = record.interface_name.split(':').next().unwrap_or_default();
+        let link = links.entry(name.to_owned()).or_default();
+        link.flags |= record.flags.bits();
+        if let (Some(ip), Some(mask)) = (ip_of(record.address), ip_of(record.netmask)) {
+            link.subnets.extend(IpNet::with_netmask(ip, mask));
+        } else if let Some(hardware) = record.address.as_ref().and_then(|it| it.as_link_addr()) {
+            // The structure has room for only the first 8 bytes of a longer one.
+            let bytes = hardware.as_ref().sll_addr.into_iter();
+            link.hardware_address = bytes.take(hardware.halen()).collect();
         }
     }
     // Routes only help to choose, so a sandbox may hide them.
@@ -76,13 +63,18 @@ pub fn links(options: &Options) -> io::Result<Vec<Link>> {
     Ok(named.collect())
 }
 
+fn ip_of(address: Option<SockaddrStorage>) -> Option<IpAddr> {
+    let v4 = address?.as_sockaddr_in().map(|it| it.ip().into());
+    v4.or(address?.as_sockaddr_in6().map(|it| it.ip().into()))
+}
+
 impl Link {
     fn is_loopback(&self) -> bool {
         self.flags & libc::IFF_LOOPBACK != 0
     }
 
     /// The addresses to offer to peers, the preferred IP version first.
-    pub fn offered(&self) -> impl Iterator<Item = Subnet> {
+    pub fn offered(&self) -> impl Iterator<Item = IpNet> {
         // Every link has the same link-local subnet, so such an address says nothing of who is near.
         let serves = |ip: IpAddr| match ip {
             IpAddr::V6(v6) if v6.is_unicast_link_local() => false,
@@ -90,7 +82,7 @@ impl Link {
         };
         self.versions.iter().flat_map(move |&v4| {
             let all = self.subnets.iter().copied();
-            all.filter(move |subnet| subnet.ip.is_ipv4() == v4 && serves(subnet.ip))
+            all.filter(move |subnet| subnet.addr().is_ipv4() == v4 && serves(subnet.addr()))
                 .take(ADDRESSES_PER_VERSION)
         })
     }
@@ -155,19 +147,19 @@ fn is_named_as_guest_bridge(name: &str) -> bool {
 }
 
 impl Network {
-    fn subnets(&self) -> impl Iterator<Item = (&Link, Subnet)> {
+    fn subnets(&self) -> impl Iterator<Item = (&Link, IpNet)> {
         let links = self.links.iter();
         links.flat_map(|link| link.subnets.iter().map(move |&subnet| (link, subnet)))
     }
 
     /// Whether packets to `ip` stay on this machine.
     pub fn is_local(&self, ip: IpAddr) -> bool {
-        ip.is_loopback() || self.subnets().any(|(_, subnet)| subnet.ip == ip)
+        ip.is_loopback() || self.subnets().any(|(_, subnet)| subnet.addr() == ip)
     }
 
     /// Whether the routing table may prefer another interface for the neighbours of `ip` on `link`.
     pub fn has_rival(&self, link: &Link, ip: IpAddr) -> bool {
         self.subnets()
-            .any(|(other, subnet)| other.name != link.name && subnet.contains(ip))
+            .any(|(other, subnet)| other.name != link.name && subnet.contains(&ip))
     }
 }

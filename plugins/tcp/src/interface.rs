@@ -2,13 +2,13 @@
 
 use crate::connection::Connection;
 use crate::descriptor::Descriptor;
-use crate::device::Subnet;
 use crate::linger::Lingering;
 use crate::listeners::Listeners;
 use crate::outbox::Spares;
 use crate::poller::Poller;
 use crate::progress::Schedule;
 use crate::{Network, address, frame, inbox, socket};
+use ipnet::IpNet;
 use polyrail_plugin_api::optional::{Delivery, Manager, Position, Recall, Search, Wakeup};
 use polyrail_plugin_api::{
     ConnectionId, Connections, Context, Error, Events, Interface, ListenerId, LogLevel, Message,
@@ -20,7 +20,7 @@ pub struct TcpInterface {
     pub network: Arc<Network>,
     device: usize,
     /// The device's addresses that it listens on, of which there is at least one.
-    subnets: Vec<Subnet>,
+    subnets: Vec<IpNet>,
     sockets: Vec<SocketAddr>,
     pub poller: Poller,
     pub listeners: Listeners,
@@ -40,7 +40,7 @@ impl TcpInterface {
         let (mut listeners, mut subnets, mut sockets) = (Listeners::default(), vec![], vec![]);
         let mut failure = Error::unavailable("it has no IP address");
         for subnet in link.offered() {
-            let (listener, bound) = match socket::listen((subnet.ip, 0).into(), options) {
+            let (listener, bound) = match socket::listen((subnet.addr(), 0).into(), options) {
                 Ok(listening) => listening,
                 // An address may be gone, or still being checked for duplicates.
                 Err(error) if error.status() == Status::INVALID => {
@@ -50,7 +50,7 @@ impl TcpInterface {
                 }
                 Err(error) => return Err(error),
             };
-            if options.bind_device && network.has_rival(link, subnet.ip) {
+            if options.bind_device && network.has_rival(link, subnet.addr()) {
                 match socket::listen_by_device(&listener, bound, &link.name, options) {
                     Ok(tied) => listeners.add(ListenerId::NONE, tied, &poller)?,
                     Err(error) => log(

@@ -1,8 +1,8 @@
 //! The example plugins keep the ABI's rules.
 
 use crate::{built, compile, scratch};
+use polyrail_abi_tests::{FROZEN_HEADER, HEADER};
 use polyrail_conformance::{Outcome, Suite};
-use polyrail_vendor::{FROZEN_HEADER, HEADER};
 
 #[test]
 fn the_rust_example_conforms_at_each_end_of_its_setting() {

@@ -5,8 +5,9 @@ mod frozen;
 mod header;
 mod panics;
 mod tokens;
+mod worker;
 
-use polyrail_vendor::in_repository;
+use polyrail_abi_tests::in_repository;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use tempfile::TempDir;

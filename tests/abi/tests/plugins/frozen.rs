@@ -1,11 +1,11 @@
 //! Plugins built against version 1 load in this host.
 
 use crate::{built, compile, scratch};
+use polyrail_abi_tests::FROZEN_HEADER;
 use polyrail_config::Config;
 use polyrail_loader::abi::{AtomicOps, DeviceFlags, Status};
 use polyrail_loader::driver::Interface;
 use polyrail_loader::{Modules, State};
-use polyrail_vendor::FROZEN_HEADER;
 use std::path::Path;
 
 /// Loads the module `frozen` as a program would, and checks what both languages' plugins say.

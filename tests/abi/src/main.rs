@@ -1,7 +1,7 @@
 //! What `cargo xtask abi` runs: writes `plugin.h` and, given `--freeze`, the frozen v1 copy.
 
 use anyhow::Result;
-use polyrail_vendor::{FROZEN_HEADER, FROZEN_TABLES, HEADER, TABLES, header, in_repository};
+use polyrail_abi_tests::{FROZEN_HEADER, FROZEN_TABLES, HEADER, TABLES, header, in_repository};
 use std::fs;
 
 fn main() -> Result<()> {

@@ -1,6 +1,6 @@
 //! `plugin.h` says what the Rust tables say, and what it said when it was frozen.
 
-use polyrail_vendor::{FROZEN_HEADER, FROZEN_TABLES, HEADER, TABLES, header, in_repository};
+use polyrail_abi_tests::{FROZEN_HEADER, FROZEN_TABLES, HEADER, TABLES, header, in_repository};
 use std::fs;
 
 fn read(path: &str) -> String {

@@ -2,8 +2,8 @@
 //!
 //! | Transport | Built from |
 //! |---|---|
-//! | `ud` | a [`datagram::Hub`]: one queue pair for all peers, made reliable in software |
-//! | `rc` | a [`reliable::Engine`]: a queue pair for each peer, set up through a small hub |
+//! | `ud` | a `datagram::Hub`: one queue pair for all peers, made reliable in software |
+//! | `rc` | a `reliable::Engine`: a queue pair for each peer, set up through a small hub |
 //! | `rdmacm` | an engine for each device in use, set up by the kernel's connection manager |
 
 mod cm;

@@ -1,9 +1,9 @@
 //! Registering GPU memory with a NIC, which then moves it with no copy through host memory.
 
-use super::registered::{Found, Registered};
+use super::registered::Found;
 use super::{Staged, Vendor};
 use crate::{Context, Error, ErrorKind, Result};
-use polyrail_loader::abi::{Access, Capabilities, Extent, MemoryKind, Region};
+use polyrail_loader::abi::{Access, Capabilities, Extent, MemoryKind, OneSidedFlags, Region};
 use polyrail_loader::driver::{self, Registration};
 use polyrail_topology::PathClass;
 use std::ops::Range;
@@ -27,6 +27,30 @@ impl Vendor {
             && target.transport.has_registration()
             && !(target.device.capabilities).contains(Capabilities::HOST_MEMORY_ONLY)
             && self.distance(context, extent.device, resource) <= context.tuning().gpu_distance
+    }
+
+    /// Warns if peers' puts and gets of an allocation are staged only because every NIC is too far.
+    pub(super) fn warn_if_far(&self, context: &Context, extent: &Extent) {
+        let takes_it = |resource: &u16| {
+            let flags = context.resources()[usize::from(*resource)]
+                .device
+                .one_sided
+                .flags;
+            flags.contains(OneSidedFlags::DEVICE_MEMORY) || flags.contains(OneSidedFlags::DMABUF)
+        };
+        let nics = (0..context.resources().len() as u16).filter(takes_it);
+        let nearest = nics
+            .map(|it| self.distance(context, extent.device, it))
+            .min();
+        if let Some(class) = nearest.filter(|&class| class > context.tuning().gpu_distance)
+            && extent.kind == MemoryKind::DEVICE
+            && self.direct_limit > 0
+        {
+            let gpu = extent.device;
+            let cause =
+                format!("the shortest path to GPU {gpu} is {class}, beyond `gpu.direct_within`");
+            self.warn_of_staging("no NIC can move it", cause);
+        }
     }
 
     fn distance(&self, context: &Context, gpu: u32, resource: u16) -> PathClass {
@@ -112,7 +136,7 @@ impl Staged {
             unsafe { vendor.register(context, (&self.extent, resource, access), range.clone()) }
                 .map(Arc::new)
         };
-        let table = &mut *Registered::lock(&vendor.registered);
+        let table = &mut *vendor.registered.lock();
         let is_new = match table.find(resource, &extents, &bytes) {
             Some(Found::Registration(registration)) => return Ok(registration),
             Some(Found::Refusal(error)) => return Err(error),

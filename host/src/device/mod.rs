@@ -102,7 +102,7 @@ impl Vendor {
                 copier: Copier::new(module),
                 atomics: Mutex::default(),
                 direct_limit: size("gpu.direct_limit", usize::MAX),
-                registered: registered::Registered::table(module),
+                registered: registered::Table::new(module),
                 warned: Mutex::default(),
             })
         };

@@ -44,35 +44,53 @@ pub(super) struct Registered {
     allocations: FxHashMap<usize, (Extent, Vec<Arc<Entry>>)>,
     /// For the thread, which must not keep the module from stopping.
     this: Weak<Mutex<Self>>,
+    /// Held by the thread while it holds the table.
+    sweeping: Arc<Mutex<()>>,
     is_swept: bool,
 }
 
-/// Ends its registrations when dropped, even while the thread is looking at them.
+/// Dropping it ends the registrations, and waits until the thread has left the module.
 #[derive(Debug)]
-pub(super) struct Table(Arc<Mutex<Registered>>);
+pub(super) struct Table {
+    shared: Option<Arc<Mutex<Registered>>>,
+    process: u32,
+}
+
+impl Table {
+    pub fn new(module: &Arc<DeviceMemory>) -> Self {
+        let shared = Arc::new_cyclic(|this| {
+            Mutex::new(Registered {
+                module: module.clone(),
+                allocations: FxHashMap::default(),
+                this: this.clone(),
+                sweeping: Arc::default(),
+                is_swept: false,
+            })
+        });
+        Self {
+            shared: Some(shared),
+            process: std::process::id(),
+        }
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Registered> {
+        lock(self.shared.as_ref().expect("only dropping takes it"))
+    }
+}
 
 impl Drop for Table {
     fn drop(&mut self) {
-        lock(&self.0).allocations.clear();
+        if self.process != std::process::id() {
+            // A child shares the device's descriptor, so it would end its parent's registrations.
+            return std::mem::forget(self.shared.take());
+        }
+        let sweeping = self.lock().sweeping.clone();
+        let _alone = lock(&sweeping);
+        self.shared = None;
     }
 }
 
 impl Registered {
-    pub fn table(module: &Arc<DeviceMemory>) -> Table {
-        Table(Arc::new_cyclic(|this| {
-            Mutex::new(Self {
-                module: module.clone(),
-                allocations: FxHashMap::default(),
-                this: this.clone(),
-                is_swept: false,
-            })
-        }))
-    }
-
-    pub fn lock(table: &Table) -> MutexGuard<'_, Self> {
-        lock(&table.0)
-    }
-
     /// The best that is known of `bytes`, which lie in `extents`.
     pub fn find(&self, resource: u16, extents: &[Extent], bytes: &Range<usize>) -> Option<Found> {
         let covers = |entry: &&Arc<Entry>| {
@@ -123,12 +141,9 @@ impl Registered {
             slot.or_insert((*extent, Vec::new())).1.push(entry.clone());
         }
         if !self.is_swept {
-            let (this, builder) = (self.this.clone(), std::thread::Builder::new());
-            let spawn = || {
-                builder
-                    .name("polyrail-freed".into())
-                    .spawn(move || sweep(&this))
-            };
+            let (this, sweeping) = (self.this.clone(), self.sweeping.clone());
+            let builder = std::thread::Builder::new().name("polyrail-freed".into());
+            let spawn = || builder.spawn(move || sweep(&this, &sweeping));
             self.is_swept = polyrail_regcache::without_signals(spawn).is_ok();
         }
     }
@@ -164,9 +179,10 @@ impl Registered {
     }
 }
 
-fn sweep(table: &Weak<Mutex<Registered>>) {
+fn sweep(table: &Weak<Mutex<Registered>>, sweeping: &Mutex<()>) {
     loop {
         std::thread::sleep(SWEEP_PERIOD);
+        let _alone = lock(sweeping);
         let Some(table) = table.upgrade() else { return };
         let (module, mut gone) = {
             let table = lock(&table);

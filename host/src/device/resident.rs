@@ -48,6 +48,9 @@ impl Resident {
         (address, length): (usize, usize),
         access: Access,
     ) -> Vec<(u16, Registration)> {
+        if access != Access::LOCAL_WRITE {
+            self.vendor.warn_if_far(context, &self.extents[0]);
+        }
         let near = (0..context.resources().len() as u16).filter(|&resource| {
             length > 0
                 && self

@@ -22,6 +22,7 @@ pub const CHECKS: &[Check] = &[
     ("warnings.unshareable", Needs::Cuda, unshareable),
     ("warnings.unmappable", Needs::Double, unmappable),
     ("warnings.nics", Needs::Double, nics),
+    ("warnings.far_region", Needs::Double, far_region),
 ];
 
 pub const STAGED: &str = "goes through host memory";
@@ -185,4 +186,27 @@ fn nics(module: &str) {
             None => assert_eq!(warnings, ""),
         }
     }
+}
+
+/// The owner says it, since a peer that puts or gets cannot know the cause.
+fn far_region(module: &str) {
+    let group = Group::new(module, 1, &[1], &[]);
+    let (context, device) = (&group.sides[0].context, group.sides[0].device());
+    let allocate = |gpu, permissions| {
+        warnings_of(|| {
+            drop(
+                context
+                    .allocate_on(device, Some(gpu), 8, permissions)
+                    .unwrap(),
+            )
+        })
+    };
+    assert_eq!(
+        allocate(1, Permissions::READ) + &allocate(0, Permissions::NONE),
+        ""
+    );
+    is_one_line(
+        &allocate(0, Permissions::READ),
+        &[STAGED, "`gpu.direct_within`"],
+    );
 }

@@ -14,7 +14,7 @@ use exports::Exports;
 use handle::Handle;
 use imports::{Imports, Key};
 use polyrail_plugin_api::device_memory::{Extent, Lease, MemoryKind};
-use polyrail_plugin_api::{Context, Error, Result, Settings, Status};
+use polyrail_plugin_api::{Context, Error, LogLevel, Result, Settings, Status, log};
 use service::Service;
 use socket::{Message, Socket};
 use std::collections::HashMap;
@@ -23,7 +23,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 /// How long an import waits for the exporter's thread, which answers unless its process is stopped.
-const PATIENCE: Duration = Duration::from_secs(2);
+const PATIENCE: Duration = Duration::from_secs(5);
 /// Drivers carve small allocations from blocks of this size, and map a whole block for each.
 const BLOCK: u64 = 2 << 20;
 
@@ -199,6 +199,13 @@ impl<D: Driver> Ipc<D> {
         lock(imports).displace(handle, handle.range());
         let mapping = map().map(|held| self.tables.closer.adopt(held));
         let length = mapping.as_ref().map_or(0, |mapping| mapping.range.len());
+        if mapping.is_ok() {
+            let line = format!(
+                "mapped another process's GPU memory ({:?}, {length} bytes)",
+                handle.form
+            );
+            log(LogLevel::DEBUG, line);
+        }
         lock(imports).insert(key, *handle, length, mapping.clone());
         mapping
     }

@@ -104,6 +104,7 @@ cp -a stage/. %{buildroot}
 %{_includedir}/polyrail/
 %{_datadir}/pkgconfig/polyrail.pc
 %{_datadir}/cmake/Polyrail/
+%{_datadir}/polyrail/
 
 %if %{with ib}
 %files ib

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::Result;
 use polyrail::{Config, Context, Worker};
 use polyrail_loader::Modules;
-use polyrail_loader::abi::DeviceFlags;
+use polyrail_loader::abi::{DeviceFlags, Severity};
 use serde::Serialize;
 
 use crate::output::{self, Table};
@@ -88,6 +88,7 @@ fn examine(findings: &mut Findings) -> Result<()> {
     settings::policy(findings, &config, &modules);
     let topology = crate::topo::load(None, None)?;
     machine::modules(findings, &modules, &topology);
+    plugins(findings, &modules);
     machine::topology(findings, &topology);
     machine::limits(findings, &modules);
     machine::cross_memory(findings, &config);
@@ -107,6 +108,27 @@ fn examine(findings: &mut Findings) -> Result<()> {
     }
     transfers(findings, &modules);
     Ok(())
+}
+
+/// The checks that plugins bring with them.
+fn plugins(findings: &mut Findings, modules: &Modules) {
+    for (plugin, values) in modules.opened() {
+        let found = plugin.run_checks(values).unwrap_or_else(|error| {
+            Some(vec![(
+                Severity::NOTE,
+                format!("its checks could not run: {error}"),
+            )])
+        });
+        for (severity, text) in found.unwrap_or_default() {
+            let level = match severity {
+                Severity::OK => Level::Ok,
+                Severity::SLOW => Level::Slow,
+                Severity::BROKEN => Level::Broken,
+                _ => Level::Note,
+            };
+            findings.add(level, &plugin.name, text);
+        }
+    }
 }
 
 fn transfers(findings: &mut Findings, modules: &Modules) {

@@ -7,6 +7,7 @@ mod info;
 mod lanes;
 mod manuals;
 mod modules;
+mod new_plugin;
 mod output;
 mod perf;
 mod run;
@@ -40,6 +41,7 @@ enum Command {
     Tune(tune::Args),
     Stat(stat::Args),
     Check(check::Args),
+    NewPlugin(new_plugin::Args),
     #[command(hide = true)]
     Manuals(manuals::Args),
 }
@@ -50,6 +52,7 @@ fn main() -> ExitCode {
         Command::Info(args) => info::run(args),
         Command::Perf(args) => perf::run(&args),
         Command::Check(args) => check::run(args),
+        Command::NewPlugin(args) => new_plugin::run(args),
         Command::Config(args) => config::run(args),
         Command::Stat(args) => stat::run(args),
         Command::Topo(args) => topo::run(args),

@@ -1,5 +1,5 @@
 /*
- * A Polyrail transport over Unix sequenced-packet sockets, with the required table and wake-up.
+ * A Polyrail transport over Unix sequenced-packet sockets, with wake-up, a counter and a check.
  *
  * Each message is one packet: the header's length in a byte, the header, and the payload. The
  * kernel takes a packet whole or not at all, so a send is never left pending.
@@ -33,6 +33,7 @@ struct PolyrailInterfaceState {
     int epoll;
     int *sockets; /* By connection id; -1 if it is not in use. */
     size_t capacity;
+    uint64_t blocked_sends;
     uint8_t packet[1 + POLYRAIL_MAX_HEADER + PAYLOAD_LIMIT];
 };
 
@@ -83,8 +84,9 @@ static PolyrailStatus cuds_describe(Transport *transport, uint32_t device, Polyr
 static struct sockaddr_un socket_name(const uint8_t address[8])
 {
     struct sockaddr_un name = {.sun_family = AF_UNIX, .sun_path = "\0polyrail-cuds-"};
+    char *digits = strchr(name.sun_path + 1, 0);
     for (size_t i = 0; i < 8; i++)
-        snprintf(name.sun_path + 15 + 2 * i, 3, "%02x", address[i]);
+        snprintf(digits + 2 * i, 3, "%02x", address[i]);
     return name;
 }
 
@@ -203,6 +205,7 @@ static PolyrailStatus cuds_send(Interface *self, PolyrailConnectionId id,
     struct msghdr packet = {.msg_iov = parts, .msg_iovlen = 2 + message->part_count};
     if (sendmsg(socket, &packet, MSG_NOSIGNAL) >= 0)
         return POLYRAIL_STATUS_OK;
+    self->blocked_sends += errno == EAGAIN;
     /* Asking for EPOLLOUT lets a sleeping worker wake when there is room. */
     if (errno == EAGAIN && watch(self, EPOLL_CTL_MOD, socket, id, EPOLLIN | EPOLLOUT))
         return POLYRAIL_STATUS_WOULD_BLOCK;
@@ -317,9 +320,48 @@ static const PolyrailTransportTable transport_table = {
 
 static const PolyrailWakeupTable wakeup_table = {.descriptor = cuds_descriptor, .arm = cuds_arm};
 
-#ifdef POLYRAIL_TRANSPORTS /* The header of Polyrail 0.1.0 lacks it. */
+#ifdef POLYRAIL_TRANSPORTS /* Not in 0.1.0. */
+/* `polyrail stat` shows these for each interface. */
+static size_t cuds_list(Transport *transport, const PolyrailCounterInfo **list)
+{
+    static const PolyrailCounterInfo counters[] = {{
+        .name = POLYRAIL_TEXT("blocked_sends"),
+        .kind = POLYRAIL_COUNTER_KIND_TOTAL,
+        .help = POLYRAIL_TEXT("Sends that found the socket full."),
+    }};
+    (void)transport;
+    *list = counters;
+    return 1;
+}
+
+static void cuds_read(Interface *self, uint64_t *values, size_t count)
+{
+    if (count > 0)
+        values[0] = self->blocked_sends;
+}
+
+/* `polyrail doctor` runs this, even where the transport cannot start. */
+static PolyrailStatus cuds_check(const PolyrailStartup *startup, const PolyrailFindings *findings,
+                                 PolyrailErrorText *error)
+{
+    (void)startup, (void)error;
+    int socket = new_socket();
+    if (socket < 0) {
+        findings->add(findings->state, POLYRAIL_SEVERITY_BROKEN,
+                      polyrail_text("no Unix socket can be made; let the sandbox allow AF_UNIX"));
+        return POLYRAIL_STATUS_OK;
+    }
+    close(socket);
+    findings->add(findings->state, POLYRAIL_SEVERITY_OK, polyrail_text("Unix sockets can be made"));
+    return POLYRAIL_STATUS_OK;
+}
+
+static const PolyrailCountersTable counters_table = {.list = cuds_list, .read = cuds_read};
+static const PolyrailChecksTable checks_table = {.run = cuds_check};
+
+/* A job that does not allow this transport never loads the file. */
 POLYRAIL_TRANSPORTS(cuds, "cuds");
-#endif
+#endif /* Not in 0.1.0. */
 
 POLYRAIL_PLUGIN(cuds, id, transport)
 {
@@ -331,6 +373,12 @@ POLYRAIL_PLUGIN(cuds, id, transport)
         return POLYRAIL_TABLE(transport_table);
     case POLYRAIL_TABLE_ID_WAKEUP:
         return POLYRAIL_TABLE(wakeup_table);
+#ifdef POLYRAIL_TRANSPORTS /* Not in 0.1.0. */
+    case POLYRAIL_TABLE_ID_COUNTERS:
+        return POLYRAIL_TABLE(counters_table);
+    case POLYRAIL_TABLE_ID_CHECKS:
+        return POLYRAIL_TABLE(checks_table);
+#endif /* Not in 0.1.0. */
     default:
         return POLYRAIL_NO_TABLE;
     }

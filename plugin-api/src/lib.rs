@@ -23,6 +23,7 @@ mod module;
 mod note;
 pub mod optional;
 mod recall;
+pub mod report;
 mod room;
 mod settings;
 mod shim;

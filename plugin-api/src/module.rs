@@ -5,6 +5,7 @@ use crate::device_memory::{DeviceMemory, DevicePools};
 use crate::optional::{
     Atomics, Delivery, Manager, OneSided, Recall, Registrar, Sharing, Short, Wakeup,
 };
+use crate::report::{Checks, Counters};
 use crate::{Setting, Transport, shim};
 use std::{marker::PhantomData, sync::OnceLock};
 
@@ -54,6 +55,14 @@ impl<T: Transport> Offer<T> {
     /// a device that is `INTRA_NODE` for shared memory, and any other for a network adapter.
     pub fn capabilities(self) -> Self {
         self.with(shim::transport::capabilities_table::<T>())
+    }
+
+    /// Adds [`Counters`].
+    pub fn counters(self) -> Self
+    where
+        T::Interface: Counters,
+    {
+        self.with(shim::report::counters_table::<T::Interface>())
     }
 
     /// Adds [`Short`].
@@ -167,6 +176,13 @@ impl Module {
         let table = publish(shim::device_pools::table::<D>());
         self.tables.push((TableId::DEVICE_POOLS, 0, table));
         self.device_memory::<D>()
+    }
+
+    /// Adds checks that `polyrail doctor` runs.
+    pub fn checks<C: Checks>(mut self) -> Self {
+        let table = publish(shim::report::checks_table::<C>());
+        self.tables.push((TableId::CHECKS, 0, table));
+        self
     }
 
     fn into_tables(mut self) -> Tables {

@@ -142,7 +142,10 @@ impl Built {
     /// Puts one part under `top`.
     pub fn place(&self, part: &Part, top: &Path) -> Result<()> {
         for file in part.files {
-            let (File::Built(_, to) | File::Source(_, to) | File::Template(_, to)) = *file;
+            let (File::Built(_, to)
+            | File::Source(_, to)
+            | File::Tree(_, to)
+            | File::Template(_, to)) = *file;
             let path = match to.strip_prefix("lib/") {
                 Some(rest) => top.join(&self.libdir).join(rest),
                 None => top.join(to),
@@ -161,6 +164,7 @@ impl Built {
         let (content, mode) = match file {
             File::Built(name, _) => (fs::read(self.folder.join(name))?, 0o755),
             File::Source(name, _) => (fs::read(root().join(name))?, 0o644),
+            File::Tree(name, _) => return copy_tree(&root().join(name), path),
             File::Template(name, _) => {
                 let text = fs::read_to_string(root().join(name))?
                     .replace("@VERSION@", VERSION)
@@ -171,6 +175,17 @@ impl Built {
         fs::write(vacate(path)?, content)?;
         fs::set_permissions(path, Permissions::from_mode(mode))
     }
+}
+
+fn copy_tree(from: &Path, to: &Path) -> std::io::Result<()> {
+    if !from.is_dir() {
+        fs::write(vacate(to)?, fs::read(from)?)?;
+        return fs::set_permissions(to, Permissions::from_mode(0o644));
+    }
+    fs::read_dir(from)?.try_for_each(|entry| {
+        let name = entry?.file_name();
+        copy_tree(&from.join(&name), &to.join(&name))
+    })
 }
 
 /// Makes room for a new file. Writing over a library would change it under running programs.

@@ -82,6 +82,47 @@ pub fn build_files(workspace: &Workspace) -> Result<()> {
     Ok(())
 }
 
+pub fn new_c_plugin(workspace: &Workspace) -> Result<()> {
+    let mut make = Command::new("make");
+    make.arg("CFLAGS=-Wall -Wextra -Werror");
+    new_plugin(workspace, "sem", "c", make)
+}
+
+pub fn new_rust_plugin(workspace: &Workspace) -> Result<()> {
+    let mut cargo = cargo("build");
+    cargo.arg("--quiet").env_remove("CARGO_TARGET_DIR");
+    new_plugin(workspace, "acme_2", "rust", cargo)
+}
+
+/// What `polyrail new-plugin` writes builds against an installation alone, and passes its check.
+fn new_plugin(workspace: &Workspace, name: &str, language: &str, mut build: Command) -> Result<()> {
+    let scratch = tempfile::tempdir()?;
+    let prefix = scratch.path().join("it's \"$(here)\" #1 @NAME@");
+    // The suites have built the command, and building it with other features would take minutes.
+    let built = Build::of(&["dev"], "dev").run(workspace, "lib".as_ref())?;
+    built.install(&prefix)?;
+    fs::create_dir(prefix.join("bin"))?;
+    let program = workspace.target_directory.join("debug/polyrail");
+    Command::new("cp")
+        .arg(program)
+        .arg(prefix.join("bin"))
+        .run()?;
+
+    let polyrail = |arguments: &[&str]| {
+        let mut command = polyrail(&prefix);
+        command.args(arguments).current_dir(scratch.path());
+        command
+    };
+    polyrail(&["new-plugin", name, "--lang", language]).run()?;
+    build.current_dir(scratch.path().join(name)).run()?;
+    let report = polyrail(&["check", name, "--timeout=120"]).text()?;
+    ensure!(
+        report.contains(&format!("libpolyrail_{name}.so")),
+        "{report}"
+    );
+    Ok(())
+}
+
 /// `cargo install --git` of the last commit works with no set-up, on the built-in plugins.
 pub fn cargo_install(_: &Workspace) -> Result<()> {
     let prefix = tempfile::tempdir()?;

@@ -1,7 +1,7 @@
 //! Everything that is installed. `package/debian.rs` and the RPM spec group the parts into packages.
 
 use crate::needs::Need::{self, File as Header, Program};
-use File::{Built, Source, Template};
+use File::{Built, Source, Template, Tree};
 
 /// One installed file. The last field is its path under the prefix, where a leading `lib/`
 /// stands for the library directory.
@@ -10,6 +10,8 @@ pub enum File {
     Built(&'static str, &'static str),
     /// A file of the repository.
     Source(&'static str, &'static str),
+    /// A folder of the repository, with all that is in it.
+    Tree(&'static str, &'static str),
     /// A file of the repository, with `@VERSION@` and `@LIBDIR@` filled in.
     Template(&'static str, &'static str),
 }
@@ -44,6 +46,11 @@ pub const PARTS: &[Part] = &[
     ] },
     Part { name: "dev", crates: &[], needs: &[], files: &[
         Source("plugin-api/include/polyrail/plugin.h", "include/polyrail/plugin.h"),
+        // The two crates inherit from the workspace's manifest.
+        Source("Cargo.toml", "share/polyrail/rust/Cargo.toml"),
+        Source("plugin-api/Cargo.toml", "share/polyrail/rust/plugin-api/Cargo.toml"),
+        Tree("plugin-api/src", "share/polyrail/rust/plugin-api/src"),
+        Tree("plugin-api/abi", "share/polyrail/rust/plugin-api/abi"),
         Template("packaging/polyrail.pc.in", "share/pkgconfig/polyrail.pc"),
         Template("packaging/PolyrailConfig.cmake.in", "share/cmake/Polyrail/PolyrailConfig.cmake"),
         Template("packaging/PolyrailConfigVersion.cmake.in", "share/cmake/Polyrail/PolyrailConfigVersion.cmake"),

@@ -117,6 +117,7 @@ pub const SUITES: &[Suite] = &[
     Suite::new("rocm", &[Ignored("tests/gpu", "rocm::")]).builds(&["plugins/rocm"]),
     Suite::new("gni", &[Ignored("tests/gni", "commands::"), Ignored("tests/gni", "counts::")]).builds(&["plugins/gni", "compat"]),
     Suite::new("gni-header", &[Ignored("plugins/gni", "header::")]).needs(&[Need::Variable("GNI_HEADER")]).may_skip(),
+    Suite::new("new-plugin", &[Call(installed::new_c_plugin)]).needs(&[Program("make", "make")]),
     Suite::new("licences", &[Call(crate::licences::check)]),
 
     Suite::new("topology-vm", &[Ignored("host/topology", "vm::")]).needs(vm![Program("lstopo-no-graphics", "hwloc-nox")]).long(),
@@ -127,6 +128,7 @@ pub const SUITES: &[Suite] = &[
     Suite::new("bench", &[Call(crate::bench::check)]).needs(&[UCX]).long(),
     Suite::new("moved-prefix", &[Call(installed::moved_prefix)]).long(),
     Suite::new("build-files", &[Call(installed::build_files)]).needs(&[Program("cmake", "cmake"), Program("pkg-config", "pkg-config"), Program("make", "make")]).long(),
+    Suite::new("new-rust-plugin", &[Call(installed::new_rust_plugin)]).long(),
     Suite::new("cargo-install", &[Call(installed::cargo_install)]).long(),
     Suite::new("crates", &[Call(installed::crates)]).long(),
     Suite::new("debs", &[Command(&["cargo", "xtask", "package"]), Command(&["packaging/check-debs", "target/packages"])])

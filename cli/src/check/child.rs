@@ -1,12 +1,13 @@
 //! The part of `polyrail check` that opens the plugin.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io;
 use std::os::fd::AsFd;
-use std::path::{self, Path};
+use std::os::unix::fs::MetadataExt;
+use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use polyrail_config::{Config, nearest};
+use polyrail_config::{Config, KNOWN_MODULES, nearest};
 use polyrail_conformance::{Outcome, Suite, Target};
 use polyrail_loader::{Modules, State};
 use rustix::process::{Signal, set_parent_process_death_signal};
@@ -122,7 +123,10 @@ fn run_case(plugin: &str, target: &Target, case: &str, args: &Args) -> Result<Op
 fn load(plugin: &str) -> Result<(Config, Modules)> {
     let mut config = Config::load()?;
     let is_file = plugin.contains('/') || plugin.contains('.');
-    let file = is_file.then(|| path::absolute(plugin)).transpose()?;
+    let file = is_file
+        .then(|| plugin.into())
+        .or_else(|| just_built(plugin, &config));
+    let file = file.map(path::absolute).transpose()?;
     let name = match &file {
         Some(file) => search_beside(file, &mut config)?,
         None => plugin,
@@ -168,6 +172,26 @@ fn load(plugin: &str) -> Result<(Config, Modules)> {
         );
     }
     Ok((config, modules))
+}
+
+/// The newest build of a module in the working directory or its folder there, unless `plugin_path`
+/// says where to look or the module is one of Polyrail's own.
+fn just_built(name: &str, config: &Config) -> Option<PathBuf> {
+    if !config.paths("plugin_path").is_empty() || KNOWN_MODULES.iter().any(|it| it.0 == name) {
+        return None;
+    }
+    let outputs = |project: &str| {
+        ["", "target/debug", "target/release"].map(|dir| Path::new(project).join(dir))
+    };
+    let files = [".", name]
+        .into_iter()
+        .flat_map(outputs)
+        .map(|dir| dir.join(format!("libpolyrail_{name}.so")));
+    // In a folder that others may write to, a file of that name need not be the user's.
+    let is_own = |it: &Metadata| it.uid() == rustix::process::geteuid().as_raw();
+    let dated = files
+        .filter_map(|file| Some((file.metadata().ok().filter(is_own)?.modified().ok()?, file)));
+    Some(dated.max()?.1)
 }
 
 /// Puts a file's directory first in the search, and gives its module's name.

@@ -36,7 +36,9 @@ fn worker(worker: &WorkerStat) -> Value {
         "asleep": worker.asleep,
         "seconds_since_progress": worker.since_progress.as_secs_f64(),
         "interfaces": list(&worker.interfaces, |it| {
-            with(&it.traffic, json!({ "transport": it.transport, "device": it.device }))
+            let counters = it.counters.iter().map(|it| (it.name.clone(), it.value));
+            let counters = Value::from_iter(counters);
+            with(&it.traffic, json!({ "transport": it.transport, "device": it.device, "counters": counters }))
         }),
         "peers": list(&worker.peers, peer),
         "failures": list(&worker.failures, |it| json!({

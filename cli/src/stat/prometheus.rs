@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
-use polyrail::stat::{Figure, Figures, Snapshot, WorkerStat};
+use polyrail::stat::{Counter, Figure, Figures, Snapshot, WorkerStat};
 
 use super::hex;
 
@@ -90,6 +90,28 @@ impl Metrics {
                 ("device", &it.device),
             ];
             self.figures(it.traffic.figures(), &labels);
+            for counter in &it.counters {
+                self.plugin_counter(&it.transport, counter, &labels);
+            }
+        }
+    }
+
+    fn plugin_counter(&mut self, transport: &str, counter: &Counter, labels: &Labels) {
+        let name = format!("plugin_{transport}_{}", counter.name);
+        let name = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+        let help = counter
+            .help
+            .replace('\\', r"\\")
+            .replace(char::is_control, " ");
+        match counter.is_total {
+            true => self.sample(
+                &format!("{name}_total"),
+                "counter",
+                &help,
+                labels,
+                counter.value,
+            ),
+            false => self.gauge(&name, &help, labels, counter.value),
         }
     }
 }
@@ -120,6 +142,21 @@ pub fn describe(pid: u32, snapshot: &Snapshot) -> String {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn a_plugins_words_stay_text() {
+        let counter = super::Counter {
+            name: "a{b} 1\n".to_owned(),
+            help: "one\ntwo\\".to_owned(),
+            is_total: true,
+            value: 7,
+        };
+        let mut metrics = super::Metrics::default();
+        metrics.plugin_counter("x", &counter, &[]);
+        let name = "polyrail_plugin_x_a_b__1__total";
+        let heading = format!("# HELP {name} one two\\\\\n# TYPE {name} counter");
+        assert_eq!(metrics.0[name], [heading, format!("{name}{{}} 7")]);
+    }
+
     #[test]
     fn a_label_cannot_end_its_line_or_its_quotes() {
         assert_eq!(super::escape("a\"} 1\nb\\"), r#"a\"} 1\nb\\"#);

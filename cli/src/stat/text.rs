@@ -53,6 +53,7 @@ pub fn describe(pid: u32, snapshot: &Snapshot, earlier: Option<&Earlier>) -> Str
         parts.push(table.to_string());
         for worker in &context.workers {
             parts.extend([summary(worker), interfaces(worker, earlier).to_string()]);
+            parts.extend(counters(worker).map(|table| table.to_string()));
             parts.extend((!worker.peers.is_empty()).then(|| peers(worker).to_string()));
             parts.extend((!worker.failures.is_empty()).then(|| failures(worker).to_string()));
         }
@@ -161,6 +162,19 @@ fn peers(worker: &WorkerStat) -> Table {
         }
         if peer.lanes.is_empty() {
             table.row(own);
+        }
+    }
+    table
+}
+
+fn counters(worker: &WorkerStat) -> Option<Table> {
+    let mut table = None;
+    for interface in &worker.interfaces {
+        let name = format!("{}/{}", interface.transport, interface.device);
+        for it in &interface.counters {
+            let table = table
+                .get_or_insert_with(|| Table::new(["INTERFACE", "COUNTER", "VALUE", "MEANING"]));
+            table.row([&name, &it.name, &it.value.to_string(), &it.help]);
         }
     }
     table

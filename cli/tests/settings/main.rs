@@ -4,6 +4,7 @@ mod commands;
 mod exports;
 mod manual;
 mod sites;
+mod vendors;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -11,6 +11,7 @@ mod manager;
 mod messages;
 mod one_sided;
 mod recall;
+mod report;
 mod sharing;
 mod short;
 mod wakeup;
@@ -38,6 +39,7 @@ pub fn cases() -> impl Iterator<Item = &'static Case> {
         one_sided::CASES,
         atomics::CASES,
         sharing::CASES,
+        report::CASES,
     ]
     .into_iter()
     .flatten()

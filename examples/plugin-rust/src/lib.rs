@@ -1,9 +1,10 @@
-//! A Polyrail transport over Unix stream sockets, with only the required traits.
+//! A Polyrail transport over Unix stream sockets, with the required traits, a counter and a check.
 //!
 //! The host builds tags, active messages, remote memory access and atomics on top of this.
 
 #![forbid(unsafe_code)]
 
+use polyrail_plugin_api::report::{Checks, Counter, Counters, Severity};
 use polyrail_plugin_api::{
     Completion, ConnectionId, Connections, Context, Costs, Device, DeviceFlags, Error, Events,
     Interface, MAX_HEADER, MIN_PAYLOAD, Message, Module, Offer, Reach, Result, Sent, Setting,
@@ -20,7 +21,8 @@ fn module() -> Module {
     let help = "The longest payload of one message. The host splits longer ones.";
     Module::new("uds", env!("CARGO_PKG_VERSION"))
         .settings(&[Setting::size("max_payload", "64 KiB", help)])
-        .transport(Offer::<Uds>::new("uds"))
+        .transport(Offer::<Uds>::new("uds").counters())
+        .checks::<Uds>()
 }
 
 /// The longest payload that a receiver takes, whatever the sender's settings.
@@ -71,7 +73,21 @@ impl Transport for Uds {
             listener,
             peers: Connections::default(),
             scratch: vec![0; 64 << 10],
+            blocked_sends: 0,
         })
+    }
+}
+
+/// `polyrail doctor` runs this, even where the transport cannot start.
+impl Checks for Uds {
+    fn check(_settings: &Settings) -> Result<Vec<(Severity, String)>> {
+        Ok(vec![match UnixStream::pair() {
+            Ok(_) => (Severity::OK, "Unix sockets can be made".to_owned()),
+            Err(error) => (
+                Severity::BROKEN,
+                format!("no Unix socket can be made ({error}); let the sandbox allow AF_UNIX"),
+            ),
+        }])
     }
 }
 
@@ -89,6 +105,19 @@ struct Sockets {
     listener: UnixListener,
     peers: Connections<Peer>,
     scratch: Vec<u8>,
+    blocked_sends: u64,
+}
+
+/// `polyrail stat` shows these for each interface.
+impl Counters for Sockets {
+    const COUNTERS: &[Counter] = &[Counter::total(
+        "blocked_sends",
+        "Sends that found the socket full.",
+    )];
+
+    fn counter(&self, _index: usize) -> u64 {
+        self.blocked_sends
+    }
 }
 
 impl Interface for Sockets {
@@ -118,6 +147,7 @@ impl Interface for Sockets {
     fn send(&mut self, id: ConnectionId, message: Message<'_>) -> Result<Sent> {
         let peer = self.peers.get(id)?;
         if peer.unfinished.is_some() {
+            self.blocked_sends += 1;
             return Ok(Sent::WouldBlock);
         }
         peer.frame(&message);

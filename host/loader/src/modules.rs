@@ -41,6 +41,8 @@ pub struct Modules {
     device_memory: Vec<Arc<DeviceMemory>>,
     skipped: Vec<Skipped>,
     plugins: Vec<Plugin>,
+    /// The last copy of each module that was opened, with its settings.
+    opened: Vec<(Plugin, Vec<String>)>,
     warnings: Vec<String>,
     /// Each transport that a plugin has, after its module, whether or not it started.
     pub(crate) offered: Vec<(String, String)>,
@@ -192,6 +194,8 @@ impl Modules {
             values => values?,
         };
         let started = Started::new(&plugin, &values, config, &self.resources, seen);
+        self.opened.retain(|(earlier, _)| earlier.name != name);
+        self.opened.push((plugin.clone(), values));
         Ok(started.map(|started| (plugin, started)))
     }
 
@@ -306,6 +310,11 @@ impl Modules {
     /// opened appears only in [`reports`](Self::reports).
     pub fn skipped(&self) -> &[Skipped] {
         &self.skipped
+    }
+
+    /// Each plugin that was opened, whether or not it started, with the values of its settings.
+    pub fn opened(&self) -> &[(Plugin, Vec<String>)] {
+        &self.opened
     }
 
     /// The plugins whose state is [`State::Loaded`].

@@ -211,6 +211,7 @@ impl Engine {
         }
         self.check_timers(now);
         self.state.publish(false);
+        (self.state.meter).read_counters(self.ports.iter_mut().map(|it| it.interface.as_mut()));
         self.state.context.registrations().tidy();
         self.state.context.look_for_gpu_runtimes();
 

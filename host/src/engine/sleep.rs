@@ -174,6 +174,7 @@ impl Engine {
                 .map_err(|error| Error::system("cannot set a timer", error))?;
         }
         self.state.publish(true);
+        (self.state.meter).read_counters(self.ports.iter_mut().map(|it| it.interface.as_mut()));
         Ok(true)
     }
 

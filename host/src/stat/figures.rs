@@ -26,6 +26,9 @@ pub(crate) enum Kind {
     Lane,
     /// Of a worker: the peer's id, the time and the number of endpoints. The text is the cause.
     Failure,
+    /// Of an interface: a plugin's counter, and whether it only grows. The text is its name, a zero
+    /// and its help.
+    Counter,
 }
 
 pub(crate) const PEER_STATES: [&str; 4] = ["unused", "connecting", "connected", "failing"];

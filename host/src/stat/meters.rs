@@ -2,11 +2,13 @@
 
 #![forbid(unsafe_code)]
 
+use super::counters::CounterRows;
 use super::figures::{Kind, MemoryUse, PeerLoad, Traffic, WorkerLoad};
 use super::now;
 use super::sheet::{Row, Sheet};
 use crate::Error;
 use polyrail_loader::ModuleReport;
+use polyrail_loader::driver::Interface;
 use std::collections::VecDeque;
 use std::mem::offset_of;
 
@@ -73,6 +75,7 @@ impl ContextMeter {
         WorkerMeter {
             sheet: self.sheet.clone(),
             interfaces: interfaces.map(interface).collect(),
+            counters: Vec::new(),
             row,
             failures: VecDeque::new(),
         }
@@ -83,6 +86,7 @@ pub(crate) struct WorkerMeter {
     sheet: Sheet,
     row: Row,
     interfaces: Vec<Row>,
+    counters: Vec<CounterRows>,
     failures: VecDeque<Row>,
 }
 
@@ -97,6 +101,20 @@ impl WorkerMeter {
     pub fn update(&self, asleep: bool, load: WorkerLoad) {
         self.row.set(1, &[now(), asleep.into()]);
         self.row.set(4, &load.words()[1..]);
+    }
+
+    /// Copies the plugins' own counters from the worker's interfaces, which come in their order.
+    pub fn read_counters<'a>(
+        &mut self,
+        interfaces: impl Iterator<Item = Option<&'a mut Interface>>,
+    ) {
+        for (index, interface) in interfaces.enumerate() {
+            if let Some(interface) = interface.filter(|it| it.transport().has_counters()) {
+                self.counters
+                    .resize_with(self.interfaces.len(), CounterRows::default);
+                self.counters[index].update(&self.sheet, &self.interfaces[index], interface);
+            }
+        }
     }
 
     pub fn peer(&self, worker: u64) -> PeerMeter {

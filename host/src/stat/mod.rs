@@ -3,6 +3,7 @@
 //! Each context keeps its figures in a `memfd`, which a reader finds through `/proc/PID/fd`. So
 //! reading needs nothing from the process, the kernel decides who may do it, and nothing outlives it.
 
+mod counters;
 mod figures;
 mod meters;
 mod read;
@@ -10,7 +11,9 @@ mod sheet;
 
 pub use figures::{Figure, Figures, MemoryUse, PeerLoad, Traffic, WorkerLoad};
 pub(crate) use meters::{ContextMeter, LaneMeter, LaneRole, PeerMeter, PeerState, WorkerMeter};
-pub use read::{ContextStat, Failure, Interface, LaneStat, Module, PeerStat, Snapshot, WorkerStat};
+pub use read::{
+    ContextStat, Counter, Failure, Interface, LaneStat, Module, PeerStat, Snapshot, WorkerStat,
+};
 
 use std::time::{SystemTime, UNIX_EPOCH};
 

@@ -65,6 +65,17 @@ pub struct Interface {
     pub transport: String,
     pub device: String,
     pub traffic: Traffic,
+    pub counters: Vec<Counter>,
+}
+
+/// One of a plugin's own counters.
+#[derive(Clone, Debug)]
+#[expect(missing_docs, reason = "docs/stat.md describes the fields")]
+pub struct Counter {
+    pub name: String,
+    pub help: String,
+    pub is_total: bool,
+    pub value: u64,
 }
 
 /// A remote worker, which all endpoints to it share.
@@ -304,6 +315,17 @@ impl<'a> Rows<'a> {
         }
     }
 
+    fn counter(&self, row: Row<'_>) -> Counter {
+        let text = self.text(row);
+        let (name, help) = text.split_once('\0').unwrap_or((&text, ""));
+        Counter {
+            name: name.to_owned(),
+            help: help.to_owned(),
+            is_total: row.values[1] != 0,
+            value: row.values[0],
+        }
+    }
+
     fn worker(&self, row: Row<'_>) -> WorkerStat {
         let mut lanes = FxHashMap::<u64, Vec<LaneStat>>::default();
         let mut interfaces = Vec::new();
@@ -326,6 +348,10 @@ impl<'a> Rows<'a> {
                 transport: transport.to_owned(),
                 device: device.to_owned(),
                 traffic: total,
+                counters: Vec::from_iter(
+                    self.under(interface.serial, Kind::Counter)
+                        .map(|row| self.counter(row)),
+                ),
             });
         }
         let peer = |peer: Row<'_>| PeerStat {

@@ -43,6 +43,10 @@ impl TableId {
     pub const CAPABILITIES: TableId = TableId(22);
     /// [`DevicePoolsTable`](crate::DevicePoolsTable); of the whole module.
     pub const DEVICE_POOLS: TableId = TableId(40);
+    /// [`CountersTable`](crate::CountersTable).
+    pub const COUNTERS: TableId = TableId(30);
+    /// [`ChecksTable`](crate::ChecksTable); of the whole module.
+    pub const CHECKS: TableId = TableId(31);
     /// [`LogTable`](crate::LogTable); offered by the host.
     pub const LOG: TableId = TableId(0x1001);
 }

@@ -34,6 +34,9 @@
 /** The type of the note that lists a module's transports. */
 #define POLYRAIL_NOTE_TRANSPORTS 1
 
+/** The most counters of one transport. */
+#define POLYRAIL_MAX_COUNTERS 32
+
 /** The length of a short message's header. */
 #define POLYRAIL_SHORT_HEADER 16
 
@@ -260,6 +263,110 @@ typedef struct PolyrailCapabilitiesTable {
   PolyrailCapabilities (*describe)(struct PolyrailTransportState *transport, uint32_t device);
 } PolyrailCapabilitiesTable;
 
+/** Says what PolyrailTableRef.layout points at. */
+typedef uint32_t PolyrailLayoutFormat;
+/** Nothing. This and any unknown format are checked by id and size only. */
+#define POLYRAIL_LAYOUT_FORMAT_NONE 0
+/** A `TypeLayout` of `abi_stable` 0.11. */
+#define POLYRAIL_LAYOUT_FORMAT_ABI_STABLE_0_11 1
+
+/** A table, with what is needed to check it. */
+typedef struct PolyrailTableRef {
+  /** The table, or null. */
+  const uint8_t *table;
+  /** Its size in bytes. */
+  size_t size;
+  /** The format of `layout`. */
+  PolyrailLayoutFormat layout_format;
+  /** A description of the table's type, or null. */
+  const uint8_t *layout;
+} PolyrailTableRef;
+
+/** Names a table. Ids from `0x8000_0000` are free for private use. */
+typedef uint32_t PolyrailTableId;
+/** PolyrailModuleTable; required. */
+#define POLYRAIL_TABLE_ID_MODULE 1
+/** PolyrailTransportTable; required of each transport. */
+#define POLYRAIL_TABLE_ID_TRANSPORT 2
+/** PolyrailWakeupTable. */
+#define POLYRAIL_TABLE_ID_WAKEUP 3
+/** PolyrailManagerTable. */
+#define POLYRAIL_TABLE_ID_MANAGER 4
+/** PolyrailOneSidedTable. */
+#define POLYRAIL_TABLE_ID_ONE_SIDED 5
+/** PolyrailAtomicTable. */
+#define POLYRAIL_TABLE_ID_ATOMIC 6
+/** PolyrailRegistrationTable. */
+#define POLYRAIL_TABLE_ID_REGISTRATION 7
+/** PolyrailSharingTable. */
+#define POLYRAIL_TABLE_ID_SHARING 8
+/** PolyrailDeviceMemoryTable; of the whole module. */
+#define POLYRAIL_TABLE_ID_DEVICE_MEMORY 9
+/** PolyrailShortTable. */
+#define POLYRAIL_TABLE_ID_SHORT 10
+/** PolyrailDeliveryTable. */
+#define POLYRAIL_TABLE_ID_DELIVERY 20
+/** PolyrailRecallTable. */
+#define POLYRAIL_TABLE_ID_RECALL 21
+/** PolyrailCapabilitiesTable. */
+#define POLYRAIL_TABLE_ID_CAPABILITIES 22
+/** PolyrailDevicePoolsTable; of the whole module. */
+#define POLYRAIL_TABLE_ID_DEVICE_POOLS 40
+/** PolyrailCountersTable. */
+#define POLYRAIL_TABLE_ID_COUNTERS 30
+/** PolyrailChecksTable; of the whole module. */
+#define POLYRAIL_TABLE_ID_CHECKS 31
+/** PolyrailLogTable; offered by the host. */
+#define POLYRAIL_TABLE_ID_LOG 4097
+
+/** The checked value of one declared setting. */
+typedef struct PolyrailSettingValue {
+  /** PolyrailSettingInfo.name. */
+  struct PolyrailBytes name;
+  /** The value, in the form that its PolyrailSettingKind gives. */
+  struct PolyrailBytes value;
+} PolyrailSettingValue;
+
+/** What a plugin gets when it starts. */
+typedef struct PolyrailStartup {
+  /** Gives the host's tables. Callable from any thread for the life of the process. */
+  struct PolyrailTableRef (*host_table)(PolyrailTableId id);
+  /** A value for every declared setting, in the order of declaration. */
+  const struct PolyrailSettingValue *settings;
+  /** How many values there are. */
+  size_t setting_count;
+} PolyrailStartup;
+
+/** How much a finding matters. */
+typedef uint32_t PolyrailSeverity;
+/** All is well. */
+#define POLYRAIL_SEVERITY_OK 0
+/** Worth knowing, and harmless for most jobs. */
+#define POLYRAIL_SEVERITY_NOTE 1
+/** Jobs run, but slowly. */
+#define POLYRAIL_SEVERITY_SLOW 2
+/** Jobs fail, and so does `polyrail doctor`. */
+#define POLYRAIL_SEVERITY_BROKEN 3
+
+/** Where a plugin's checks put what they find. */
+typedef struct PolyrailFindings {
+  /** The first argument of `add`. */
+  uint8_t *state;
+  /** Adds one line, which names the fix if there is one. */
+  void (*add)(uint8_t *state, PolyrailSeverity severity, struct PolyrailBytes text);
+} PolyrailFindings;
+
+/** A module's own checks of the machine, which `polyrail doctor` runs. */
+typedef struct PolyrailChecksTable {
+  /**
+   * Looks at the machine and changes nothing. It is called whether or not the module's
+   * transports could start. A failure means that the checks themselves could not run.
+   */
+  PolyrailStatus (*run)(const struct PolyrailStartup *startup,
+                        const struct PolyrailFindings *findings,
+                        struct PolyrailErrorText *error);
+} PolyrailChecksTable;
+
 /** What messages cost on a device. Estimates serve: they rank lanes and place thresholds. */
 typedef struct PolyrailCosts {
   /** The one-way time of a small message, in nanoseconds. */
@@ -273,6 +380,35 @@ typedef struct PolyrailCosts {
   /** The latency added by each connected peer, in picoseconds. */
   uint64_t peer_latency_ps;
 } PolyrailCosts;
+
+/** How a counter's value moves. */
+typedef uint32_t PolyrailCounterKind;
+/** It only grows, as a count of retransmissions does. */
+#define POLYRAIL_COUNTER_KIND_TOTAL 0
+/** It goes up and down, as the depth of a queue does. */
+#define POLYRAIL_COUNTER_KIND_LEVEL 1
+
+/** Declares a counter. */
+typedef struct PolyrailCounterInfo {
+  /** Lower-case letters, digits and underscores. */
+  struct PolyrailBytes name;
+  /** How it moves. */
+  PolyrailCounterKind kind;
+  /** One sentence. */
+  struct PolyrailBytes help;
+} PolyrailCounterInfo;
+
+/** A transport's own counters, which `polyrail stat` shows for each interface. */
+typedef struct PolyrailCountersTable {
+  /** Points `counters` at the declarations, which last until `stop`, and gives their number. */
+  size_t (*list)(struct PolyrailTransportState *transport,
+                 const struct PolyrailCounterInfo **counters);
+  /**
+   * Writes the first `count` values, in the order of `list`. It is called several times a
+   * millisecond, so it should only copy numbers.
+   */
+  void (*read)(struct PolyrailInterfaceState *interface, uint64_t *values, size_t count);
+} PolyrailCountersTable;
 
 /**
  * How far a connection's messages have come. Both counters are in a unit of the plugin's choice,
@@ -405,76 +541,6 @@ typedef struct PolyrailDeviceMapping {
   /** Its length, which the plugin has checked with its driver. */
   size_t length;
 } PolyrailDeviceMapping;
-
-/** Says what PolyrailTableRef.layout points at. */
-typedef uint32_t PolyrailLayoutFormat;
-/** Nothing. This and any unknown format are checked by id and size only. */
-#define POLYRAIL_LAYOUT_FORMAT_NONE 0
-/** A `TypeLayout` of `abi_stable` 0.11. */
-#define POLYRAIL_LAYOUT_FORMAT_ABI_STABLE_0_11 1
-
-/** A table, with what is needed to check it. */
-typedef struct PolyrailTableRef {
-  /** The table, or null. */
-  const uint8_t *table;
-  /** Its size in bytes. */
-  size_t size;
-  /** The format of `layout`. */
-  PolyrailLayoutFormat layout_format;
-  /** A description of the table's type, or null. */
-  const uint8_t *layout;
-} PolyrailTableRef;
-
-/** Names a table. Ids from `0x8000_0000` are free for private use. */
-typedef uint32_t PolyrailTableId;
-/** PolyrailModuleTable; required. */
-#define POLYRAIL_TABLE_ID_MODULE 1
-/** PolyrailTransportTable; required of each transport. */
-#define POLYRAIL_TABLE_ID_TRANSPORT 2
-/** PolyrailWakeupTable. */
-#define POLYRAIL_TABLE_ID_WAKEUP 3
-/** PolyrailManagerTable. */
-#define POLYRAIL_TABLE_ID_MANAGER 4
-/** PolyrailOneSidedTable. */
-#define POLYRAIL_TABLE_ID_ONE_SIDED 5
-/** PolyrailAtomicTable. */
-#define POLYRAIL_TABLE_ID_ATOMIC 6
-/** PolyrailRegistrationTable. */
-#define POLYRAIL_TABLE_ID_REGISTRATION 7
-/** PolyrailSharingTable. */
-#define POLYRAIL_TABLE_ID_SHARING 8
-/** PolyrailDeviceMemoryTable; of the whole module. */
-#define POLYRAIL_TABLE_ID_DEVICE_MEMORY 9
-/** PolyrailShortTable. */
-#define POLYRAIL_TABLE_ID_SHORT 10
-/** PolyrailDeliveryTable. */
-#define POLYRAIL_TABLE_ID_DELIVERY 20
-/** PolyrailRecallTable. */
-#define POLYRAIL_TABLE_ID_RECALL 21
-/** PolyrailCapabilitiesTable. */
-#define POLYRAIL_TABLE_ID_CAPABILITIES 22
-/** PolyrailDevicePoolsTable; of the whole module. */
-#define POLYRAIL_TABLE_ID_DEVICE_POOLS 40
-/** PolyrailLogTable; offered by the host. */
-#define POLYRAIL_TABLE_ID_LOG 4097
-
-/** The checked value of one declared setting. */
-typedef struct PolyrailSettingValue {
-  /** PolyrailSettingInfo.name. */
-  struct PolyrailBytes name;
-  /** The value, in the form that its PolyrailSettingKind gives. */
-  struct PolyrailBytes value;
-} PolyrailSettingValue;
-
-/** What a plugin gets when it starts. */
-typedef struct PolyrailStartup {
-  /** Gives the host's tables. Callable from any thread for the life of the process. */
-  struct PolyrailTableRef (*host_table)(PolyrailTableId id);
-  /** A value for every declared setting, in the order of declaration. */
-  const struct PolyrailSettingValue *settings;
-  /** How many values there are. */
-  size_t setting_count;
-} PolyrailStartup;
 
 /** How one accelerator reaches another's memory. Treat an unknown value as `PCI`. */
 typedef uint32_t PolyrailPeerLink;

@@ -8,6 +8,7 @@ pub(crate) mod device_pools;
 pub(crate) mod interface;
 pub(crate) mod memory;
 pub(crate) mod one_sided;
+pub(crate) mod report;
 pub(crate) mod short;
 pub(crate) mod transport;
 

@@ -25,11 +25,11 @@ pub enum Posted {
 /// One worker's use of one device. End it with [`close`](Self::close); dropping it leaks it.
 #[derive(Debug)]
 pub struct Interface {
-    state: *mut InterfaceState,
+    pub(super) state: *mut InterfaceState,
     base: &'static TransportTable,
     error: Box<ErrorText>,
     /// Never dropped before `close`, since the plugin's state may refer to the transport.
-    transport: std::mem::ManuallyDrop<Arc<Transport>>,
+    pub(super) transport: std::mem::ManuallyDrop<Arc<Transport>>,
 }
 
 // SAFETY: the ABI allows calls on an interface from any thread, one at a time.

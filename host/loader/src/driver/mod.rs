@@ -5,6 +5,7 @@ mod events;
 mod interface;
 mod memory;
 mod plugin;
+mod report;
 mod short;
 mod table;
 mod transport;
@@ -16,6 +17,7 @@ pub use memory::{Allocation, Attachment, Registration};
 pub use plugin::{Plugin, SettingInfo};
 pub use polyrail_plugin_api::optional::Next;
 pub use polyrail_plugin_api::{Error, Result, TrustedEntry};
+pub use report::CounterInfo;
 pub use short::ShortCalls;
 pub use transport::{Device, Transport, UnusableDevice};
 

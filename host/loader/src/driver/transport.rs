@@ -48,6 +48,7 @@ pub struct Transport {
     pub(super) base: &'static TransportTable,
     capabilities: Option<&'static CapabilitiesTable>,
     pub(super) delivery: Option<&'static DeliveryTable>,
+    pub(super) counters: Option<&'static crate::abi::CountersTable>,
     pub(super) recall: Option<&'static RecallTable>,
     pub(super) short: Option<&'static ShortTable>,
     pub(super) wakeup: Option<&'static WakeupTable>,
@@ -74,6 +75,7 @@ impl Transport {
         let (registration, sharing) = (plugin.table(index)?, plugin.table(index)?);
         let short = plugin.table(index)?;
         let capabilities = plugin.table(index)?;
+        let counters = plugin.table(index)?;
         let (delivery, recall) = (plugin.table(index)?, plugin.table(index)?);
         let mut state = std::ptr::null_mut();
         // SAFETY: the table was checked, and the pointers outlive the call.
@@ -84,6 +86,7 @@ impl Transport {
             base,
             capabilities,
             delivery,
+            counters,
             recall,
             short,
             wakeup,

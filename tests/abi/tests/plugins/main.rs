@@ -4,6 +4,7 @@ mod examples;
 mod frozen;
 mod header;
 mod panics;
+mod reports;
 mod tokens;
 mod worker;
 

@@ -67,6 +67,13 @@ Requires:       polyrail%{?_isa} >= %{version}
 %description gni
 A plugin for Cray's uGNI. It opens libugni when there is one.
 
+%package ofi
+Summary:        EFA, Slingshot and Omni-Path transport for Polyrail
+Requires:       polyrail%{?_isa} >= %{version}
+Recommends:     libfabric%{?_isa} >= 1.17
+%description ofi
+A plugin for the networks of libfabric. It opens the library when it finds their hardware.
+
 %prep
 %setup -q -a 1
 cat >> .cargo/config.toml <<'CONFIG'
@@ -81,7 +88,7 @@ CONFIG
 %build
 cargo xtask install --offline --locked --profile %{cargo_profile} \
     --prefix %{_prefix} --libdir %{_libdir} --destdir "$PWD/stage" \
-    --parts core,shm,tcp,ucx,dev,cuda,gni%{?with_ib:,ib}%{?with_rocm:,rocm}
+    --parts core,shm,tcp,ucx,dev,cuda,gni,ofi%{?with_ib:,ib}%{?with_rocm:,rocm}
 
 %install
 cp -a stage/. %{buildroot}
@@ -121,3 +128,6 @@ cp -a stage/. %{buildroot}
 
 %files gni
 %{_libdir}/polyrail/libpolyrail_gni.so
+
+%files ofi
+%{_libdir}/polyrail/libpolyrail_ofi.so

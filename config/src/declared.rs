@@ -11,6 +11,7 @@ pub const KNOWN_MODULES: &[(&str, &[&str])] = &[
     ("cuda", &["cuda"]),
     ("rocm", &["rocm"]),
     ("gni", &["gni"]),
+    ("ofi", &["ofi"]),
 ];
 
 /// The module that is expected to join the processes of one machine.

@@ -313,6 +313,9 @@ int main(int count, char **arguments)
         serve(orders[1 - rank], library_of("ucp_init_version"), bytes_per_pair);
 
     alarm(0);
+    /* libfabric's shm provider leaves its files behind otherwise. */
+    if (getenv("BENCH_CLOSE"))
+        ucp_worker_destroy(worker);
     close(rank == 0 ? ending[1] : orders[0]);
     char none;
     if (read(ending[0], &none, 1) < 0)

@@ -6,6 +6,7 @@
 mod figures;
 mod kit;
 mod mpi;
+mod ofi;
 mod operations;
 mod pair;
 mod perftest;
@@ -58,6 +59,9 @@ pub struct Args {
     /// An installed MPICH with both UCX and libfabric [default: $BENCH_MPICH, or conda-forge's]
     #[arg(long, value_name = "PREFIX")]
     mpich: Option<PathBuf>,
+    /// An installed libfabric, for the bare program and the ofi module [default: MPICH's]
+    #[arg(long, value_name = "PREFIX")]
+    libfabric: Option<PathBuf>,
     /// An installed Polyrail to measure, in place of a build of this tree
     #[arg(long, value_name = "PREFIX")]
     polyrail: Option<PathBuf>,
@@ -83,6 +87,8 @@ enum Table {
     Crowd,
     /// Open MPI over shared memory and MPICH over TCP, beside their own transports
     Mpi,
+    /// The ofi module beside a bare libfabric program, and under MPICH
+    Ofi,
     /// 1 B to 64 MiB, with warm and with rewritten buffers, and its plot
     Sweep,
     /// Every table
@@ -117,13 +123,14 @@ impl Args {
 /// Measures a table's chosen rows. The Markdown is empty if it has none.
 type Measure = fn(&Kit) -> Result<String>;
 
-const TABLES: [(Table, Measure); 7] = [
+const TABLES: [(Table, Measure); 8] = [
     (Table::Ucp, ucp::main_table),
     (Table::Operations, operations::table),
     (Table::Perftest, perftest::table),
     (Table::Modules, ucp::modules_table),
     (Table::Crowd, ucp::crowd_table),
     (Table::Mpi, mpi::tables),
+    (Table::Ofi, ofi::tables),
     (Table::Sweep, sweep::tables),
 ];
 

@@ -67,6 +67,9 @@ pub const PARTS: &[Part] = &[
     Part { name: "gni", crates: &["plugins/gni"], needs: &[], files: &[
         Built("libpolyrail_gni.so", "lib/polyrail/libpolyrail_gni.so"),
     ] },
+    Part { name: "ofi", crates: &["plugins/ofi"], needs: &[], files: &[
+        Built("libpolyrail_ofi.so", "lib/polyrail/libpolyrail_ofi.so"),
+    ] },
 ];
 
 #[rustfmt::skip]

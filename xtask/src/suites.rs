@@ -77,8 +77,10 @@ impl Suite {
 
 /// Tests that install into a prefix of their own find libucp and its companions built.
 const LIBUCP: &[&str] = &["compat"];
+const OFI: &[&str] = &["plugins/ofi", "plugins/cuda", "compat", "tests/survival"];
 const ROOT: Need = Need::Root;
 const IP: Need = Debian("iproute2");
+const LIBFABRIC: Need = Debian("libfabric-dev");
 const MPICH: Need = Debian("libmpich-dev");
 const OPEN_MPI: Need = Debian("libopenmpi-dev");
 const PIP: Need = Debian("python3-pip");
@@ -118,11 +120,16 @@ pub const SUITES: &[Suite] = &[
     Suite::new("gni", &[Ignored("tests/gni", "commands::"), Ignored("tests/gni", "counts::")]).builds(&["plugins/gni", "compat"]),
     Suite::new("gni-header", &[Ignored("plugins/gni", "header::")]).needs(&[Need::Variable("GNI_HEADER")]).may_skip(),
     Suite::new("new-plugin", &[Call(installed::new_c_plugin)]).needs(&[Program("make", "make")]),
+    Suite::new("ofi", &[Ignored("plugins/ofi", "header::"), Ignored("tests/ofi", "debian::"), Ignored("tests/ofi", "doubled::"), Ignored("tests/ofi", "starting::")])
+        .needs(&[ROOT, IP, Debian("nftables"), MPICH, LIBFABRIC]).builds(OFI),
     Suite::new("licences", &[Call(crate::licences::check)]),
 
     Suite::new("topology-vm", &[Ignored("host/topology", "vm::")]).needs(vm![Program("lstopo-no-graphics", "hwloc-nox")]).long(),
     Suite::new("ucx-clients", &[Ignored("compat", "long::")])
         .needs(&[ROOT, IP, MPICH, OPEN_MPI, PIP, MPI4PY, NUMPY, Debian("hpcc"), Debian("netpipe-mpich2"), Need::Tool("micromamba")]).builds(LIBUCP).long(),
+    Suite::new("ofi-providers", &[Ignored("tests/ofi", "providers::")])
+        .needs(&[ROOT, IP, Debian("nftables"), MPICH, LIBFABRIC, Need::Tool("micromamba")]).builds(OFI).long(),
+    Suite::new("ofi-verbs", &[Ignored("tests/ofi", "verbs::boot")]).needs(vm![ROOT, MPICH, LIBFABRIC]).builds(OFI).long(),
     Suite::new("aarch64", &[Command(&["tests/aarch64"])])
         .needs(&[IP, Debian("qemu-user"), Debian("gcc-aarch64-linux-gnu"), Debian("libc6-dev-arm64-cross"), Need::Tool("micromamba")]).long(),
     Suite::new("bench", &[Call(crate::bench::check)]).needs(&[UCX]).long(),

@@ -196,13 +196,17 @@ fn build_polyrail(workspace: &Workspace, args: &Args) -> Result<[PathBuf; 2]> {
     let library = build(&["shm", "tcp", "ucx"])?;
     let prefix = library.install_in_target(workspace, "bench/polyrail")?;
     let full = library.install_in_target(workspace, "bench/full-polyrail")?;
-    if args.wants(Table::Perftest) || args.wants(Table::Mpi) {
+    if args.wants(Table::Perftest) || args.wants(Table::Mpi) || args.wants(Table::Ofi) {
         build(&["core"])?.install(&prefix)?;
+    }
+    if args.wants(Table::Ofi) {
+        build(&["ofi"])?.install(&prefix)?;
     }
     if args.wants(Table::Modules) {
         let every = Build::of(&[], &args.profile).choose()?;
         let names = every.iter().map(|part| part.name);
-        let others = Vec::from_iter(names.filter(|n| ["ib", "cuda", "rocm", "gni"].contains(n)));
+        let others =
+            Vec::from_iter(names.filter(|n| ["ib", "cuda", "rocm", "gni", "ofi"].contains(n)));
         let built = Build::of(&others, &args.profile).run(workspace, "lib".as_ref())?;
         built.install(&full)?;
     }

@@ -10,7 +10,7 @@ use super::kit::{Kit, Transport, find_or_fetch, folder_with};
 use super::pair::{Contender, Job, take_turns};
 
 #[rustfmt::skip]
-const ROWS: &[(&str, &str, usize, Unit)] = &[
+pub const ROWS: &[(&str, &str, usize, Unit)] = &[
     ("latency, 8 B", "latency", 8, Time),
     ("rate, 8 B", "stream", 8, Rate),
     ("latency, 4 KiB", "latency", 4 << 10, Time),
@@ -19,16 +19,16 @@ const ROWS: &[(&str, &str, usize, Unit)] = &[
     ("bandwidth, 1 MiB", "stream", 1 << 20, Bandwidth(1 << 20)),
 ];
 
-struct Mpi {
-    name: &'static str,
+pub struct Mpi {
+    pub name: &'static str,
     title: &'static str,
-    conda: &'static str,
+    pub conda: &'static str,
     transport: Transport,
     launcher_flags: &'static str,
     /// The variables that send all traffic through libucp.
-    through_ucp: &'static str,
+    pub through_ucp: &'static str,
     rival: &'static str,
-    through_rival: &'static str,
+    pub through_rival: &'static str,
 }
 
 const OPEN_MPI: Mpi = Mpi {
@@ -42,7 +42,7 @@ const OPEN_MPI: Mpi = Mpi {
     through_rival: "OMPI_MCA_pml=ob1 OMPI_MCA_btl=sm,self",
 };
 
-const MPICH: Mpi = Mpi {
+pub const MPICH: Mpi = Mpi {
     name: "mpich",
     title: "MPICH over TCP",
     conda: "mpich=5 ucx=1.22",
@@ -52,6 +52,24 @@ const MPICH: Mpi = Mpi {
     rival: "libfabric",
     through_rival: "MPIR_CVAR_NOLOCAL=1 MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER=tcp FI_TCP_IFACE=lo",
 };
+
+impl Mpi {
+    /// Builds the program, and gives the words that start it.
+    pub fn build(&self, kit: &Kit, prefix: &Path) -> Result<Vec<PathBuf>> {
+        let libraries = folder_with("libmpi.so", prefix)?;
+        kit.compile("mpi", self.name, |cc| {
+            cc.arg("-isystem").arg(prefix.join("include"));
+            cc.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(&libraries);
+            cc.arg(libraries.join("libmpi.so"));
+            cc.arg("-Wl,--allow-shlib-undefined")
+        })?;
+
+        let mut launch = vec![prefix.join("bin/mpiexec")];
+        launch.extend(self.launcher_flags.split(' ').map(PathBuf::from));
+        launch.extend(kit.pinned(self.name));
+        Ok(launch)
+    }
+}
 
 pub fn tables(kit: &Kit) -> Result<String> {
     let open_mpi = table(kit, &OPEN_MPI, kit.args.openmpi.as_deref())?;
@@ -66,17 +84,7 @@ fn table(kit: &Kit, mpi: &Mpi, flag: Option<&Path>) -> Result<String> {
         return Ok(String::new());
     }
     let prefix = find_or_fetch(&kit.folder, flag, mpi.name, mpi.conda)?;
-    let libraries = folder_with("libmpi.so", &prefix)?;
-    kit.compile("mpi", mpi.name, |cc| {
-        cc.arg("-isystem").arg(prefix.join("include"));
-        cc.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(&libraries);
-        cc.arg(libraries.join("libmpi.so"));
-        cc.arg("-Wl,--allow-shlib-undefined")
-    })?;
-
-    let mut launch = vec![prefix.join("bin/mpiexec")];
-    launch.extend(mpi.launcher_flags.split(' ').map(PathBuf::from));
-    launch.extend(kit.pinned(mpi.name));
+    let launch = mpi.build(kit, &prefix)?;
     let run = [kit.polyrail.join("bin/polyrail"), "run".into(), "--".into()];
     let contenders = [
         Contender::new(mpi.rival, launch.clone(), mpi.transport).with(mpi.through_rival.split(' ')),

@@ -55,6 +55,10 @@ const PACKAGES: &[Package] = &[
         fields: "Section: libs\n",
         description: "Cray Gemini and Aries transport for Polyrail\n \
             This package has the uGNI plugin, which opens libugni when there is one." },
+    Package { name: "polyrail-ofi", parts: &["ofi"], core: Some(">="),
+        fields: "Section: libs\nRecommends: libfabric1 (>= 1.17)\n",
+        description: "EFA, Slingshot and Omni-Path transport for Polyrail\n \
+            This package has the plugin for the networks of libfabric." },
 ];
 
 const PREAMBLE: &str = "Polyrail moves tagged messages, active messages, streams, remote memory\n \

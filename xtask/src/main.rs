@@ -7,6 +7,7 @@ mod gpu_bundle;
 mod install;
 mod installed;
 mod licences;
+mod memory;
 mod needs;
 mod package;
 mod parts;

@@ -16,6 +16,8 @@ pub enum Need {
     Program(&'static str, &'static str),
     /// A program on `PATH` that Debian does not ship.
     Tool(&'static str),
+    /// A Cargo subcommand that the toolchain has. Rustup puts a stub on `PATH` even if it has not.
+    Cargo(&'static str),
     /// A file under any of these names, and its Debian package.
     File(&'static [&'static str], &'static str),
     /// An installed Debian package.
@@ -32,6 +34,10 @@ impl Need {
             Self::Root => fs::metadata("/proc/self").is_ok_and(|me| me.uid() == 0),
             Self::Program(name, _) | Self::Tool(name) => env::var_os("PATH")
                 .is_some_and(|path| env::split_paths(&path).any(|dir| dir.join(name).is_file())),
+            Self::Cargo(name) => Command::new("cargo")
+                .args([name, "--version"])
+                .output()
+                .is_ok_and(|output| output.status.success()),
             Self::File(paths, _) => paths.iter().any(|path| Path::new(path).exists()),
             Self::Debian(package) => Command::new("dpkg-query")
                 .args(["--show", "--showformat=${db:Status-Status}", package])
@@ -47,7 +53,9 @@ impl Need {
             Self::Program(_, package) | Self::File(_, package) | Self::Debian(package) => {
                 Some(package)
             }
-            Self::Root | Self::Tool(_) | Self::Variable(_) | Self::Shared(_) => None,
+            Self::Root | Self::Tool(_) | Self::Cargo(_) | Self::Variable(_) | Self::Shared(_) => {
+                None
+            }
         }
     }
 }
@@ -61,6 +69,7 @@ impl fmt::Display for Need {
             | Self::Tool(name)
             | Self::File(_, name)
             | Self::Debian(name) => f.write_str(name),
+            Self::Cargo(name) => write!(f, "`cargo {name}`"),
             Self::Variable(name) => write!(f, "${name}"),
             Self::Shared(path) => write!(f, "../shared/{path}"),
         }

@@ -9,10 +9,10 @@
 
 use anyhow::Result;
 
-use crate::installed;
 use crate::needs::Need::{self, Debian, Program};
 use crate::workspace::Workspace;
-use Step::{Call, Command, Doctests, Ignored, Rest, Tests};
+use crate::{installed, memory};
+use Step::{Call, Command, Doctests, Ignored, Memcheck, Rest, Tests};
 
 /// One thing that a suite runs. Crates are named by their folder in the repository.
 pub enum Step {
@@ -24,6 +24,8 @@ pub enum Step {
     Rest,
     /// The examples in the documentation.
     Doctests,
+    /// The tests that `memory.rs` lists, under Valgrind.
+    Memcheck,
     /// A program and its arguments, run at the top of the repository.
     Command(&'static [&'static str]),
     /// A check written in this crate.
@@ -122,6 +124,8 @@ pub const SUITES: &[Suite] = &[
     Suite::new("new-plugin", &[Call(installed::new_c_plugin)]).needs(&[Program("make", "make")]),
     Suite::new("ofi", &[Ignored("plugins/ofi", "header::"), Ignored("tests/ofi", "debian::"), Ignored("tests/ofi", "doubled::"), Ignored("tests/ofi", "starting::")])
         .needs(&[ROOT, IP, Debian("nftables"), MPICH, LIBFABRIC]).builds(OFI),
+    Suite::new("miri", &[Call(memory::miri)]).needs(&[Need::Cargo("miri")]).may_skip(),
+    Suite::new("memcheck", &[Memcheck]).needs(&[Debian("valgrind")]),
     Suite::new("licences", &[Call(crate::licences::check)]),
 
     Suite::new("topology-vm", &[Ignored("host/topology", "vm::")]).needs(vm![Program("lstopo-no-graphics", "hwloc-nox")]).long(),

@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::memory;
 use crate::needs::{self, Need};
 use crate::parts::PARTS;
 use crate::process::Checked;
@@ -137,6 +138,7 @@ fn tested<'a>(workspace: &'a Workspace, step: &Step) -> Vec<&'a Member> {
     let wanted = |member: &&Member| match step {
         Step::Tests(folder) | Step::Ignored(folder, _) => member.is_at(folder),
         Step::Rest => !has_suite(member) && build_needs(member).next().is_none(),
+        Step::Memcheck => memory::is_checked(member),
         Step::Doctests | Step::Command(_) | Step::Call(_) => false,
     };
     workspace.members.iter().filter(wanted).collect()
@@ -157,6 +159,7 @@ fn run_step(
 ) -> Result<()> {
     let filter: &[&str] = match step {
         Step::Call(check) => return check(workspace),
+        Step::Memcheck => return memory::memcheck(workspace, artifacts),
         Step::Command(words) => {
             let mut command = Command::new("env");
             return command.args(*words).current_dir(root()).run();

@@ -17,11 +17,14 @@ impl Short for ShmInterface {
         };
         // Apart, so that each is compiled for its lengths.
         let pushed = match payload.len() {
-            length if length <= LINE_PAYLOAD => push(link, header, payload),
-            ..=FEW => push(link, header, payload),
+            length if length <= LINE_PAYLOAD => link.producer.push_short(header, payload),
+            ..=FEW => link.producer.push_short(header, payload),
             _ => false,
         };
-        pushed || push_slowly(link, u128::from_ne_bytes(header), payload)
+        match pushed {
+            true => link.producer.is_watched() || notify(link),
+            false => push_slowly(link, u128::from_ne_bytes(header), payload),
+        }
     }
 
     #[inline(always)]
@@ -46,17 +49,11 @@ impl Short for ShmInterface {
     }
 }
 
-#[inline(always)]
-fn push(link: &mut Link, header: [u8; SHORT_HEADER], payload: &[u8]) -> bool {
-    link.producer.push_short(header, payload) && (link.producer.is_watched() || notify(link))
-}
-
 /// The part that makes calls. The header is a number so that it stays in registers.
 #[inline(never)]
 fn push_slowly(link: &mut Link, header: u128, payload: &[u8]) -> bool {
     let header = header.to_ne_bytes();
-    // The first try ends the connection if it meets a refusal.
-    if payload.len() > INLINE_MAX || link.ending().is_some() {
+    if payload.len() > INLINE_MAX {
         return false;
     }
     if link.producer.push_short(header, payload) {

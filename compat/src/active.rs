@@ -2,7 +2,7 @@
 //!
 //! The engine keeps a payload at its sender whenever the receiver is short of room. UCP promises
 //! whole messages to the older handlers and for `UCP_AM_SEND_FLAG_EAGER`, so those are fetched here
-//! first, while later messages wait their turn.
+//! first, while that sender's later messages wait their turn.
 
 use crate::abi::*;
 use crate::barrier::{barrier, status};
@@ -42,20 +42,28 @@ struct Delivery {
 }
 
 #[derive(Default)]
+struct Stall {
+    fetching: Option<(Delivery, Block)>,
+    backlog: VecDeque<MessageId>,
+}
+
+#[derive(Default)]
 pub struct Active {
     handlers: Vec<Option<Handler>>,
     alignment: usize,
     /// The payloads whose handlers are running, innermost last, until the program takes them.
     running: Vec<(usize, Option<Payload>)>,
     kept: FxHashMap<usize, Payload>,
-    fetching: Option<(Delivery, Block)>,
-    backlog: VecDeque<MessageId>,
+    /// By sender, for those that have a message being fetched or others behind one.
+    stalled: FxHashMap<u64, Stall>,
     spare_header: Vec<u8>,
 }
 
 impl Active {
-    /// The cookie of the fetch that is under way. A lower one is nobody's, a higher one a request's.
-    pub const COOKIE: u64 = 1;
+    /// A fetch's cookie is odd, and has its sender in the other bits.
+    pub fn is_cookie(cookie: u64) -> bool {
+        !cookie.is_multiple_of(2)
+    }
 
     pub fn new(alignment: usize) -> Result<Self> {
         if alignment > 1 << 16 || !alignment.max(1).is_power_of_two() {
@@ -79,24 +87,35 @@ impl Active {
 }
 
 impl Worker {
+    #[inline]
     pub fn on_message(&self, message: MessageId) {
         let mut active = self.active.borrow_mut();
-        if active.fetching.is_some() || !active.backlog.is_empty() {
-            active.backlog.push_back(message);
+        if !active.stalled.is_empty()
+            && let Some(sender) = self.engine().held(message).map(|held| held.sender << 1 | 1)
+            && let Some(stall) = active.stalled.get_mut(&sender)
+        {
+            stall.backlog.push_back(message);
             drop(active);
-            return self.drain_backlog();
+            return self.drain_backlog(sender);
         }
         drop(active);
         self.open(message);
     }
 
-    fn drain_backlog(&self) {
-        while let Some(message) = {
+    fn drain_backlog(&self, sender: u64) {
+        loop {
             let mut active = self.active.borrow_mut();
-            (active.fetching.is_none()).then(|| active.backlog.pop_front())
-        }
-        .flatten()
-        {
+            let Some(stall) = active
+                .stalled
+                .get_mut(&sender)
+                .filter(|it| it.fetching.is_none())
+            else {
+                return;
+            };
+            let Some(message) = stall.backlog.pop_front() else {
+                return drop(active.stalled.remove(&sender));
+            };
+            drop(active);
             self.open(message);
         }
     }
@@ -108,7 +127,7 @@ impl Worker {
             return;
         };
         let Some(&Some(handler)) = active.handlers.get((held.id % WHOLE) as usize) else {
-            return engine.release(message);
+            return engine.drop_unhandled(message);
         };
         let mut header = std::mem::take(&mut active.spare_header);
         header.extend_from_slice(held.header);
@@ -122,25 +141,33 @@ impl Worker {
             drop((engine, active));
             return self.deliver(delivery, Payload::Held(message), data, length, waits);
         }
+        let sender = held.sender << 1 | 1;
         let Ok(block) = Block::new(length, active.alignment) else {
-            return engine.release(message);
+            return engine.refuse(message, UCS_ERR_NO_MEMORY.into());
         };
         // SAFETY: `fetching` keeps the block until the fetch ends.
-        let started = engine.fetch(message, unsafe { block.buffer() }, Active::COOKIE);
-        active.fetching = Some((delivery, block));
+        let started = engine.fetch(message, unsafe { block.buffer() }, sender);
+        active.stalled.entry(sender).or_default().fetching = Some((delivery, block));
         drop((engine, active));
         if let Started::Ended(completion) = started {
-            self.deliver_fetched(completion);
+            self.on_fetched(completion);
         }
     }
 
     pub fn on_fetched(&self, completion: Completion) {
+        let sender = completion.cookie;
         self.deliver_fetched(completion);
-        self.drain_backlog();
+        self.drain_backlog(sender);
     }
 
     fn deliver_fetched(&self, completion: Completion) {
-        let Some((delivery, block)) = self.active.borrow_mut().fetching.take() else {
+        let fetching = self
+            .active
+            .borrow_mut()
+            .stalled
+            .get_mut(&completion.cookie)
+            .and_then(|it| it.fetching.take());
+        let Some((delivery, block)) = fetching else {
             return;
         };
         match completion.error {
@@ -192,6 +219,9 @@ impl Worker {
             Some((address, Some(payload))) if code == UCS_INPROGRESS => {
                 active.kept.insert(address, payload);
             }
+            Some((_, Some(Payload::Held(message)))) if code < 0 => {
+                self.engine().refuse(message, code.into())
+            }
             Some((_, Some(Payload::Held(message)))) => self.engine().release(message),
             _ => {}
         }
@@ -224,7 +254,7 @@ fn checked_id(id: u32) -> Result<u32> {
     Ok(id)
 }
 
-/// Data can always be kept. An error returned for a rendezvous message does not reach its sender.
+/// Data can always be kept. An error returned for a rendezvous message is the status of its send.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_set_am_recv_handler(
     worker: Handle<Worker>,
@@ -274,7 +304,7 @@ extern "C" fn ucp_am_send_nbx(
         } else if flags & UCP_AM_SEND_FLAG_EAGER != 0 || count == 0 {
             (id, options) = (id + WHOLE, options.eager());
         }
-        worker.send(call, data, count, move |engine, buffer, cookie| {
+        worker.send_message(call, data, count, move |engine, buffer, cookie| {
             engine.send_active(endpoint, id, header, buffer, options, cookie)
         })
     })
@@ -311,7 +341,7 @@ extern "C" fn ucp_am_recv_data_nbx(
         let started = worker.transfer(
             call,
             Kind::Length,
-            Elements::target(data, count),
+            Elements::target(data, count).of_message(),
             |info: TagInfo| {
                 // SAFETY: for this call, the field points to a length.
                 unsafe { call.recv_info().or(Data::NULL).out() }.put_if_wanted(info.length)

@@ -6,11 +6,11 @@ use crate::datatype::element_size;
 use crate::endpoint::Endpoint;
 use crate::operation::Call;
 use crate::pointer::{Data, Handle};
-use crate::request::{Callback, Kind, Request};
+use crate::request::{Callback, Kind, Request, UNWATCHED};
 use crate::shortcuts;
 use crate::status::{Code, Result, invalid};
 use crate::worker::Worker;
-use polyrail::raw::Buffer;
+use polyrail::raw::{Buffer, Started};
 use polyrail::{Atomic, AtomicOp, RemoteKey};
 
 /// One atomic, in the terms of `ucp_atomic_op_nbx`.
@@ -95,6 +95,17 @@ impl Word {
             _ => return Err(wrong_width()),
         };
         let fetch = call.reply_buffer().is_present();
+        // Programs count on getting no request for it, and would not free one.
+        if !fetch && !call.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
+            return match worker
+                .with(|engine| engine.atomic(id, atomic, false, self.address, key, UNWATCHED))
+            {
+                Started::Ended(ended) => ended
+                    .error
+                    .map_or(Ok(Request::DONE), |error| Err(error.into())),
+                Started::Pending(_) => Ok(Request::DONE),
+            };
+        }
         worker.start(
             call,
             if fetch { kind } else { Kind::Send },

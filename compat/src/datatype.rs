@@ -6,15 +6,20 @@ use crate::operation::{Call, Elements};
 use crate::pointer::{Data, Masked, Opaque, Out};
 use crate::status::{Code, Result, fail, invalid};
 use parking_lot::RwLock;
-use polyrail::{MemoryType, raw::Buffer};
+use polyrail::MemoryType;
+use polyrail::raw::{Buffer, Piece};
 use slab::Slab;
 use std::alloc::{self, Layout};
+use std::ops::Range;
 use std::ptr::NonNull;
 
 /// `ucp_dt_make_contig(1)`, the default.
 pub const BYTE: u64 = 1 << UCP_DATATYPE_SHIFT | UCP_DATATYPE_CONTIG;
 /// Shorter buffers are copied, so their registration is of no use.
 pub const MIN_REGISTERED: usize = 1 << 10;
+
+/// A longer message of a generic datatype is packed and unpacked piece by piece.
+const LONGEST_WHOLE: usize = 256 << 10;
 
 /// A handle is an index here, since MPICH takes one with bit 31 set for no datatype.
 static GENERIC: RwLock<Slab<Generic>> = RwLock::new(Slab::new());
@@ -92,9 +97,14 @@ pub fn any(call: Call, elements: Elements) -> Result<(Buffer, Option<Box<Staging
             Buffer::gather(pieces.map(|piece| (piece.buffer.0.cast_const(), piece.length)))
         },
         _ => {
-            let staging = Staging::new(Generic::of(datatype)?, elements)?;
-            // SAFETY: the caller keeps the staging until the operation ends.
-            return Ok((unsafe { staging.block.buffer() }, Some(Box::new(staging))));
+            let may_stream = elements.is_message && !call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
+            let staging = Staging::new(Generic::of(datatype)?, elements, may_stream)?;
+            let buffer = match staging.stream {
+                Some(_) => Buffer::streamed(staging.length),
+                // SAFETY: the caller keeps the staging until the operation ends.
+                None => unsafe { staging.block.buffer() },
+            };
+            return Ok((buffer, Some(Box::new(staging))));
         }
     };
     let stated = call.memory_type().get().map(memory_type);
@@ -204,31 +214,100 @@ impl Drop for Packing {
 
 /// The packed form of a generic datatype's elements.
 pub struct Staging {
+    /// All of it or, if it is streamed, what was packed ahead of its piece.
     block: Block,
+    length: usize,
+    stream: Option<Stream>,
     packing: Packing,
     direction: Direction,
 }
 
+#[derive(Default)]
+struct Stream {
+    /// The bytes that the program has packed, and those of them in the block that no piece has yet.
+    packed: usize,
+    ahead: Range<usize>,
+    failure: Option<Code>,
+}
+
+impl Packing {
+    /// Packs at least a byte and at most `room` from `offset`, and gives how many.
+    fn pack(&self, offset: usize, target: *mut u8, room: usize) -> Result<usize> {
+        match needed(self.ops.pack)?(self.state, offset, target, room) {
+            packed if (1..=room).contains(&packed) => Ok(packed),
+            packed => Err(invalid(format_args!(
+                "a generic datatype packed {packed} bytes where {room} were left"
+            ))),
+        }
+    }
+
+    fn unpack(&self, offset: usize, source: *mut u8, length: usize) -> Code {
+        needed(self.ops.unpack).map_or_else(
+            |failure| failure.0,
+            |unpack| unpack(self.state, offset, source, length),
+        )
+    }
+}
+
 impl Staging {
-    fn new(generic: Generic, elements: Elements) -> Result<Self> {
-        let packing = generic.start(elements)?;
-        let block = Block::new(packing.size()?, 16)?;
+    fn new(generic: Generic, elements: Elements, may_stream: bool) -> Result<Self> {
+        let (packing, direction) = (generic.start(elements)?, elements.direction);
+        let length = packing.size()?;
+        let stream = (may_stream && length > LONGEST_WHOLE).then(Stream::default);
+        let block = match (&stream, direction) {
+            (None, _) => Block::new(length, 16)?,
+            (Some(_), Direction::Read) => Block::new(LONGEST_WHOLE, 16)?,
+            (Some(_), Direction::Write) => Block::new(0, 16)?,
+        };
         let mut done = 0;
-        while elements.direction == Direction::Read && done < block.length {
-            let (target, room) = (block.data.as_ptr().wrapping_add(done), block.length - done);
-            let packed = needed(packing.ops.pack)?(packing.state, done, target, room);
-            if packed == 0 || packed > room {
-                return Err(invalid(format_args!(
-                    "a generic datatype packed {packed} bytes where {room} were left"
-                )));
-            }
-            done += packed;
+        while stream.is_none() && direction == Direction::Read && done < length {
+            done += packing.pack(done, block.data.as_ptr().wrapping_add(done), length - done)?;
         }
         Ok(Self {
             block,
+            length,
+            stream,
             packing,
-            direction: elements.direction,
+            direction,
         })
+    }
+
+    /// Packs or unpacks a piece, and says whether that worked.
+    pub fn on_piece(&mut self, piece: &mut Piece) -> bool {
+        let (offset, bytes) = (piece.offset, piece.bytes());
+        let code = match self.direction {
+            _ if self.stream.as_ref().is_none_or(|it| it.failure.is_some()) => return false,
+            Direction::Read => self
+                .fill(bytes)
+                .map_or_else(|failure| failure.0, |()| UCS_OK),
+            Direction::Write if bytes.is_empty() => UCS_OK,
+            Direction::Write => self.packing.unpack(offset, bytes.as_mut_ptr(), bytes.len()),
+        };
+        if let Some(stream) = self.stream.as_mut().filter(|_| code != UCS_OK) {
+            stream.failure = Some(code);
+        }
+        code == UCS_OK
+    }
+
+    /// A program may pack only whole elements, so it is always given more room than a piece has.
+    fn fill(&mut self, mut target: &mut [u8]) -> Result {
+        while let (Some(stream), false) = (&mut self.stream, target.is_empty()) {
+            if stream.ahead.is_empty() {
+                let room = self.block.length.min(self.length - stream.packed);
+                stream.ahead =
+                    0..self
+                        .packing
+                        .pack(stream.packed, self.block.data.as_ptr(), room)?;
+                stream.packed += stream.ahead.end;
+            }
+            // SAFETY: the program has packed that many bytes into the block.
+            let ahead = &unsafe { Data(self.block.data.as_ptr()).slice(stream.ahead.end)? }
+                [stream.ahead.start..];
+            let (filled, rest) = target.split_at_mut(ahead.len().min(target.len()));
+            filled.copy_from_slice(&ahead[..filled.len()]);
+            (stream.ahead.start, target) = (stream.ahead.start + filled.len(), rest);
+        }
+        Ok(())
     }
 
     /// Unpacks what was received, and gives the operation's status. `length` is the message's.
@@ -239,15 +318,14 @@ impl Staging {
     )]
     pub fn end(self: Box<Self>, mut code: Code, length: usize, buffer_lost: bool) -> Code {
         let length = length.min(self.block.length);
-        if self.direction == Direction::Write
+        if let Some(failure) = self.stream.as_ref().and_then(|it| it.failure) {
+            code = failure;
+        } else if self.direction == Direction::Write
             && length > 0
             && matches!(code, UCS_OK | UCS_ERR_MESSAGE_TRUNCATED)
         {
-            let unpacked = needed(self.packing.ops.unpack)
-                .map(|unpack| unpack(self.packing.state, 0, self.block.data.as_ptr(), length));
-            if code == UCS_OK {
-                code = unpacked.unwrap_or_else(|failure| failure.0);
-            }
+            let unpacked = self.packing.unpack(0, self.block.data.as_ptr(), length);
+            code = if code == UCS_OK { unpacked } else { code };
         }
         if buffer_lost {
             std::mem::forget(self.block);
@@ -256,7 +334,7 @@ impl Staging {
     }
 }
 
-/// A message is packed whole before it is sent, and unpacked whole when it has arrived.
+/// A tagged or active message of more than 256 KiB is packed and unpacked in pieces, during progress. Anything else is packed whole.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_dt_create_generic(
     ops: Option<&GenericOps>,

@@ -8,7 +8,7 @@ use crate::pointer::{self, Data, Handle, Masked, Opaque, Out, Text};
 use crate::request::{Callback, Kind, Request};
 use crate::status::{Code, Failure, Result, code_of, invalid};
 use crate::worker::{Worker, read_address};
-use polyrail::raw::{Addressee, EndpointId};
+use polyrail::raw::EndpointId;
 use polyrail::{Error, ErrorKind, Lanes};
 use std::cell::{Cell, RefCell};
 use std::ffi::{CString, c_char};
@@ -16,8 +16,6 @@ use std::ffi::{CString, c_char};
 pub struct Endpoint {
     pub worker: Handle<Worker>,
     pub id: EndpointId,
-    /// Known from the first tagged send on.
-    pub addressee: Cell<Addressee>,
     pub user_data: Cell<Opaque>,
     on_error: Cell<Option<extern "C" fn(Opaque, Handle<Endpoint>, Code)>>,
     pub name: RefCell<String>,
@@ -43,6 +41,9 @@ impl Endpoint {
         if let Some(handler) = params.err_handler().get() {
             self.on_error.set(handler.cb);
             self.user_data.set(handler.arg);
+            if let Some(worker) = self.worker.optional().filter(|_| handler.cb.is_some()) {
+                worker.engine().watch(self.id);
+            }
         }
         if let Some(data) = params.user_data().get() {
             self.user_data.set(data);
@@ -74,7 +75,6 @@ impl Worker {
             Handle::new(Endpoint {
                 worker: Handle::of(self),
                 id,
-                addressee: Cell::default(),
                 user_data: Cell::default(),
                 on_error: Cell::default(),
                 name: format!("{:#x}", id.to_bits()).into(),
@@ -205,7 +205,7 @@ extern "C" fn ucp_ep_evaluate_perf(
     })
 }
 
-/// It needs no call by the peer, unless puts or atomics are unconfirmed.
+/// A flushing close waits for the endpoint's sends, and until the peer's side has them. A forced one ends them at once.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_ep_close_nbx(endpoint: Handle<Endpoint>, call: Call) -> Request {
     barrier(|| {

@@ -6,14 +6,11 @@ use crate::datatype::BYTE;
 use crate::endpoint::Endpoint;
 use crate::operation::{Call, Elements};
 use crate::pointer::{Data, Handle};
-use crate::request::{Callback, Kind, Request};
+use crate::request::{Callback, Kind, Request, UNWATCHED};
 use crate::shortcuts;
 use crate::status::{Code, Failure, Result, invalid, unsupported};
 use polyrail::RemoteKey;
 use polyrail::raw::{Buffer, Started};
-
-/// The cookie of an operation that nobody waits for.
-const UNWATCHED: u64 = 0;
 
 #[inline(always)]
 fn class(call: Call) -> u64 {

@@ -82,6 +82,8 @@ pub struct Elements {
     pub data: Data,
     pub count: usize,
     pub direction: Direction,
+    /// Whether they are a tagged or active message, which may be packed piece by piece.
+    pub is_message: bool,
 }
 
 impl Elements {
@@ -91,6 +93,7 @@ impl Elements {
             data,
             count,
             direction: Direction::Read,
+            is_message: false,
         }
     }
 
@@ -100,6 +103,15 @@ impl Elements {
             data,
             count,
             direction: Direction::Write,
+            is_message: false,
+        }
+    }
+
+    #[inline(always)]
+    pub fn of_message(self) -> Self {
+        Self {
+            is_message: true,
+            ..self
         }
     }
 }
@@ -123,6 +135,24 @@ impl Worker {
             call,
             Kind::Send,
             Elements::source(data, count),
+            |_| {},
+            begin,
+        )
+    }
+
+    /// The same for a tagged or active message.
+    #[inline(always)]
+    pub fn send_message(
+        &self,
+        call: Call,
+        data: Data,
+        count: usize,
+        begin: impl FnOnce(&mut Engine, Buffer, u64) -> Started,
+    ) -> Result<Request> {
+        self.transfer(
+            call,
+            Kind::Send,
+            Elements::source(data, count).of_message(),
             |_| {},
             begin,
         )
@@ -257,7 +287,7 @@ impl Worker {
     #[cold]
     fn end_now(&self, operation: Operation, request: Request) -> Result<Option<Completion>> {
         let mut engine = self.engine();
-        engine.cancel(operation);
+        engine.cancel_unstarted(operation);
         let completion = engine.take_completion(request.cookie()).or_else(|| {
             engine.progress();
             engine.take_completion(request.cookie())

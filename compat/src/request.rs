@@ -6,7 +6,7 @@ use crate::datatype::Staging;
 use crate::pointer::{Data, Handle, Masked, Opaque, Out};
 use crate::status::{Code, Failure, Result, fail, invalid};
 use crate::worker::Worker;
-use polyrail::raw::{Completion, Operation, Outcome};
+use polyrail::raw::{Completion, Operation, Outcome, Piece};
 use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
 use std::mem::transmute;
@@ -14,6 +14,8 @@ use std::sync::atomic::{AtomicI8, Ordering};
 
 /// Keeps the program's area aligned as `malloc` would.
 pub const STATE_SIZE: usize = size_of::<State>().next_multiple_of(16);
+/// The cookie of an operation that nobody waits for.
+pub const UNWATCHED: u64 = 0;
 /// The room that `ucp_request_query` needs for its text.
 pub const INFO_SIZE: usize = 32;
 
@@ -89,6 +91,12 @@ impl Request {
         self.0.expose_provenance() as u64
     }
 
+    /// A request's address is even, and 0 is the cookie of an operation that nobody waits for.
+    #[inline(always)]
+    pub fn is_cookie(cookie: u64) -> bool {
+        cookie != UNWATCHED && cookie.is_multiple_of(2)
+    }
+
     /// # Safety
     /// The cookie must be that of a request whose operation has not been reported.
     #[inline(always)]
@@ -156,6 +164,19 @@ impl Request {
     #[inline(always)]
     pub fn status(self) -> Code {
         self.state().status.load(Ordering::Acquire)
+    }
+
+    /// Has the program pack or unpack a piece of a generic datatype.
+    pub fn on_piece(self, worker: &Worker, mut piece: Piece) {
+        let mut staging = self.state().staging.take();
+        let is_done = staging
+            .as_mut()
+            .is_some_and(|staging| staging.on_piece(&mut piece));
+        self.state().staging.set(staging);
+        match is_done {
+            true => worker.engine().return_piece(piece),
+            false => worker.engine().reject_piece(piece),
+        }
     }
 
     /// Records the end of an operation that was pending, and tells the program.
@@ -427,8 +448,11 @@ impl Pool {
 
     #[cold]
     fn grow(&self, worker: &Worker) -> Result {
-        // SAFETY: any size may be asked for.
-        let block = unsafe { libc::calloc(1, self.user_area.size.saturating_add(STATE_SIZE)) };
+        let block = match self.all.borrow_mut().try_reserve(1) {
+            // SAFETY: any size may be asked for.
+            Ok(()) => unsafe { libc::calloc(1, self.user_area.size.saturating_add(STATE_SIZE)) },
+            Err(_) => std::ptr::null_mut(),
+        };
         if block.is_null() {
             return Err(fail(UCS_ERR_NO_MEMORY, "out of memory for requests"));
         }
@@ -531,14 +555,13 @@ extern "C" fn ucp_stream_recv_request_test(request: Request, length: Out<usize>)
     request.test(|state| length.put_if_wanted(state.info.get().length))
 }
 
-/// Cancels tagged and stream receives. Other operations go on.
+/// Receives, gets and flushes end at once, and what a receive had matched goes to the next. A send ends if no receive has matched it.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_request_cancel(worker: Handle<Worker>, request: Request) {
     barrier(|| {
         let (worker, state) = (worker.get()?, request.checked()?);
         let _lock = worker.lock();
         if request.status() == UCS_INPROGRESS
-            && matches!(state.kind, Kind::Tag | Kind::Length)
             && let Some(operation) = state.operation.get()
         {
             worker.engine().cancel(operation);

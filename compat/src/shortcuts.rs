@@ -56,10 +56,10 @@ pub fn send(
     tag: u64,
     call: Call,
 ) -> Option<Request> {
-    let (worker, _) = open(&endpoint, call.given()?)?;
+    let (worker, id) = open(&endpoint, call.given()?)?;
     let buffer = bare(worker, data, count, call)?;
     (worker.try_engine()?)
-        .try_send(endpoint.optional()?.addressee.get(), tag, &buffer)
+        .try_send(id, tag, &buffer)
         .then_some(Request::DONE)
 }
 
@@ -88,11 +88,11 @@ pub fn copy(
     (data, count): (Data, usize),
     key: Handle<RemoteKey>,
     call: Call,
-    access: impl FnOnce(&Engine, EndpointId, &Buffer, &RemoteKey) -> bool,
+    access: impl FnOnce(&mut Engine, EndpointId, &Buffer, &RemoteKey) -> bool,
 ) -> Option<Request> {
     let (worker, id) = open(&endpoint, call.given()?)?;
     let buffer = bare(worker, data, count, call)?;
-    access(&*worker.try_engine()?, id, &buffer, key.optional()?).then_some(Request::DONE)
+    access(&mut *worker.try_engine()?, id, &buffer, key.optional()?).then_some(Request::DONE)
 }
 
 /// An addition to a 64-bit word, with both of the program's words in host memory.

@@ -34,6 +34,12 @@ pub fn unsupported(what: &str) -> Failure {
 }
 
 pub fn code_of(error: &Error) -> Code {
+    if let Some(status) = error.refusal() {
+        return Code::try_from(status)
+            .ok()
+            .filter(|&it| it < 0)
+            .unwrap_or(UCS_ERR_REJECTED);
+    }
     match error.kind() {
         ErrorKind::Config | ErrorKind::InvalidArgument | ErrorKind::Malformed => {
             UCS_ERR_INVALID_PARAM

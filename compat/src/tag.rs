@@ -39,9 +39,7 @@ extern "C" fn send(
 ) -> Request {
     barrier(|| {
         let (worker, id) = endpoint.parts()?;
-        let addressee = &endpoint.get()?.addressee;
-        worker.send(call, data, count, move |engine, buffer, cookie| {
-            addressee.set(engine.addressee(id));
+        worker.send_message(call, data, count, move |engine, buffer, cookie| {
             engine.send(id, tag, buffer, cookie)
         })
     })
@@ -87,7 +85,7 @@ extern "C" fn ucp_tag_send_sync_nbx(
     }
     barrier(|| {
         let (worker, id) = endpoint.parts()?;
-        worker.send(call, data, count, move |engine, buffer, cookie| {
+        worker.send_message(call, data, count, move |engine, buffer, cookie| {
             engine.send_sync(id, tag, buffer, cookie)
         })
     })
@@ -142,7 +140,7 @@ extern "C" fn receive(
         worker.get()?.transfer(
             call,
             Kind::Tag,
-            Elements::target(data, count),
+            Elements::target(data, count).of_message(),
             report(call),
             move |engine, buffer, cookie| engine.receive(tag, mask, buffer, cookie),
         )
@@ -211,7 +209,7 @@ extern "C" fn ucp_tag_msg_recv_nbx(
         worker.get()?.transfer(
             call,
             Kind::Tag,
-            Elements::target(data, count),
+            Elements::target(data, count).of_message(),
             report(call),
             move |engine, buffer, cookie| {
                 engine.fetch(MessageId::from_bits(message), buffer, cookie)

@@ -10,7 +10,7 @@ use crate::pointer::{self, Handle, Masked, Out, Packed, Text};
 use crate::request::{self, Pool, Request};
 use crate::status::{Code, Failure, Result, invalid};
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
-use polyrail::raw::{EndpointId, Engine, Event, Found, ListenerId};
+use polyrail::raw::{EndpointId, Engine, Event, ListenerId};
 use polyrail::{Address, MAX_ACTIVE_HEADER, Signal, StreamChunk};
 use rustc_hash::FxHashMap;
 use std::cell::{RefCell, RefMut};
@@ -90,37 +90,37 @@ impl Worker {
         let mut engine = self.engine();
         // SAFETY: a tagged receive's cookie is its request's, and is reported once.
         let request = |cookie| unsafe { Request::from_cookie(cookie) };
-        match engine.start_progress(move |cookie, outcome| request(cookie).succeed_quietly(outcome))
-        {
-            Found::Nothing => self.finish_progress(engine, || {}),
-            Found::Other => self.finish_progress(engine, || {}) | true,
-            Found::Received(cookie, outcome) => {
-                self.finish_progress(
-                    engine,
-                    #[inline(always)]
-                    || request(cookie).succeed(self, outcome),
-                ) | true
-            }
+        // The first end that needs a callback waits here until the engine is free.
+        let mut first = None;
+        let moved = engine.progress_with(
+            #[inline(always)]
+            |cookie, outcome| {
+                let is_taken = first.is_none();
+                if is_taken && !request(cookie).succeed_quietly(outcome) {
+                    first = Some((cookie, outcome));
+                }
+                is_taken
+            },
+        );
+        if !moved {
+            return false;
         }
-    }
-
-    /// Reports the `first` end, and then the engine's events.
-    #[inline(always)]
-    fn finish_progress(&self, mut engine: RefMut<'_, Engine>, first: impl FnOnce()) -> bool {
-        let moved = engine.finish_progress();
+        let has_events = engine.has_events();
         drop(engine);
-        first();
-        if moved {
+        if let Some((cookie, outcome)) = first {
+            request(cookie).succeed(self, outcome);
+        }
+        if has_events {
             self.report_events();
         }
-        moved
+        true
     }
 
     #[inline(never)]
     fn report_events(&self) {
         loop {
             let mut engine = self.engine();
-            match engine.next_success(|cookie| cookie > Active::COOKIE) {
+            match engine.next_success(Request::is_cookie) {
                 Some((cookie, outcome)) => {
                     drop(engine);
                     // SAFETY: every other cookie is a request's, and is reported once.
@@ -139,14 +139,18 @@ impl Worker {
         };
         drop(engine);
         match event {
-            Event::Completed(completion) if completion.cookie > Active::COOKIE => {
+            Event::Completed(completion) if Request::is_cookie(completion.cookie) => {
                 // SAFETY: as in `progress`.
                 unsafe { Request::from_cookie(completion.cookie) }.complete(self, completion);
             }
-            Event::Completed(completion) if completion.cookie == Active::COOKIE => {
+            Event::Completed(completion) if Active::is_cookie(completion.cookie) => {
                 self.on_fetched(completion);
             }
             Event::Completed(completion) => drop(completion.error.map(Failure::from)),
+            Event::Piece(piece) => {
+                // SAFETY: only requests have pieces, which come before their ends.
+                unsafe { Request::from_cookie(piece.cookie) }.on_piece(self, *piece)
+            }
             Event::Message(message) => self.on_message(message),
             Event::EndpointFailed(id, error) => self.on_endpoint_failed(id, &error),
             Event::ConnectionRequest(request) => self.on_connection_request(*request),
@@ -167,8 +171,10 @@ impl Drop for Worker {
     fn drop(&mut self) {
         let engine = self.engine.get_mut();
         engine.stop();
-        while let Some(Event::Completed(completion)) = engine.next_event() {
-            if completion.cookie > Active::COOKIE {
+        while let Some(event) = engine.next_event() {
+            if let Event::Completed(completion) = event
+                && Request::is_cookie(completion.cookie)
+            {
                 // SAFETY: as in `progress`.
                 unsafe { Request::from_cookie(completion.cookie) }.abandon(completion.buffer_lost);
             }

@@ -95,9 +95,9 @@ pub(crate) const HOST_SETTINGS: &[Setting] = &[
     ),
     Setting::new(
         "rendezvous.scheme",
-        Kind::choice("auto|get|stream"),
+        Kind::choice("auto|get|put|stream"),
         "auto",
-        "How a large payload moves: read by the receiver (`get`) or sent in pieces (`stream`).",
+        "How a large payload moves: read by the receiver (`get`), written by the sender (`put`) or sent in pieces (`stream`).",
     ),
     Setting::new(
         "costs.copy",
@@ -146,6 +146,12 @@ pub(crate) const HOST_SETTINGS: &[Setting] = &[
         Kind::choice("cpu|device"),
         "cpu",
         "What performs atomics on registered memory: its owner's CPU or the network device.",
+    ),
+    Setting::new(
+        "peers.idle",
+        Kind::Integer,
+        "8",
+        "How many peers keep their connections once no endpoint on either side uses them.",
     ),
     Setting::new(
         "peers.expected",

@@ -1,7 +1,8 @@
 //! The one error type of the public API.
 
 use polyrail_loader::{abi::Status, driver};
-use std::{fmt, sync::Arc};
+use std::fmt;
+use std::sync::{Arc, LazyLock};
 
 /// The result of a Polyrail call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -18,7 +19,7 @@ pub enum ErrorKind {
     Malformed,
     /// No transport leads to the peer.
     Unreachable,
-    /// The server turned the connection down.
+    /// The server turned the connection down, or a handler an active message.
     Rejected,
     /// The peer died, or the connection to it broke.
     PeerFailed,
@@ -42,12 +43,26 @@ pub enum ErrorKind {
 
 /// A failure, with one line that names its cause.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Error(Arc<(ErrorKind, String)>);
+pub struct Error(Arc<(ErrorKind, String, Option<i32>)>);
+
+/// Made in advance, since there may be no memory for it later.
+static OUT_OF_MEMORY: LazyLock<Error> =
+    LazyLock::new(|| Error::new(ErrorKind::Exhausted, "the process is out of memory"));
 
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self(Arc::new((kind, message.to_string())))
+        Self(Arc::new((kind, message.to_string(), None)))
+    }
+
+    #[cold]
+    pub(crate) fn out_of_memory() -> Self {
+        OUT_OF_MEMORY.clone()
+    }
+
+    pub(crate) fn refused(status: i32) -> Self {
+        let text = format!("the peer's handler refused the message, with status {status}");
+        Self(Arc::new((ErrorKind::Rejected, text, Some(status))))
     }
 
     pub(crate) fn cancelled() -> Self {
@@ -85,6 +100,11 @@ impl Error {
     /// What went wrong.
     pub fn kind(&self) -> ErrorKind {
         self.0.0
+    }
+
+    /// The status with which the peer's handler refused an active message, if that is the cause.
+    pub fn refusal(&self) -> Option<i32> {
+        self.0.2
     }
 }
 

@@ -28,20 +28,29 @@ mod api;
 mod context;
 mod device;
 mod discovery;
-mod engine;
 mod error;
+mod event;
+mod failover;
 mod fallback;
+mod flow;
+mod ids;
+mod iface;
 #[doc(hidden)]
 pub mod inspect;
 mod lanes;
+mod matching;
 mod memory;
 mod notice;
-mod protocol;
+mod proto;
+mod queue;
 pub mod raw;
+mod signal;
 mod sockets;
 #[doc(hidden)]
 pub mod stat;
 mod wire;
+mod wireup;
+mod worker;
 
 pub use api::{
     ActiveMessage, ClientOptions, Done, Endpoint, Failed, Holds, Listener, Local, Message, Mode,
@@ -50,10 +59,11 @@ pub use api::{
 pub use context::Context;
 #[doc(hidden)]
 pub use context::builtins;
-pub use engine::{ActiveOptions, Signal};
 pub use error::{Error, ErrorKind, Result};
 pub use lanes::{Lane, Lanes, Protocol, ProtocolRange, Rejection, Role};
 pub use memory::{Atomic, AtomicOp, Memory, MemoryType, Permissions, RemoteKey};
 pub use polyrail_config::{Config, ConfigError};
-pub use protocol::{ConnectionRequest, Counters, MAX_ACTIVE_HEADER, StreamChunk};
+pub use proto::{Counters, am::ActiveOptions, message::MAX_ACTIVE_HEADER, stream::StreamChunk};
+pub use signal::Signal;
 pub use wire::Address;
+pub use wireup::ConnectionRequest;

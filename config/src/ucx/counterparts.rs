@@ -152,6 +152,7 @@ fn scheme(given: &Given) -> Option<String> {
     let ours = match &*given.word {
         "auto" => "auto",
         "get_zcopy" | "get_ppln" => "get",
+        "put_zcopy" | "put_ppln" => "put",
         "am" => "stream",
         _ => return None,
     };

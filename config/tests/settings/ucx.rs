@@ -62,8 +62,7 @@ fn a_prefixed_variable_wins_only_for_its_prefix() {
 
 #[test]
 fn a_setting_without_a_counterpart_is_accepted_and_listed() {
-    let mut config =
-        from_variables(&[("UCX_MEMTYPE_CACHE", "n"), ("UCX_RNDV_SCHEME", "put_zcopy")]);
+    let mut config = from_variables(&[("UCX_MEMTYPE_CACHE", "n"), ("UCX_RNDV_SCHEME", "rkey_ptr")]);
     config.set_ucx("UCX_ZCOPY_THRESH", "1k").unwrap();
     let names: Vec<_> = config
         .unused()

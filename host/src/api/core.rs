@@ -8,7 +8,7 @@ use super::mode::Mode;
 use super::watcher::{Wakers, Watcher};
 use crate::ConnectionRequest;
 use crate::memory::Reservation;
-use crate::raw::{Completion, Engine, Event, Found, ListenerId};
+use crate::raw::{Completion, Engine, Event, ListenerId};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 use std::{collections::VecDeque, task::Waker};
@@ -82,22 +82,15 @@ impl<M: Mode> Core<M> {
     #[inline]
     pub(super) fn progress(&mut self) -> bool {
         let (slots, later) = (&mut self.slots, &mut self.later);
-        let mut settle = |cookie, outcome| {
+        let settle = |cookie, outcome| {
             end(slots, later, Completion::new(cookie, outcome, None));
             true
         };
-        let found = self.engine.start_progress(&mut settle);
-        if let Found::Received(cookie, outcome) = found {
-            settle(cookie, outcome);
-        }
-        if self.engine.finish_progress() {
+        let moved = self.engine.progress_with(settle);
+        if moved {
             self.take_events();
-        } else if let Found::Nothing = found {
-            return false;
-        } else {
-            self.note_move();
         }
-        true
+        moved
     }
 
     pub(super) fn take_events(&mut self) {

@@ -204,6 +204,7 @@ impl<M: Mode> Endpoint<M> {
     {
         let handler = Handler::once(handler);
         let _earlier = self.core.with(|core| {
+            core.engine.watch(self.id);
             if let Err(error) = core.engine.status(self.id) {
                 core.handlers
                     .calls

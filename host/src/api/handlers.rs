@@ -90,7 +90,7 @@ impl<M: Mode> Handle<M> {
                     };
                     let Some(handler) = core.handlers.messages.get_mut(&id).and_then(Option::take)
                     else {
-                        core.engine.drop_unhandled(message, id);
+                        core.engine.drop_unhandled(message);
                         continue;
                     };
                     Call::Message(

@@ -81,7 +81,7 @@ impl<M: Mode> Listener<M> {
             Patience::ENDLESS,
             |core: &mut Core<M>, waker: Option<&Waker>| self.check(core, waker),
         );
-        next.unwrap_or_else(|| Err(crate::engine::stopped()))
+        next.unwrap_or_else(|| Err(crate::worker::stopped()))
     }
 
     /// The next request.
@@ -96,7 +96,7 @@ impl<M: Mode> Listener<M> {
         waker: Option<&Waker>,
     ) -> Option<Result<ConnectionRequest>> {
         let Some(queue) = core.listeners.get_mut(&self.id) else {
-            return Some(Err(crate::engine::stopped()));
+            return Some(Err(crate::worker::stopped()));
         };
         let next = queue.pop_front();
         if next.is_none() {

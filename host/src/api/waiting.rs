@@ -197,7 +197,9 @@ impl<M: Mode> Handle<M> {
             } else {
                 self.with(|core| {
                     if core.arm().unwrap_or_else(nap) {
-                        core.engine.sleep(timeout);
+                        core.engine
+                            .sleep(timeout)
+                            .unwrap_or_else(|error| _ = nap(error));
                     }
                 });
                 if let Some(value) = self.spin(patience, true, &mut condition) {

@@ -1,6 +1,6 @@
 //! Waking tasks when a worker's descriptor becomes readable, on any executor.
 
-use crate::engine::wait_readable;
+use crate::iface::wait_readable;
 use crate::raw::Engine;
 use crate::{Error, Result, Signal};
 use rustc_hash::FxHashMap;

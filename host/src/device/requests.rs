@@ -1,4 +1,4 @@
-//! A worker's answers to the puts and gets that local peers make between GPUs.
+//! A worker's answers to the puts that local peers make between GPUs.
 //!
 //! Whichever side owns the destination makes the copy. So nothing writes to memory after its owner
 //! has cancelled or released it. The puts that one progress call finds are copied as one batch
@@ -6,7 +6,6 @@
 
 use crate::memory::Region;
 use crate::wire::{Refusal, Share};
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 /// A peer's GPU memory, and the bytes of a region that it is to fill.
@@ -19,23 +18,18 @@ pub(crate) struct Fill {
 /// `T` says whose operation a request is.
 pub(crate) struct Requests<T> {
     fills: Vec<(Arc<Region>, T, Fill)>,
-    /// For each get that is allowed, the packed share that is still to be sent.
-    pub grants: VecDeque<(T, Vec<u8>)>,
 }
 
 impl<T> Default for Requests<T> {
     fn default() -> Self {
-        Self {
-            fills: Vec::new(),
-            grants: VecDeque::new(),
-        }
+        Self { fills: Vec::new() }
     }
 }
 
 impl<T: Copy> Requests<T> {
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.fills.is_empty() && self.grants.is_empty()
+        self.fills.is_empty()
     }
 
     pub fn add_fill(&mut self, region: Arc<Region>, whose: T, fill: Fill) {

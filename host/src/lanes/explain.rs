@@ -1,9 +1,10 @@
 //! Saying what was chosen, and why the rest was not.
 
+use super::MemoryClass;
 use super::rails::{Bundle, Verdicts};
 use super::{
-    Candidate, Gpu, Lane, Lanes, Local, Protocol, ProtocolRange, Protocols, Rejection, Role,
-    Selection, Tuning,
+    Candidate, Gpu, Lane, Lanes, Local, ProtocolRange, Protocols, Rejection, Role, Selection,
+    Tuning,
 };
 use crate::wire::Address;
 use polyrail_topology::PathClass;
@@ -113,7 +114,7 @@ impl Inquiry<'_> {
                 report.lanes.push(self.lane(candidate, roles, gain, gpu));
             }
         }
-        let memory = Memory::new(gpu, direct.is_some());
+        let memory = MemoryClass::new(gpu, direct.is_some());
         report.protocols = ranges(self.local(lane), &report.lanes, memory, tuning);
 
         let mut losers = if direct.is_some() { for_gpu } else { rails };
@@ -203,22 +204,14 @@ impl Lanes {
         let direct = gpu.is_some_and(|gpu| locals.iter().any(|local| local.check_gpu(gpu).is_ok()));
         Self {
             connected: true,
-            protocols: ranges(locals[0], &lanes, Memory::new(gpu, direct), tuning),
+            protocols: ranges(locals[0], &lanes, MemoryClass::new(gpu, direct), tuning),
             lanes,
             rejected: Vec::new(),
         }
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Memory {
-    Host,
-    /// A GPU's, which some lane's device can reach.
-    Direct,
-    Staged,
-}
-
-impl Memory {
+impl MemoryClass {
     fn new(gpu: Option<Gpu>, direct: bool) -> Self {
         match gpu {
             None => Self::Host,
@@ -228,24 +221,18 @@ impl Memory {
     }
 }
 
-fn ranges(lane: &Local, lanes: &[Lane], memory: Memory, tuning: &Tuning) -> Vec<ProtocolRange> {
+fn ranges(
+    lane: &Local,
+    lanes: &[Lane],
+    memory: MemoryClass,
+    tuning: &Tuning,
+) -> Vec<ProtocolRange> {
     let protocols = Protocols::new(lane, tuning);
     let rails = lanes.iter().filter(|lane| lane.roles.contains(&Role::Bulk));
     let striped_from = (rails.count() > 1).then(|| protocols.striped_from());
     let range_at = |from: usize| ProtocolRange {
         from,
-        protocol: match memory {
-            _ if from < protocols.rendezvous_from && from <= lane.device.max_payload => {
-                Protocol::Eager
-            }
-            _ if from < protocols.rendezvous_from => Protocol::Pipelined,
-            Memory::Direct => Protocol::RendezvousGet,
-            Memory::Staged => Protocol::RendezvousStaged,
-            Memory::Host if protocols.get_from.is_some_and(|size| from >= size) => {
-                Protocol::RendezvousGet
-            }
-            Memory::Host => Protocol::RendezvousStream,
-        },
+        protocol: protocols.choose(from, memory),
         striped: striped_from.is_some_and(|size| match from < protocols.rendezvous_from {
             true => from >= protocols.striped_eager_from(),
             false => from >= size,

@@ -13,7 +13,7 @@ mod tuning;
 
 pub(crate) use explain::Inquiry;
 pub(crate) use local::Local;
-pub(crate) use protocols::{MAX_EAGER, Protocols};
+pub(crate) use protocols::{MAX_EAGER, MemoryClass, Protocols};
 pub use report::{Lane, Lanes, Protocol, ProtocolRange, Rejection, Role};
 pub(crate) use select::{Candidate, Selection, ranking_time, select};
 pub(crate) use site::{Accelerator, Gpu, Site};

@@ -1,7 +1,7 @@
 //! Which protocol is cheapest at each size.
 
 use super::tuning::Scheme;
-use super::{Local, Tuning};
+use super::{Local, Protocol, Tuning};
 use polyrail_loader::abi::Capabilities;
 
 /// The longest payload sent before its receiver asks, whatever the settings.
@@ -23,13 +23,29 @@ const LEAST_OVERLAP_PIECE: usize = 8 << 10;
 /// A copy between a GPU and the host: its start and end in nanoseconds, and its bytes each second.
 const GPU_COPY: (u64, u64) = (6_000, 25_000_000_000);
 
-/// The protocols of one lane.
+/// Where a payload is, as far as the choice of its protocol goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum MemoryClass {
+    Host,
+    /// A GPU's, which some rail's device can reach.
+    Direct,
+    /// A GPU's, which a peer on this machine can copy from.
+    Shared,
+    /// A GPU's, which goes through host memory.
+    Staged,
+}
+
+/// The table of one lane's protocols. Sending and `polyrail lanes` both read it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Protocols {
     /// Payloads shorter than this leave at once. The others wait for their receiver.
     pub rendezvous_from: usize,
     /// From this size a receiver reads the payload; below, it asks for it in pieces.
     pub get_from: Option<usize>,
+    /// Whether the sender's device writes a payload that is not read.
+    is_written: bool,
+    /// The longest payload of one frame.
+    max_payload: usize,
     /// From this size a device does a get, if it can; below, a message costs less.
     pub device_get_from: usize,
     /// Whether the device can write a peer's memory itself.
@@ -87,7 +103,7 @@ impl Protocols {
 
         let get_from = match tuning.scheme {
             _ if one_sided.max_get == 0 => None,
-            Scheme::Stream => None,
+            Scheme::Stream | Scheme::Put => None,
             Scheme::Get => Some(0),
             Scheme::Cheapest => get.wins_from(stream),
         };
@@ -118,6 +134,8 @@ impl Protocols {
         Self {
             rendezvous_from,
             gpu_copy_from,
+            is_written: tuning.scheme == Scheme::Put && one_sided.max_put > 0,
+            max_payload: lane.device.max_payload,
             get_from: get_from.map(|size| size.max(1)),
             device_get_from: match lane.can(Capabilities::CPU_GET) {
                 true => AUTOMATIC_EAGER.0,
@@ -129,6 +147,31 @@ impl Protocols {
                 false => usize::MAX,
             },
             least_piece: (piece as usize).clamp(LEAST_PIECE.0, LEAST_PIECE.1),
+        }
+    }
+
+    #[inline]
+    pub fn choose(&self, length: usize, memory: MemoryClass) -> Protocol {
+        let waits_from = if memory == MemoryClass::Shared {
+            self.gpu_copy_from
+        } else {
+            self.rendezvous_from
+        };
+        match memory {
+            _ if length < waits_from && length <= self.max_payload => Protocol::Eager,
+            _ if length < waits_from => Protocol::Pipelined,
+            MemoryClass::Host => self.rendezvous(length),
+            MemoryClass::Direct | MemoryClass::Shared => Protocol::RendezvousGet,
+            MemoryClass::Staged => Protocol::RendezvousStaged,
+        }
+    }
+
+    /// How a payload moves that waits for its receiver, where devices can reach it.
+    pub fn rendezvous(&self, length: usize) -> Protocol {
+        match self.get_from {
+            Some(from) if length >= from => Protocol::RendezvousGet,
+            _ if self.is_written => Protocol::RendezvousPut,
+            _ => Protocol::RendezvousStream,
         }
     }
 

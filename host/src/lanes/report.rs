@@ -30,6 +30,8 @@ pub enum Protocol {
     RendezvousStream,
     /// Read by the receiver.
     RendezvousGet,
+    /// Written by the sender, once the receiver says where.
+    RendezvousPut,
     /// In pieces through host memory, from or into a GPU's.
     RendezvousStaged,
 }
@@ -52,6 +54,7 @@ impl fmt::Display for Protocol {
             Self::Pipelined => "pipelined",
             Self::RendezvousStream => "rendezvous-stream",
             Self::RendezvousGet => "rendezvous-get",
+            Self::RendezvousPut => "rendezvous-put",
             Self::RendezvousStaged => "rendezvous-staged",
         })
     }

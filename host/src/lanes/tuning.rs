@@ -11,6 +11,7 @@ use std::time::Duration;
 pub(crate) enum Scheme {
     Cheapest,
     Get,
+    Put,
     Stream,
 }
 
@@ -31,6 +32,7 @@ pub(crate) struct Tuning {
     pub registration_cache: Limits,
     pub device_atomics: bool,
     pub expected_peers: u64,
+    pub idle_peers: u64,
     pub connect_timeout: Duration,
     pub yield_after: Duration,
 }
@@ -42,6 +44,7 @@ impl From<&Config> for Tuning {
             rendezvous_threshold: config.size("rendezvous.threshold").map(clamp),
             scheme: match config.text("rendezvous.scheme") {
                 "get" => Scheme::Get,
+                "put" => Scheme::Put,
                 "stream" => Scheme::Stream,
                 _ => Scheme::Cheapest,
             },
@@ -69,6 +72,7 @@ impl From<&Config> for Tuning {
             },
             device_atomics: config.text("atomics.domain") == "device",
             expected_peers: config.integer("peers.expected"),
+            idle_peers: config.integer("peers.idle"),
             connect_timeout: config.duration("connect.timeout"),
             yield_after: config.duration("progress.yield_after"),
         }

@@ -30,6 +30,8 @@ pub(crate) enum Place {
     Unknown,
     /// A GPU's, as the extras say.
     Gpu,
+    /// Nowhere: the caller packs or unpacks the bytes piece by piece.
+    Streamed,
 }
 
 /// Contiguous bytes whose owner has promised that they stay valid.
@@ -73,13 +75,31 @@ pub(crate) fn resize(bytes: &mut Vec<u8>, length: usize) -> Result<()> {
 }
 
 /// The gather list of one frame.
+#[derive(Clone)]
 pub(crate) struct Parts {
     parts: [Bytes; MAX_PARTS],
     count: usize,
     length: usize,
 }
 
+// SAFETY: as for `Span`.
+unsafe impl Send for Parts {}
+
 impl Parts {
+    /// The caller keeps the bytes in place until the frame has been sent.
+    #[inline(always)]
+    pub fn of(bytes: &[u8]) -> Self {
+        let mut parts = Self::new();
+        parts.push(Bytes::of(bytes));
+        parts
+    }
+
+    /// All its bytes, unless they are in several places.
+    #[inline(always)]
+    pub fn as_one(&self) -> Option<Span> {
+        (self.count <= 1).then(|| Span::new(self.parts[0].data.cast_mut(), self.length))
+    }
+
     #[inline(always)]
     pub fn new() -> Self {
         Self {
@@ -129,6 +149,8 @@ struct Extras {
     staged: Option<Box<Staged>>,
     memory: Option<Memory>,
     stated: MemoryType,
+    /// The length of a buffer that has no place.
+    streamed: usize,
 }
 
 /// The memory of one operation: contiguous, or a gather list.
@@ -182,7 +204,6 @@ impl Buffer {
     ///
     /// # Safety
     /// As for `new`.
-    #[doc(hidden)]
     #[inline(always)]
     pub unsafe fn on_host(data: *const u8, length: usize) -> Self {
         Self::of_span(Span::new(data.cast_mut(), length))
@@ -232,10 +253,35 @@ impl Buffer {
         })
     }
 
+    /// A message of `length` bytes, or room for one, that is never whole in memory. The caller packs
+    /// or unpacks it in the pieces that [`Event::Piece`](crate::raw::Event::Piece) brings. Such a
+    /// send always waits for its receive.
+    pub fn streamed(length: usize) -> Self {
+        Self {
+            whole: Span::EMPTY,
+            extras: Some(Box::new(Extras {
+                streamed: length,
+                ..Extras::default()
+            })),
+            place: Place::Streamed,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn streamed_length(&self) -> Option<usize> {
+        Some(
+            self.extras
+                .as_ref()
+                .filter(|_| self.place == Place::Streamed)?
+                .streamed,
+        )
+    }
+
     /// States where the bytes live, which saves asking.
     #[inline(always)]
     pub fn of_type(mut self, memory_type: MemoryType) -> Self {
         self.place = match memory_type {
+            _ if self.place == Place::Streamed => Place::Streamed,
             MemoryType::Host => Place::Host,
             MemoryType::Unknown => Place::Unknown,
             _ => {
@@ -254,7 +300,7 @@ impl Buffer {
         self.of_type(memory.memory_type())
     }
 
-    /// The number of bytes.
+    /// The number of bytes in memory.
     #[inline]
     pub fn len(&self) -> usize {
         self.whole.length
@@ -380,32 +426,36 @@ impl Buffer {
         self.extras.is_none()
     }
 
-    /// Copies as much of `bytes` as fits to the start of a bare buffer.
+    /// Copies as much of `bytes` as fits to the start of the buffer.
     #[inline(always)]
     pub(crate) fn fill(&self, bytes: &[u8]) {
-        assert!(self.is_bare());
-        let length = bytes.len().min(self.len());
-        // SAFETY: the buffer's maker lent `length` bytes for writing, and each piece is within them.
-        let copy = |start: usize, width: usize| unsafe {
-            ptr::copy_nonoverlapping(bytes.as_ptr().add(start), self.whole.data.add(start), width)
-        };
-        let ends = |width: usize| {
-            copy(0, width);
-            copy(length - width, width);
-        };
-        // A few words are not worth a call.
-        if (8..=16).contains(&length) {
-            return ends(8);
+        if !self.is_bare() {
+            return self.write(0, bytes);
         }
-        match length {
-            65.. => copy(0, length),
-            33.. => ends(32),
-            17.. => ends(16),
-            4.. => ends(4),
-            2.. => ends(2),
-            1 => copy(0, 1),
-            0 => {}
+        // SAFETY: the buffer's maker lent its bytes for writing, and `bytes` are the engine's.
+        unsafe { copy(bytes.as_ptr(), self.whole.data, bytes.len().min(self.len())) }
+    }
+
+    /// Copies the buffer's first bytes to `target`, as far as both go.
+    #[inline(always)]
+    pub(crate) fn read(&self, target: &mut [u8]) {
+        if self.staged().is_some() {
+            let whole = self.to_vec();
+            let length = whole.len().min(target.len());
+            return target[..length].copy_from_slice(&whole[..length]);
         }
+        self.each_run(0, target.len(), |done, run| {
+            // SAFETY: the run lies in the buffer, and `done + run.length` is within `target`.
+            unsafe { copy(run.data, target.as_mut_ptr().add(done), run.length) }
+        });
+    }
+
+    /// All the bytes of a host buffer as a frame's gather list, if they fit one.
+    #[inline(always)]
+    pub(crate) fn as_parts(&self) -> Option<Parts> {
+        let mut parts = Parts::new();
+        (self.place <= Place::Unknown).then(|| self.lend(0, self.len(), &mut parts))?;
+        (parts.len() == self.len()).then_some(parts)
     }
 
     /// Fills the buffer from `source`.
@@ -462,5 +512,38 @@ impl Buffer {
             visit(done, run);
             done += run.length;
         }
+    }
+}
+
+/// Copies between slices of one length.
+#[inline(always)]
+pub(crate) fn copy_short(target: &mut [u8], source: &[u8]) {
+    assert!(target.len() == source.len());
+    // SAFETY: both have that length, and a mutable slice overlaps no other.
+    unsafe { copy(source.as_ptr(), target.as_mut_ptr(), source.len()) }
+}
+
+/// As `ptr::copy_nonoverlapping`, with no call for a few words.
+#[inline(always)]
+unsafe fn copy(source: *const u8, target: *mut u8, length: usize) {
+    // SAFETY: the caller's promise covers `length` bytes, and each piece is within them.
+    let piece = |start: usize, width: usize| unsafe {
+        ptr::copy_nonoverlapping(source.add(start), target.add(start), width)
+    };
+    let ends = |width: usize| {
+        piece(0, width);
+        piece(length - width, width);
+    };
+    if (8..=16).contains(&length) {
+        return ends(8);
+    }
+    match length {
+        65.. => piece(0, length),
+        33.. => ends(32),
+        17.. => ends(16),
+        4.. => ends(4),
+        2.. => ends(2),
+        1 => piece(0, 1),
+        0 => {}
     }
 }

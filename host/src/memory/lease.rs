@@ -24,9 +24,16 @@ enum Holder {
     Nothing,
     Memory(Memory),
     Registration(Arc<Registration>),
+    /// One that ends with the lease.
+    Own(Registration),
 }
 
 impl Lease {
+    /// Whether a peer that has its key can do nothing with it once it is dropped.
+    pub fn is_revocable(&self) -> bool {
+        matches!(self._holder, Holder::Own(_))
+    }
+
     fn on_gpu(
         context: &Context,
         resource: u16,
@@ -51,10 +58,13 @@ impl Lease {
         Ok(lease(&found, Holder::Registration(found.clone())))
     }
 
-    /// Lets a device read a contiguous buffer, and write it or serve a peer's get as `access` says.
+    /// Lets a device read a contiguous buffer, and write it or serve a peer as `access` says.
     /// Drop the lease before the buffer's operation ends.
     pub fn new(context: &Context, resource: u16, buffer: &Buffer, access: Access) -> Result<Self> {
-        if let Some(staged) = buffer.staged() {
+        if let Some(staged) = buffer
+            .staged()
+            .filter(|_| !access.contains(Access::REMOTE_WRITE))
+        {
             return Self::on_gpu(context, resource, buffer, staged, access);
         }
         let span = buffer
@@ -70,7 +80,8 @@ impl Lease {
         if !target.transport.has_registration() {
             return Ok(lease((Key::EMPTY, Key::EMPTY), Holder::Nothing));
         }
-        if let Some(memory) = buffer.memory()
+        let is_free = (target.device.capabilities).contains(Capabilities::FREE_REGISTRATION);
+        if let Some(memory) = buffer.memory().filter(|_| !is_free)
             && let Some(found) = memory.registration(context, resource, access)
             && memory
                 .locate(
@@ -100,18 +111,22 @@ impl Lease {
                 dmabuf: -1,
                 dmabuf_offset: 0,
             };
-            // SAFETY: no peer may write, and this side's device writes only for an operation, whose
-            // buffer is valid until the lease is dropped.
+            // SAFETY: a device writes only for an operation, whose buffer is valid until the lease
+            // is dropped, and a peer only by a registration that ends then.
             unsafe { Registration::new(&target.transport, &target.device, &region) }
         };
-        let capabilities = target.device.capabilities;
-        let found = if capabilities.contains(Capabilities::FREE_REGISTRATION) {
-            // It pins nothing, so the cache and its thread would cost more than they save.
-            register(Wanted::Once).map(Arc::new)
-        } else {
-            (context.registrations()).get(resource.into(), bytes.clone(), register)
-        };
-        let found = found.map_err(|error| Error::from_plugin(&target.device.name, &error))?;
+        let failed = |error| Error::from_plugin(&target.device.name, &error);
+        // One that pins nothing is not worth caching, and no peer may keep a key that writes.
+        if is_free || access.contains(Access::REMOTE_WRITE) {
+            let own = context
+                .registrations()
+                .with_room(|| register(Wanted::Once))
+                .map_err(failed)?;
+            return Ok(lease((own.local_key, own.remote_key), Holder::Own(own)));
+        }
+        let found = (context.registrations())
+            .get(resource.into(), bytes.clone(), register)
+            .map_err(failed)?;
         Ok(lease(
             (found.local_key, found.remote_key),
             Holder::Registration(found),

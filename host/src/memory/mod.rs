@@ -5,8 +5,10 @@
 mod buffer;
 mod census;
 mod handle;
+mod headroom;
 mod lease;
 mod pages;
+mod pool;
 mod ranges;
 mod region;
 mod remote;
@@ -14,10 +16,12 @@ mod shared;
 mod word;
 
 pub use buffer::{Buffer, MemoryType};
-pub(crate) use buffer::{Parts, Place, Span, resize};
+pub(crate) use buffer::{Parts, Place, Span, copy_short, resize};
 pub use handle::{Memory, Permissions};
+pub(crate) use headroom::{Headroom, can_hold};
 pub(crate) use lease::Lease;
 pub(crate) use pages::Pages;
+pub(crate) use pool::{Block, Pool};
 pub(crate) use ranges::{Reservation, overlap};
 pub(crate) use region::{Backing, Region, Regions, Use, gpu_failed};
 pub use remote::RemoteKey;

@@ -78,6 +78,8 @@ impl From<Refusal> for Error {
                 ErrorKind::AccessDenied,
                 "an atomic's address must be a multiple of its size",
             ),
+            Refusal::ByHandler(status) => return Error::refused(status),
+            Refusal::OutOfMemory => (ErrorKind::Exhausted, "the peer is out of memory"),
             Refusal::Abandoned => (ErrorKind::Cancelled, "the peer gave the transfer up"),
             Refusal::GpuFailed => (
                 ErrorKind::System,
@@ -166,6 +168,15 @@ impl Region {
                 }
             }
         })?
+    }
+
+    /// Copies bytes of a region in host memory.
+    pub fn read(&self, address: u64, bytes: &mut [u8]) -> Result<(), Refusal> {
+        assert!(self.resident.is_none());
+        self.access(address, bytes.len() as u64, Use::Read, |span, _| {
+            // SAFETY: the span was checked against the grant, and release waits for this call.
+            unsafe { shared::copy(span.data, bytes.as_mut_ptr(), span.length) }
+        })
     }
 
     /// Fills bytes on a GPU from local peers' GPU memory. Each gives `false` if that cannot be done.

@@ -1,6 +1,7 @@
 //! A worker's address.
 
-use super::codec::record;
+use super::PROTOCOL_VERSION;
+use super::codec::{Field, Sink, record};
 use super::sealed::Seal;
 use crate::Result;
 use polyrail_loader::abi::DeviceFlags;
@@ -65,9 +66,32 @@ impl AddressEntry {
 struct Contents {
     identity: Identity,
     entries: Vec<AddressEntry>,
+    version: Version,
 }
 
-record!(Contents { identity, entries });
+record!(Contents {
+    identity,
+    entries,
+    version
+});
+
+/// The protocol that a worker speaks. An address that ends before this field is of version 1.
+#[derive(PartialEq, Eq)]
+struct Version(u16);
+
+impl Field for Version {
+    fn write(&self, output: &mut impl Sink) {
+        self.0.write(output);
+    }
+
+    fn read(input: &mut &[u8]) -> Option<Self> {
+        Some(Self(if input.is_empty() {
+            1
+        } else {
+            u16::read(input)?
+        }))
+    }
+}
 
 /// What a peer needs to reach a worker. It holds a secret, so give it only to trusted peers.
 #[derive(Clone, PartialEq, Eq)]
@@ -75,7 +99,14 @@ pub struct Address(Arc<(Contents, Vec<u8>)>);
 
 impl Address {
     pub(crate) fn new(identity: Identity, entries: Vec<AddressEntry>) -> Self {
-        let contents = Contents { identity, entries };
+        Self::of(Contents {
+            identity,
+            entries,
+            version: Version(PROTOCOL_VERSION),
+        })
+    }
+
+    fn of(contents: Contents) -> Self {
         let bytes = SEAL.wrap(&contents);
         Self(Arc::new((contents, bytes)))
     }
@@ -107,7 +138,15 @@ impl Address {
             .entries()
             .iter()
             .filter(|entry| !entry.has(DeviceFlags::INTRA_NODE));
-        Self::new(*self.identity(), entries.cloned().collect())
+        Self::of(Contents {
+            identity: *self.identity(),
+            entries: entries.cloned().collect(),
+            version: Version(self.protocol_version()),
+        })
+    }
+
+    pub(crate) fn protocol_version(&self) -> u16 {
+        self.0.0.version.0
     }
 
     pub(crate) fn identity(&self) -> &Identity {

@@ -1,20 +1,26 @@
-//! The headers of the messages that workers exchange.
+//! The headers of the frames that workers exchange. `docs/protocol.md` shows how they are used.
 //!
-//! A header starts with a word whose low byte is its kind. Its next bit asks for a `Confirmed`.
-//! The others are zero, and are kept for uses that both ends agree on by feature bit. A reader
-//! ignores bytes after the fields it knows.
+//! A header starts with a word: 8 bits of kind, 8 of flags, and 48 for the field in brackets, if
+//! the frame has one. The other fields follow. Common frames so take 16 bytes, which is what a
+//! plugin's table for short messages carries. A longer header with no payload can go that way too:
+//! its first 16 bytes travel as the header, and the rest as the payload.
 
 use super::codec::{Field, Sink};
-use polyrail_loader::abi::MAX_HEADER;
+use polyrail_loader::abi::{MAX_HEADER, SHORT_HEADER};
 
-/// Changes only if old and new workers cannot talk at all; anything less is a feature bit.
-pub(crate) const PROTOCOL_VERSION: u16 = 1;
-/// The `channel` of an envelope whose sender wants no reply.
+/// Workers of different versions refuse each other.
+pub(crate) const PROTOCOL_VERSION: u16 = 2;
+/// The `channel` of an active message whose sender wants no reply.
 pub(crate) const NO_REPLY: u64 = u64::MAX;
+/// The values that a field in brackets can take are below this.
+pub(crate) const PACKED_LIMIT: u64 = 1 << 48;
+/// The longest payload of one frame, in either direction.
+pub(crate) const MAX_FRAGMENT: usize = 4 << 20;
 
-const CONFIRM: u64 = 1 << 8;
-/// The code of the commonest frame.
-const TAG: u64 = 7;
+/// The flag that asks for an `Ack`.
+const WANTS_ACK: u64 = 1 << 8;
+/// The first word of the commonest frame.
+const TAG: u64 = 16;
 
 /// An encoded frame.
 #[derive(Clone, Copy)]
@@ -24,9 +30,34 @@ pub(crate) struct Header {
 }
 
 impl Header {
+    const EMPTY: Self = Self {
+        bytes: [0; MAX_HEADER],
+        length: 0,
+    };
+
+    /// Keeps a header that has arrived. Bytes past the ABI's limit are no part of any frame.
+    pub fn copy(bytes: &[u8]) -> Self {
+        let mut header = Self::EMPTY;
+        header.append(&bytes[..bytes.len().min(MAX_HEADER)]);
+        header
+    }
+
     #[inline(always)]
     pub fn as_bytes(&self) -> &[u8] {
         &self.bytes[..self.length]
+    }
+
+    /// The two parts in which it goes by the table for short messages.
+    #[inline(always)]
+    pub fn split(&self) -> Option<([u8; SHORT_HEADER], &[u8])> {
+        let (first, rest) = self.as_bytes().split_first_chunk()?;
+        Some((*first, rest))
+    }
+
+    /// Whether the sender of this header waits to hear that it came.
+    #[inline(always)]
+    pub fn wants_ack(mut bytes: &[u8]) -> bool {
+        u64::read(&mut bytes).is_some_and(|word| word & WANTS_ACK != 0)
     }
 }
 
@@ -38,73 +69,113 @@ impl Sink for Header {
     }
 }
 
-macro_rules! byte_enum {
-    ($(#[$doc:meta])* $name:ident { $($code:literal => $variant:ident,)* }) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub(crate) enum $name { $($variant = $code,)* }
-
-        impl Field for $name {
-            fn write(&self, output: &mut impl Sink) {
-                (*self as u8).write(output);
-            }
-
-            fn read(input: &mut &[u8]) -> Option<Self> {
-                match u8::read(input)? {
-                    $($code => Some(Self::$variant),)*
-                    _ => None,
-                }
-            }
-        }
-    };
+/// Who takes a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Class {
+    Tagged,
+    Active,
 }
 
-byte_enum! {
-    /// Who takes a message.
-    Class {
-        0 => Tagged,
-        1 => Active,
+impl Field for Class {
+    fn write(&self, output: &mut impl Sink) {
+        (*self == Self::Active).write(output);
+    }
+
+    fn read(input: &mut &[u8]) -> Option<Self> {
+        Some(match bool::read(input)? {
+            true => Self::Active,
+            false => Self::Tagged,
+        })
     }
 }
 
-byte_enum! {
-    /// Why a peer did not do what it was asked.
-    Refusal {
-        0 => Released,
-        1 => OutOfBounds,
-        2 => Forbidden,
-        3 => Misaligned,
-        4 => Abandoned,
-        5 => GpuFailed,
+/// Why a peer did not do what it was asked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Refusal {
+    Released,
+    OutOfBounds,
+    Forbidden,
+    Misaligned,
+    Abandoned,
+    GpuFailed,
+    OutOfMemory,
+    /// The handler of an active message turned its payload down, with a status of its own.
+    ByHandler(i32),
+}
+
+impl Field for Refusal {
+    fn write(&self, output: &mut impl Sink) {
+        let (code, status): (u64, i32) = match *self {
+            Self::Released => (0, 0),
+            Self::OutOfBounds => (1, 0),
+            Self::Forbidden => (2, 0),
+            Self::Misaligned => (3, 0),
+            Self::Abandoned => (4, 0),
+            Self::GpuFailed => (5, 0),
+            Self::OutOfMemory => (6, 0),
+            Self::ByHandler(status) => (7, status),
+        };
+        (code | u64::from(status as u32) << 32).write(output);
+    }
+
+    fn read(input: &mut &[u8]) -> Option<Self> {
+        let word = u64::read(input)?;
+        Some(match word as u32 {
+            0 => Self::Released,
+            1 => Self::OutOfBounds,
+            2 => Self::Forbidden,
+            3 => Self::Misaligned,
+            4 => Self::Abandoned,
+            5 => Self::GpuFailed,
+            6 => Self::OutOfMemory,
+            7 => Self::ByHandler((word >> 32) as i32),
+            _ => return None,
+        })
+    }
+}
+
+/// Reads the next field from the header or, once that is used up, from the payload.
+#[inline(always)]
+fn next<T: Field>(header: &mut &[u8], payload: &mut &[u8]) -> Option<T> {
+    if header.is_empty() {
+        T::read(payload)
+    } else {
+        T::read(header)
     }
 }
 
 macro_rules! frames {
-    ($($(#[$doc:meta])* $code:literal => $variant:ident { $($field:ident: $type:ty),* },)*) => {
-        /// A header. Operations are named by their owner's ids, where 0 is none.
+    ($(#[$about:meta])* $name:ident {
+        $($(#[$doc:meta])* $code:literal => $variant:ident $([$packed:ident])? { $($field:ident: $type:ty),* },)*
+    }) => {
+        $(#[$about])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub(crate) enum Frame {
-            $($(#[$doc])* $variant { $($field: $type),* },)*
+        pub(crate) enum $name {
+            $($(#[$doc])* $variant { $($packed: u64,)? $($field: $type),* },)*
         }
 
-        impl Frame {
+        impl $name {
             #[inline(always)]
-            pub fn encode(&self, confirm: bool) -> Header {
-                let mut header = Header { bytes: [0; MAX_HEADER], length: 0 };
+            pub fn encode(&self, wants_ack: bool) -> Header {
+                let mut header = Header::EMPTY;
                 match self {
-                    $(Self::$variant { $($field),* } => {
-                        ($code | if confirm { CONFIRM } else { 0 }).write(&mut header);
+                    $(Self::$variant { $($packed,)? $($field),* } => {
+                        ($code $(| $packed << 16)? | if wants_ack { WANTS_ACK } else { 0 }).write(&mut header);
                         $($field.write(&mut header);)*
                     })*
                 }
                 header
             }
 
+            /// Leaves in `payload` what is no part of the header.
             #[inline(always)]
-            pub fn decode(mut bytes: &[u8]) -> Option<Self> {
-                let input = &mut bytes;
-                match u64::read(input)? & !CONFIRM {
-                    $($code => Some(Self::$variant { $($field: Field::read(input)?),* }),)*
+            pub fn decode(mut header: &[u8], payload: &mut &[u8]) -> Option<Self> {
+                let word = u64::read(&mut header)?;
+                match word as u16 & !(WANTS_ACK as u16) {
+                    $($code => Some(Self::$variant {
+                        $($packed: word >> 16,)?
+                        $($field: next(&mut header, payload)?),*
+                    }),)*
                     _ => None,
                 }
             }
@@ -113,99 +184,190 @@ macro_rules! frames {
 }
 
 frames! {
-    /// Opens a connection made by worker address. With `chosen`, it stands for `Select` too.
-    1 => Hello { version: u16, features: u32, secret: u128, sender: u64, session: u64, link: u64, resource: u16, chosen: bool },
-    /// Answers `Hello`. With `wait`, the sender is dialling too and its choice should serve both.
-    2 => Welcome { version: u16, features: u32, resource: u16, wait: bool },
-    /// The sender will use this connection, for messages or as an extra rail.
-    3 => Select { rail: bool },
-    /// The sender is closing in order.
-    4 => Goodbye {},
-    /// Opens a connection made by socket address. The payload is a piece of the client's address.
-    5 => Request { version: u16, client_id: u64, session: u64, total: u16 },
-    /// The server turned a `Request` down.
-    6 => Reject {},
-    /// A whole tagged message.
-    7 => Tag { tag: u64 },
-    /// Starts any message. Its user header and offer follow, then its payload unless `sender_op`
-    /// names a send that waits for the receiver.
-    8 => Envelope { key: u64, channel: u64, length: u64, sender_op: u64, header_length: u32, offer_length: u16, class: Class },
-    /// The next bytes after an `Envelope`.
-    9 => More {},
-    /// Asks for the first `length` bytes of a waiting send.
-    10 => Pull { sender_op: u64, receiver_op: u64, length: u64 },
-    /// A piece of what `Pull` or `Get` asked for, on any rail.
-    11 => Data { op: u64, offset: u64 },
-    /// Answers an operation: `value` is an atomic's result or the bytes of a put.
-    12 => Done { op: u64, value: u64 },
-    /// Fails an operation, or with no operation the next flush.
-    13 => Refused { op: u64, reason: Refusal },
-    /// Bytes of a stream.
-    14 => Stream { channel: u64 },
-    /// The sender's next message needs this much credit.
-    15 => WantCredit { need: u64 },
-    /// More credit; none means that the budget is spent.
-    16 => Credit { amount: u64 },
-    /// Bytes to write.
-    17 => Put { region: u64, address: u64, op: u64 },
-    /// Asks for bytes.
-    18 => Get { region: u64, address: u64, length: u64, op: u64 },
-    /// An atomic, whose `code` is one of the ABI's operations.
-    19 => Atomic { region: u64, address: u64, operand: u64, compare: u64, op: u64, code: u8, width: u8 },
-    /// Asks to hear when the puts and atomics before it are applied.
-    20 => Sync { count: u64 },
-    /// Answers `Sync`.
-    21 => Synced { count: u64 },
-    /// The sender has got `count` frames, handshakes aside, on the link that `Hello` named so.
-    22 => Confirmed { link: u64, count: u64 },
-    /// The same for a link that it has lost. With `opened`, it got the next frame's header too.
-    23 => Severed { link: u64, count: u64, opened: bool },
-    /// Starts a tagged message that needs no receive, but whose payload is to be pulled over the rails.
-    24 => Striped { tag: u64, length: u64, sender_op: u64 },
-    /// Asks to have the GPU memory that the payload shares copied to a region or, with no payload,
-    /// for leave to copy from the region. `Done` answers 1 for a copy made, and 0 to ask for frames.
-    25 => GpuCopy { region: u64, address: u64, length: u64, op: u64 },
-    /// Gives that leave. The payload shares the bytes that were asked for.
-    26 => GpuGrant { op: u64 },
-    /// Asks a peer that has this worker's address to open a rail between these two resources.
-    27 => GpuRail { senders: u16, receivers: u16 },
+    /// A frame about a connection, nearly always the one that carries it. These are neither counted nor sent again.
+    Control {
+        /// Opens a connection made by worker address. With `chosen`, it stands for `Select` too.
+        /// `peer_epoch` is the receiver's epoch as the sender knows it, or 0.
+        1 => Hello { version: u16, secret: u128, sender: u64, session: u64, name: u64, epoch: u32, peer_epoch: u32, resource: u16, chosen: bool },
+        /// Answers `Hello`. With `wait`, the sender is dialling too and its choice should serve both.
+        2 => Welcome { version: u16, epoch: u32, resource: u16, wait: bool },
+        /// The sender will use this connection, for messages or as an extra rail.
+        3 => Select { rail: bool },
+        /// Nothing follows on this connection, of whose frames the sender has `received` so many.
+        /// If it is `listening`, it goes on reading until the receiver disconnects.
+        4 => Goodbye { received: u64, listening: bool },
+        /// Opens a connection made by socket address. The payload is a piece of the client's address.
+        5 => Request { version: u16, client_id: u64, session: u64, total: u16 },
+        /// The server turned a `Request` down.
+        6 => Reject {},
+        /// The sender has `received` so many frames on this connection.
+        7 => Ack { received: u64 },
+        /// Asks for an `Ack`.
+        8 => Probe {},
+        /// The sender lost the connection that `Hello` named so, after `received` frames. With
+        /// `opened`, it got the next frame's header too. Unless it `answers` one, it asks for the same.
+        9 => Severed { name: u64, received: u64, opened: bool, answers: bool },
+    }
+}
+
+frames! {
+    /// A frame of an open connection. Operations are named by their owner's ids, where 0 is none.
+    Frame {
+        /// A whole tagged message.
+        16 => Tag { tag: u64 },
+        /// The same, whose send ends with the `Fin` that its matching brings.
+        17 => SyncTag [op] { tag: u64 },
+        /// A whole active message: its user header, then its data. The low 32 bits of `label` are
+        /// its id, and the others the length of that header.
+        18 => Active [label] { channel: u64 },
+        /// Starts an eager message that takes several frames. `op` is as in `SyncTag`, if not 0.
+        19 => Eager [op] { key: u64, channel: u64, length: u64, header_length: u16, class: Class },
+        /// Ready to send: starts a message whose payload waits at the sender. The user header and
+        /// an offer follow. If it is `unasked`, it has paid credit and is fetched without a receive.
+        20 => Rts [op] { key: u64, channel: u64, length: u64, header_length: u16, offer_length: u16, class: Class, unasked: bool },
+        /// The next bytes after an `Eager` or an `Rts`.
+        21 => Fragment {},
+        /// Clear to send: asks for `length` bytes of a waiting payload from `offset`, and with `last`
+        /// for no more. With an offer as its payload, it asks to have them written by a device.
+        22 => Cts [op] { sender_op: u64, offset: u64, length: u64, last: bool },
+        /// A piece of what a `Cts` or a `Get` asked for, on any rail.
+        23 => Data [op] { offset: u64 },
+        /// Finishes an operation, or a piece of it: `value` is an atomic's result or a put's bytes.
+        24 => Fin [op] { value: u64 },
+        /// Fails an operation, or with no operation the next flush.
+        25 => Refused [op] { reason: Refusal },
+        /// The sender takes back its send `op`, or with 0 the message that it was in the middle of.
+        /// Unless it is `forced`, a message that the program has been given stays.
+        26 => Withdraw { op: u64, forced: bool },
+        /// Bytes of a stream.
+        27 => Stream { channel: u64 },
+        /// Bytes to write, which get no answer.
+        28 => Put [address] { region: u64 },
+        /// The same at any address, and answered by a `Fin` unless `op` is 0.
+        29 => LongPut [op] { region: u64, address: u64 },
+        /// Asks for bytes.
+        30 => Get [op] { region: u64, address: u64, length: u64 },
+        /// An atomic, whose `code` is one of the ABI's operations.
+        31 => Atomic [op] { region: u64, address: u64, operand: u64, compare: u64, code: u8, width: u8 },
+        /// Asks to have the GPU memory that the payload shares copied to a region or, with no
+        /// payload, for leave to copy from the region. `Fin` answers 1 for a copy made, or 0 to ask for frames.
+        32 => GpuCopy [op] { region: u64, address: u64, length: u64 },
+        /// Asks to hear when the sender's first `writes` puts and atomics are applied.
+        33 => Flush { writes: u64 },
+        /// Answers `Flush`.
+        34 => Flushed { writes: u64 },
+        /// The sender's next message needs this much credit.
+        35 => WantCredit { need: u64 },
+        /// More credit; none means that the budget is spent.
+        36 => Credit { amount: u64 },
+        /// Asks for the credit that the receiver holds beyond its reserve.
+        37 => RecallCredit {},
+        /// Answers `RecallCredit`.
+        38 => ReturnCredit { amount: u64 },
+        /// No endpoint of the sender uses the connections any more.
+        39 => Unused {},
+        /// Proposes to disconnect. The sender starts nothing until it has an answer.
+        40 => Release {},
+        /// Answers `Release`. If it is `agreed`, the sender starts nothing more either.
+        41 => Released { agreed: bool },
+        /// Gives the leave that a `GpuCopy` asked for. The payload shares the bytes.
+        42 => GpuGrant { op: u64 },
+        /// Asks a peer that has this worker's address to open a rail between these two resources.
+        43 => GpuRail { senders: u16, receivers: u16 },
+    }
+}
+
+impl Control {
+    /// Whether a header, read or not, is of this kind.
+    pub fn is_control(header: &[u8]) -> bool {
+        header.first().is_none_or(|&kind| u64::from(kind) < TAG)
+    }
+
+    /// The version in a frame that opens a connection, which every version puts in one place.
+    pub fn version_in(mut header: &[u8]) -> Option<u16> {
+        matches!(u64::read(&mut header)?, 1 | 2 | 5).then(|| u16::read(&mut header))?
+    }
+}
+
+/// What depends on a frame's arrival.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Weight {
+    /// Only the accounts, so that no flush or close need see it delivered.
+    Bookkeeping,
+    /// An operation that is still under way at one end, and fails if the frame is lost.
+    Answer,
+    /// An operation that may have been reported complete.
+    Data,
 }
 
 impl Frame {
-    /// Whether it concerns only its own connection, and so is neither counted nor sent again.
     #[inline(always)]
-    pub fn is_handshake(&self) -> bool {
+    pub fn weight(&self) -> Weight {
         use Frame::*;
-        matches!(
-            self,
-            Hello { .. } | Welcome { .. } | Select { .. } | Request { .. } | Reject {}
-        )
+        match self {
+            Tag { .. }
+            | Active { .. }
+            | Eager { op: 0, .. }
+            | Fragment {}
+            | Data { .. }
+            | Stream { .. } => Weight::Data,
+            Put { .. } | LongPut { op: 0, .. } | Atomic { op: 0, .. } => Weight::Data,
+            WantCredit { .. } | Credit { .. } | RecallCredit {} | ReturnCredit { .. } => {
+                Weight::Bookkeeping
+            }
+            Flush { .. } | Withdraw { .. } | GpuRail { .. } => Weight::Bookkeeping,
+            Unused {} | Release {} | Released { .. } => Weight::Bookkeeping,
+            _ => Weight::Answer,
+        }
     }
 
     #[inline(always)]
-    pub fn asks_for_confirmation(mut header: &[u8]) -> bool {
-        u64::read(&mut header).is_some_and(|word| word & CONFIRM != 0)
+    pub fn is_bookkeeping(&self) -> bool {
+        self.weight() == Weight::Bookkeeping
     }
 
-    /// What [`encode`](Self::encode) gives for a `Tag` frame that asks for no confirmation.
+    /// The tag, if this is a `Tag` frame with no flag: one comparison for the commonest case.
     #[inline(always)]
-    pub fn encode_tag(tag: u64) -> [u8; 16] {
-        (u128::from(tag) << 64 | u128::from(TAG)).to_le_bytes()
-    }
-
-    /// The tag, if this is a `Tag` frame: a shortcut past the other kinds.
-    #[inline(always)]
-    pub fn decode_tag(mut bytes: &[u8]) -> Option<u64> {
-        if bytes.len() < 2 * size_of::<u64>() || u64::read(&mut bytes)? != TAG {
+    pub fn decode_tag(mut header: &[u8]) -> Option<u64> {
+        if header.len() < SHORT_HEADER || u64::read(&mut header)? != TAG {
             return None;
         }
-        u64::read(&mut bytes)
+        u64::read(&mut header)
     }
 }
 
-#[test]
-fn the_shortcuts_agree_with_the_table() {
-    let header = Frame::Tag { tag: 0x0102 }.encode(false);
-    assert_eq!(header.as_bytes(), Frame::encode_tag(0x0102));
-    assert_eq!(Frame::decode_tag(header.as_bytes()), Some(0x0102));
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tag_shortcut_agrees_with_the_table() {
+        let header = Frame::Tag { tag: 0x0102 }.encode(false);
+        assert_eq!(Frame::decode_tag(header.as_bytes()), Some(0x0102));
+    }
+
+    #[test]
+    fn a_header_reads_the_same_whole_or_split() {
+        let frame = Frame::Get {
+            op: PACKED_LIMIT - 1,
+            region: 1,
+            address: 2,
+            length: 3,
+        };
+        let header = frame.encode(true);
+        assert!(Header::wants_ack(header.as_bytes()));
+        assert_eq!(Frame::decode(header.as_bytes(), &mut &[][..]), Some(frame));
+        let (first, mut rest) = header.split().unwrap();
+        assert_eq!(Frame::decode(&first, &mut rest), Some(frame));
+        assert!(rest.is_empty());
+        assert_eq!(Frame::decode(&first, &mut &[0; 15][..]), None);
+    }
+
+    #[test]
+    fn a_handlers_status_keeps_its_sign() {
+        let reason = Refusal::ByHandler(-4);
+        let frame = Frame::Refused { op: 9, reason };
+        let header = frame.encode(false);
+        assert_eq!(Frame::decode(header.as_bytes(), &mut &[][..]), Some(frame));
+    }
 }

@@ -3,21 +3,18 @@
 use super::codec::{Field, record};
 use super::{DeviceKey, Share};
 
-/// Sent with an envelope. A receiver that cannot use it asks for the payload in pieces instead.
+/// Sent with an `Rts` or a `Cts`. A peer that cannot use it has the payload streamed instead.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Offer {
     pub address: u64,
     pub devices: Vec<DeviceKey>,
     pub gpu: Option<Share>,
-    /// A short payload itself.
-    pub enclosed: Vec<u8>,
 }
 
 record!(Offer {
     address,
     devices,
-    gpu,
-    enclosed
+    gpu
 });
 
 impl Offer {

@@ -1,7 +1,7 @@
 //! Simulated transports, for testing the host inside one process.
 //!
 //! [`module`] is the module and transport `sim`, with only the required table. [`one_sided_module`]
-//! is `simrdma`, which adds short messages, registration, put, get and atomics. Devices are named
+//! is `simrdma`, which adds every other table that a network device has. Devices are named
 //! `sim0`, `sim1`, … (`simrdma0`, …), and a device reaches only the device of the same number.
 //!
 //! To inject faults or read counters, make a [`Network`] and give its [`name`](Network::name) to
@@ -62,5 +62,13 @@ pub fn one_sided_module() -> Module {
     Module::new("simrdma", env!("CARGO_PKG_VERSION"))
         .settings(SETTINGS)
         .settings(ONE_SIDED_SETTINGS)
-        .transport(offer.short().registration().one_sided().atomics())
+        .transport(
+            offer
+                .short()
+                .delivery()
+                .recall()
+                .registration()
+                .one_sided()
+                .atomics(),
+        )
 }

@@ -71,6 +71,12 @@ pub(crate) struct Wire {
     pub far_device: usize,
     /// What each side has yet to receive.
     pub queues: [VecDeque<Packet>; 2],
+    /// How many packets each side has taken from its queue, and how many have reached its machine,
+    /// where a cut or a stall no longer touches them.
+    pub taken: [u64; 2],
+    pub arrived: [u64; 2],
+    /// The messages that each side has given its interface.
+    pub sent: [u64; 2],
     /// Why nothing more can be sent.
     pub ended: Option<&'static str>,
     pub released: [bool; 2],
@@ -78,8 +84,22 @@ pub(crate) struct Wire {
 
 impl Wire {
     fn cut(&mut self, reason: &'static str) {
-        self.queues = Default::default();
+        for side in 0..2 {
+            self.queues[side].truncate(self.waiting_locally(side));
+        }
         self.ended.get_or_insert(reason);
+    }
+
+    /// The packets that have reached a side's machine and are still to be taken.
+    pub fn waiting_locally(&self, side: usize) -> usize {
+        (self.arrived[side] - self.taken[side]) as usize
+    }
+
+    pub fn take(&mut self, side: usize) -> Option<Packet> {
+        let packet = self.queues[side].pop_front()?;
+        self.taken[side] += 1;
+        self.arrived[side] = self.arrived[side].max(self.taken[side]);
+        Some(packet)
     }
 }
 
@@ -150,7 +170,8 @@ impl Network {
         &self.name
     }
 
-    /// Breaks a device's connections, losing messages in flight even if their sends completed.
+    /// Breaks a device's connections, losing messages in flight even if their sends completed,
+    /// unless their sender was told that they had been delivered.
     /// New connections fail until [`restore`](Self::restore).
     pub fn cut(&self, device: usize) {
         let mut state = lock(&self.shared);

@@ -94,6 +94,8 @@ fn speaking_to_a_peer_that_left_loses_nothing_that_it_sent() {
     for _ in 0..COUNT {
         assert_eq!(a.send(OUT, 1000, NOW), Posted::Done);
     }
+    // A socket with bytes under way would stay open for its reader in this process.
+    until(|| (a.interface.delivery(OUT)).is_some_and(|it| it.delivered == it.sent));
     a.close();
     until(|| b.try_send(IN, 1000, NOW).is_err());
     b.record.has_enough = true;

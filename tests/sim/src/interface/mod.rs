@@ -1,5 +1,6 @@
 //! Connections and messages.
 
+mod accounts;
 mod short;
 
 use crate::memory::Request;
@@ -162,6 +163,7 @@ impl Interface for SimInterface {
             let payload = Vec::from_iter(message.parts()).concat();
             queue.push_back(Packet { header, payload });
         }
+        wire.sent[connection.side] += 1;
         let counters = state.count(self.device);
         counters.messages += 1;
         counters.message_bytes += length as u64;
@@ -175,7 +177,13 @@ impl Interface for SimInterface {
             return Err(Error::failed("the simulated interface was killed"));
         }
         if state.stalled.contains(&self.device) {
-            return Ok(false);
+            let mut moved = false;
+            for (id, connection) in self.connections.iter_mut() {
+                let waiting = state.wires[&connection.wire].waiting_locally(connection.side);
+                moved |= waiting > 0 || connection.placing.is_some();
+                connection.receive(id, state, waiting, || false, events);
+            }
+            return Ok(moved);
         }
         let backlog = std::mem::take(&mut port.backlog);
         let mut moved = !backlog.is_empty();
@@ -200,7 +208,13 @@ impl Interface for SimInterface {
             }
             connection.pause = self.dice.0.u64(..=self.behaviour.delay);
             connection.finish(state, &mut self.dice, events);
-            connection.receive(id, state, || self.dice.hit(self.behaviour.place), events);
+            connection.receive(
+                id,
+                state,
+                BURST,
+                || self.dice.hit(self.behaviour.place),
+                events,
+            );
         }
         Ok(moved)
     }
@@ -256,6 +270,7 @@ impl Connection {
         &mut self,
         id: ConnectionId,
         state: &mut State,
+        most: usize,
         mut places: impl FnMut() -> bool,
         events: &mut Events<'_>,
     ) {
@@ -265,8 +280,8 @@ impl Connection {
             events.complete(placement);
         }
         let wire = state.wires.get_mut(&self.wire).expect("it is held");
-        for _ in 0..BURST {
-            let Some(Packet { header, payload }) = wire.queues[self.side].pop_front() else {
+        for _ in 0..most {
+            let Some(Packet { header, payload }) = wire.take(self.side) else {
                 if let Some(reason) = wire.ended {
                     self.lost = true;
                     events.lost(id, reason);

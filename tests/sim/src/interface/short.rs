@@ -27,6 +27,7 @@ impl Short for SimInterface {
             header: header.to_vec(),
             payload: payload.to_vec(),
         });
+        wire.sent[connection.side] += 1;
         let counters = state.count(self.device);
         counters.messages += 1;
         counters.message_bytes += payload.len() as u64;
@@ -59,7 +60,7 @@ impl Short for SimInterface {
         let network = &self.network;
         let mut run = self.run.iter().map(move |Packet { header, payload }| {
             let mut state = lock(network);
-            state.wires.get_mut(&wire).expect("it is held").queues[side].pop_front();
+            state.wires.get_mut(&wire).expect("it is held").take(side);
             (header[..].try_into().expect("it is short"), &payload[..])
         });
         match run.next() {

@@ -1,0 +1,201 @@
+//! Deciding which interfaces each progress call polls.
+//!
+//! Hot interfaces are polled every time. The others wait for a sweep, which polls them all, so that
+//! an open TCP listener does not tax shared memory. Even the clock is read only now and then.
+
+use super::LOOPBACK;
+use std::time::{Duration, Instant};
+
+const SWEEP_PERIOD: Duration = Duration::from_micros(250);
+/// How long a costly interface stays hot after its last traffic, while a cheap one is in use.
+const COOLING: Duration = Duration::from_millis(10);
+/// The most calls between two looks at the clock.
+const MAX_STRIDE: u32 = 128;
+/// A program whose calls take this long on average is doing work of its own between them.
+const SPINNING_CALL: Duration = Duration::from_micros(20);
+/// A yield that takes this long has let another thread run.
+const TAKEN_YIELD: Duration = Duration::from_micros(10);
+/// The most calls between two yields while other threads want this core.
+const SHARED_STRIDE: u32 = 4;
+
+struct Warmth {
+    is_cheap: bool,
+    is_hot: bool,
+    /// Whether anything has moved since the last sweep.
+    stirred: bool,
+    last_stirred: Option<Instant>,
+}
+
+pub(crate) struct Schedule {
+    /// Counts progress calls.
+    calls: u64,
+    /// Calls left until the next look at the clock, and how many that was at first.
+    countdown: u32,
+    stride: u32,
+    /// Whether anything has moved since the last look.
+    moved: bool,
+    /// The hot interfaces, but for the primary one, with which every call starts anyway.
+    hot: Vec<usize>,
+    primary: usize,
+    warmth: Vec<Warmth>,
+    last_look: Instant,
+    last_sweep: Option<Instant>,
+    idle_since: Instant,
+    yield_after: Duration,
+    /// Whether the last yield let another thread run.
+    shares_core: bool,
+}
+
+impl Schedule {
+    pub(super) fn new(
+        cheap: impl Iterator<Item = bool>,
+        primary: usize,
+        yield_after: Duration,
+    ) -> Self {
+        let (now, warmth) = (Instant::now(), |is_cheap| Warmth {
+            is_cheap,
+            is_hot: false,
+            stirred: false,
+            last_stirred: None,
+        });
+        Self {
+            calls: 1,
+            countdown: 1,
+            stride: 1,
+            moved: false,
+            hot: Vec::new(),
+            primary,
+            warmth: cheap.map(warmth).collect(),
+            last_look: now,
+            last_sweep: None,
+            idle_since: now,
+            yield_after,
+            shares_core: false,
+        }
+    }
+
+    #[inline(always)]
+    pub fn calls(&self) -> u64 {
+        self.calls
+    }
+
+    /// Counts a progress call, and says whether it has more to poll than the primary interface.
+    #[inline(always)]
+    pub fn count_call(&mut self) -> bool {
+        self.calls += 1;
+        self.countdown -= 1;
+        self.countdown == 0 || !self.hot.is_empty()
+    }
+
+    /// The time, if this call should sweep.
+    #[inline(always)]
+    pub fn sweep_is_due(&mut self) -> Option<Instant> {
+        (self.countdown == 0).then(|| self.look_at_clock())?
+    }
+
+    #[inline(always)]
+    pub fn hot(&self, place: usize) -> Option<usize> {
+        self.hot.get(place).copied()
+    }
+
+    /// Has the next call sweep.
+    pub fn hurry(&mut self) {
+        (self.countdown, self.stride) = (1, 1);
+        (self.last_sweep, self.moved) = (None, true);
+    }
+
+    #[inline(always)]
+    pub fn note_movement(&mut self) {
+        self.moved = true;
+    }
+
+    /// Notes traffic on an interface.
+    #[inline(always)]
+    pub(super) fn stir(&mut self, index: usize) {
+        let warmth = &mut self.warmth[index];
+        (warmth.stirred, self.moved) = (true, true);
+        if !std::mem::replace(&mut warmth.is_hot, true) && index != self.primary {
+            self.hot.push(index);
+        }
+    }
+
+    pub(super) fn cool(&mut self, index: usize) {
+        self.warmth[index].is_hot = false;
+        self.hot.retain(|&other| other != index);
+    }
+
+    #[cold]
+    fn look_at_clock(&mut self) -> Option<Instant> {
+        let now = Instant::now();
+        let elapsed = now - std::mem::replace(&mut self.last_look, now);
+        let spinning = elapsed < SPINNING_CALL * self.stride;
+        // Aim for a look every few microseconds, however often the program calls.
+        self.stride = match elapsed.as_micros() {
+            0..4 => (self.stride * 2).min(MAX_STRIDE),
+            4..16 => self.stride,
+            16..1000 => self.stride.div_ceil(2),
+            _ => 1,
+        };
+        if self.shares_core {
+            self.stride = self.stride.min(SHARED_STRIDE);
+        }
+        self.countdown = self.stride;
+        let patience = match self.shares_core && self.yield_after != Duration::MAX {
+            true => Duration::ZERO,
+            false => self.yield_after,
+        };
+        if std::mem::take(&mut self.moved) {
+            self.idle_since = now;
+        } else if spinning && now - self.idle_since >= patience {
+            // The peer that this worker waits for may need this very core.
+            std::thread::yield_now();
+            self.last_look = Instant::now();
+            self.shares_core = self.last_look - now > TAKEN_YIELD;
+        }
+        let is_due = self
+            .last_sweep
+            .is_none_or(|last| now - last >= SWEEP_PERIOD);
+        is_due.then(|| *self.last_sweep.insert(self.last_look))
+    }
+
+    /// After a sweep. A plugin's cheap interfaces stay hot for good, and so do the others while
+    /// they have connections and no cheap one could suffer.
+    pub fn cool_the_quiet(&mut self, now: Instant, has_connections: impl Fn(usize) -> bool) {
+        let crowded = (self.warmth.iter().skip(LOOPBACK + 1)).any(|it| it.is_hot && it.is_cheap);
+        for index in 0..self.warmth.len() {
+            let warmth = &mut self.warmth[index];
+            if std::mem::take(&mut warmth.stirred) {
+                warmth.last_stirred = Some(now);
+            } else if warmth.is_hot
+                && (!warmth.is_cheap || index == LOOPBACK)
+                && warmth.last_stirred.is_some_and(|last| now - last > COOLING)
+            {
+                warmth.last_stirred = Some(now);
+                if crowded || !has_connections(index) {
+                    self.cool(index);
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quiet_costly_interface_cools_only_beside_a_cheap_one() {
+        for beside_a_cheap_one in [false, true] {
+            let mut schedule = Schedule::new([true, true, false].into_iter(), 1, Duration::MAX);
+            schedule.stir(2);
+            if beside_a_cheap_one {
+                schedule.stir(1);
+            }
+            let start = Instant::now();
+            schedule.cool_the_quiet(start, |_| true);
+            assert_eq!((schedule.hot(0), schedule.hot(1)), (Some(2), None));
+            schedule.cool_the_quiet(start + 2 * COOLING, |_| true);
+            assert_eq!(schedule.hot(0).is_none(), beside_a_cheap_one);
+        }
+    }
+}

@@ -1,0 +1,229 @@
+//! Messages that are held until the program takes them.
+
+use crate::ids::{MessageId, OpId, PeerId};
+use crate::memory::{Block, Headroom, Pool, Span};
+use crate::wire::Class;
+use crate::{Error, Result};
+use slotmap::SlotMap;
+use std::ops::{Index, IndexMut, Range};
+
+/// What a message says about itself.
+#[derive(Clone, Copy)]
+pub(super) struct Heading {
+    pub peer: PeerId,
+    pub class: Class,
+    /// The tag or the active-message id.
+    pub key: u64,
+    pub channel: u64,
+    /// The payload's length.
+    pub length: usize,
+    /// A tagged message's place in the order of arrival.
+    pub sequence: u64,
+    pub source: Source,
+    pub header_length: u16,
+}
+
+/// Where a message's payload is, and which of the sender's operations waits to hear of it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Source {
+    Inline,
+    /// Inline, from a send that ends when it has matched.
+    Synchronous(u64),
+    /// At the sender. So many bytes of an offer follow the user header.
+    Sender(u64, u16),
+}
+
+impl Source {
+    #[inline(always)]
+    pub fn sender_op(self) -> Option<u64> {
+        match self {
+            Self::Inline => None,
+            Self::Synchronous(op) | Self::Sender(op, _) => Some(op),
+        }
+    }
+
+    #[inline(always)]
+    pub fn waits(self) -> bool {
+        matches!(self, Self::Sender(..))
+    }
+}
+
+impl Heading {
+    /// The bytes that travel with it.
+    #[inline(always)]
+    pub fn inline_length(&self) -> usize {
+        usize::from(self.header_length).saturating_add(match self.source {
+            Source::Sender(_, offer_length) => offer_length.into(),
+            _ => self.length,
+        })
+    }
+}
+
+/// Who will take a held message.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Taker {
+    /// The first receive that matches it in the unexpected queue.
+    Matching,
+    /// The program has been given its id.
+    Program,
+    /// A receive that matched it before it was whole.
+    Receive(OpId),
+    /// Nobody wants it, but its bytes are still arriving.
+    Nobody,
+}
+
+pub(super) struct Message {
+    pub heading: Heading,
+    pub taker: Taker,
+    /// Whether all its inline bytes are here, or never will be.
+    pub is_whole: bool,
+    /// Why it cannot be received whole.
+    pub error: Option<Error>,
+    /// What it counts for in the budget.
+    pub cost: u64,
+    bytes: Block,
+    /// Where the inline bytes are, after the padding that aligns the payload.
+    inline: Range<usize>,
+}
+
+impl Message {
+    #[inline(always)]
+    pub fn inline_mut(&mut self) -> &mut [u8] {
+        &mut self.bytes[self.inline.clone()]
+    }
+
+    /// What follows the user header: the offer if the payload waits, or else the payload.
+    #[inline(always)]
+    pub fn body(&self) -> &[u8] {
+        &self.bytes[self.inline.start + usize::from(self.heading.header_length)..self.inline.end]
+    }
+
+    /// The place of some inline bytes, which stays the same while the message is held.
+    pub fn span(&mut self, offset: usize, length: usize) -> Span {
+        Span::new(self.inline_mut()[offset..][..length].as_mut_ptr(), length)
+    }
+
+    /// Leaves the bytes to a broken plugin for good.
+    pub fn leak(&mut self) {
+        std::mem::forget(std::mem::take(&mut self.bytes));
+        (self.inline, self.heading.header_length) = (0..0, 0);
+    }
+
+    #[inline(always)]
+    pub fn into_block(self) -> Block {
+        self.bytes
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Messages {
+    all: SlotMap<MessageId, Message>,
+    headroom: Headroom,
+}
+
+impl Messages {
+    /// Makes room for `stored` inline bytes, of which those after the user header are aligned.
+    #[inline(always)]
+    pub fn insert(
+        &mut self,
+        pool: &mut Pool,
+        heading: Heading,
+        (stored, alignment): (usize, usize),
+    ) -> Result<(MessageId, &mut Message)> {
+        self.headroom.admit(self.all.len())?;
+        // An active message always gets a byte after its data, so that the data's address can name it.
+        let (padding, taker) = match heading.class {
+            Class::Tagged => (0, Taker::Matching),
+            Class::Active => (alignment, Taker::Program),
+        };
+        let bytes = pool.take(stored.saturating_add(padding))?;
+        let body = bytes.as_ptr().addr() + usize::from(heading.header_length);
+        let start = body.wrapping_neg() & (alignment - 1);
+        let id = self.all.insert(Message {
+            heading,
+            taker,
+            is_whole: false,
+            error: None,
+            cost: 0,
+            bytes,
+            inline: start..start + stored,
+        });
+        Ok((id, &mut self.all[id]))
+    }
+
+    #[inline(always)]
+    pub fn get(&self, id: MessageId) -> Option<&Message> {
+        self.all.get(id)
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self, id: MessageId) -> Option<&mut Message> {
+        self.all.get_mut(id)
+    }
+
+    /// No more of any message will come.
+    pub fn cut_off_all(&mut self, error: &Error) {
+        for message in self
+            .all
+            .values_mut()
+            .filter(|it| !it.is_whole || it.heading.source.waits())
+        {
+            if !message.is_whole {
+                message.leak();
+            }
+            (message.is_whole, message.error) = (true, Some(error.clone()));
+        }
+    }
+
+    #[inline(always)]
+    pub fn remove(&mut self, id: MessageId) -> Option<Message> {
+        self.all.remove(id)
+    }
+}
+
+impl Index<MessageId> for Messages {
+    type Output = Message;
+
+    #[inline(always)]
+    fn index(&self, id: MessageId) -> &Message {
+        &self.all[id]
+    }
+}
+
+impl IndexMut<MessageId> for Messages {
+    #[inline(always)]
+    fn index_mut(&mut self, id: MessageId) -> &mut Message {
+        &mut self.all[id]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_active_messages_data_is_aligned_whatever_its_header() {
+        let (mut messages, mut pool) = (Messages::default(), Pool::default());
+        for (header_length, alignment) in [(0, 1), (3, 16), (100, 4096)] {
+            let heading = Heading {
+                peer: PeerId::default(),
+                class: Class::Active,
+                key: 0,
+                channel: 0,
+                length: 10,
+                sequence: 0,
+                source: Source::Inline,
+                header_length,
+            };
+            let layout = (heading.inline_length(), alignment);
+            let (_, message) = messages.insert(&mut pool, heading, layout).unwrap();
+            assert_eq!(
+                (
+                    message.body().as_ptr().addr() % alignment,
+                    message.body().len()
+                ),
+                (0, 10)
+            );
+        }
+    }
+}

@@ -1,0 +1,272 @@
+//! The way in for the frames of an open connection. Nothing in one is trusted.
+
+use super::held::{Heading, Source};
+use super::op::State;
+use super::{
+    Deferred, Fault, Rx, am, atomic, bulk, credit, eager, gpu, message, rma, rndv, stream, tag,
+};
+use crate::ids::{ConnectionId, PeerId};
+use crate::iface::{Placing, Purpose};
+use crate::memory::{Atomic, Span};
+use crate::wire::{Frame, Header, Refusal};
+
+/// Handles a frame whose payload is all here.
+#[inline(always)]
+pub(crate) fn on_frame(
+    rx: &mut Rx,
+    peer: PeerId,
+    frame: Frame,
+    payload: &[u8],
+) -> Result<(), Fault> {
+    match frame {
+        Frame::Tag { tag } => eager::on_tag(rx, peer, tag, payload, |_, _| false)?,
+        Frame::SyncTag { op, tag } => eager::on_sync_tag(rx, peer, op, tag, payload)?,
+        Frame::Active { label, channel } => am::on_active(rx, peer, label, channel, payload)?,
+        Frame::Rts { unasked: true, .. } => rndv::on_unasked(rx, heading(peer, frame, 0)?)?,
+        Frame::Eager { .. } | Frame::Rts { .. } => {
+            message::begin(rx, heading(peer, frame, 0)?)?;
+            message::fill(rx, peer, payload)?;
+        }
+        Frame::Fragment {} => message::fill(rx, peer, payload)?,
+        Frame::Cts {
+            op,
+            sender_op,
+            offset,
+            length,
+            last,
+        } => rndv::on_cts(rx, peer, (op, sender_op), (offset, length, last), payload)?,
+        Frame::Data { op, offset } => {
+            if let Some((id, offset)) = bulk::target(rx, peer, op, (offset, payload.len()))? {
+                rx.ops[id].buffer.write(offset, payload);
+                bulk::land(rx, id, payload.len());
+            }
+        }
+        Frame::Fin { op, value } => on_fin(rx, peer, op, value)?,
+        Frame::Refused { op, reason } => on_refused(rx, peer, op, reason),
+        Frame::Withdraw { op, forced } => message::on_withdraw(rx, peer, op, forced),
+        Frame::Stream { channel } => stream::on_stream(rx, peer, channel, payload)?,
+        Frame::Put { address, region } => rma::on_put(rx, peer, (region, address), 0, payload),
+        Frame::LongPut {
+            op,
+            region,
+            address,
+        } => rma::on_put(rx, peer, (region, address), op, payload),
+        Frame::Get {
+            op,
+            region,
+            address,
+            length,
+        } => rma::on_get(rx, peer, (region, address), length, op),
+        Frame::Atomic {
+            op,
+            region,
+            address,
+            operand,
+            compare,
+            code,
+            width,
+        } => {
+            atomic::on_atomic(
+                rx,
+                peer,
+                (region, address),
+                op,
+                Atomic::from_wire(code, width, operand, compare),
+            )?;
+        }
+        Frame::GpuCopy {
+            op,
+            region,
+            address,
+            length,
+        } => gpu::on_copy(rx, peer, (region, address, length), op, payload)?,
+        Frame::GpuGrant { op } => gpu::on_grant(rx, peer, op, payload)?,
+        Frame::GpuRail { senders, receivers } => gpu::on_rail(rx, peer, senders, receivers),
+        Frame::Flush { writes } => rx.peers.tell(peer, Frame::Flushed { writes }),
+        Frame::Flushed { writes } => {
+            rx.peers[peer].order.on_applied(writes);
+            rx.peers.wake(peer);
+        }
+        Frame::WantCredit { need } => credit::on_want_credit(rx, peer, need),
+        Frame::Credit { amount } => credit::on_credit(rx, peer, amount),
+        Frame::RecallCredit {} => credit::on_recall(rx, peer),
+        Frame::ReturnCredit { amount } => credit::on_return(rx, peer, amount),
+        Frame::Unused {} => {
+            rx.peers[peer].life.on_unused();
+            rx.deferred.push_back(Deferred::Review(peer));
+        }
+        Frame::Release {} => rx.deferred.push_back(Deferred::Release(peer)),
+        Frame::Released { agreed } => {
+            rx.peers[peer].life.on_released(agreed, rx.now);
+            rx.peers[peer].follow_life();
+            rx.peers.wake(peer);
+            rx.deferred.push_back(Deferred::Route(peer));
+        }
+    }
+    Ok(())
+}
+
+/// What a frame that begins a message says, when `carried` bytes come with it.
+fn heading(peer: PeerId, frame: Frame, carried: usize) -> Result<Heading, Fault> {
+    let whole =
+        |length: u64| usize::try_from(length).map_err(|_| "it announced an oversized message");
+    let waiting = |op| {
+        if op == 0 {
+            Source::Inline
+        } else {
+            Source::Synchronous(op)
+        }
+    };
+    let (key, channel, length, header_length, class, source) = match frame {
+        Frame::Tag { tag } => return Ok(tag::heading(peer, tag, carried)),
+        Frame::SyncTag { op, tag } => {
+            return Ok(Heading {
+                source: waiting(op),
+                ..tag::heading(peer, tag, carried)
+            });
+        }
+        Frame::Active { label, channel } => return am::heading(peer, label, channel, carried),
+        Frame::Eager {
+            op,
+            key,
+            channel,
+            length,
+            header_length,
+            class,
+        } => (
+            key,
+            channel,
+            whole(length)?,
+            header_length,
+            class,
+            waiting(op),
+        ),
+        Frame::Rts {
+            op: op @ 1..,
+            key,
+            channel,
+            length,
+            header_length,
+            offer_length,
+            class,
+            ..
+        } => (
+            key,
+            channel,
+            whole(length)?,
+            header_length,
+            class,
+            Source::Sender(op, offer_length),
+        ),
+        _ => return Err("it announced a message that no send waits with".into()),
+    };
+    Ok(Heading {
+        peer,
+        class,
+        key,
+        channel,
+        length,
+        sequence: 0,
+        source,
+        header_length,
+    })
+}
+
+#[inline]
+fn on_fin(rx: &mut Rx, peer: PeerId, op: u64, value: u64) -> Result<(), Fault> {
+    let Some(id) = rx.ops.named_by(peer, op) else {
+        return Ok(());
+    };
+    let op = &rx.ops[id];
+    match &op.state {
+        State::Eager(eager::State::Unmatched) => rx.finish(id, Ok(())),
+        State::Atomic(atomic::State::Asked) => atomic::on_result(rx, id, value),
+        State::Rndv(state) if rndv::awaits_fin(state) => rx.finish(id, Ok(())),
+        State::Rma(_) if op.transfer.method() == bulk::Method::Puts => {
+            bulk::land(rx, id, usize::try_from(value).unwrap_or(usize::MAX))
+        }
+        &State::Rma(rma::State::Copying(access)) => {
+            gpu::on_copy_answered(rx, id, access, value != 0)
+        }
+        _ => return Err("it answered an operation that asked nothing".into()),
+    }
+    Ok(())
+}
+
+#[cold]
+fn on_refused(rx: &mut Rx, peer: PeerId, op: u64, reason: Refusal) {
+    if op == 0 {
+        rx.peers[peer].order.on_refused(reason.into());
+    } else if let Some(id) = rx.ops.named_by(peer, op) {
+        rx.finish(id, Err(reason.into()));
+    }
+}
+
+/// Says where a plugin should write the `length` bytes after a header, and what their arrival will
+/// mean. A payload with no place of its own is collected, and handled once it is whole.
+pub(crate) fn locate(
+    rx: &mut Rx,
+    (connection, peer): (ConnectionId, PeerId),
+    (frame, header): (Frame, &[u8]),
+    length: usize,
+) -> Result<(Span, Purpose), Fault> {
+    let opened = matches!(
+        frame,
+        Frame::Tag { .. }
+            | Frame::SyncTag { .. }
+            | Frame::Active { .. }
+            | Frame::Eager { .. }
+            | Frame::Rts { unasked: false, .. }
+    );
+    if opened {
+        message::begin(rx, heading(peer, frame, length)?)?;
+    }
+    let place_put = |rx: &mut Rx, region, address, answer| {
+        let (span, backing) = rma::region(&mut rx.regions, &rx.context, region)
+            .ok()?
+            .place(address, length)?;
+        Some((
+            span,
+            Purpose::Put {
+                backing,
+                answer,
+                length,
+            },
+        ))
+    };
+    let direct = match frame {
+        _ if opened => message::locate(rx, peer, length)?,
+        Frame::Fragment {} => message::locate(rx, peer, length)?,
+        Frame::Data { op, offset } => match bulk::target(rx, peer, op, (offset, length))? {
+            Some((op, offset)) => (rx.ops[op].buffer.span(offset, length))
+                .map(|span| (span, Purpose::Data { op, offset, length })),
+            None => Some((Span::EMPTY, Purpose::Discard)),
+        },
+        Frame::Put { address, region } => place_put(rx, region, address, 0),
+        Frame::LongPut {
+            op,
+            region,
+            address,
+        } => place_put(rx, region, address, op),
+        _ => None,
+    };
+    let wants_ack = Header::wants_ack(header);
+    rx.connections[connection].set_placing(Some(Placing {
+        is_counted: true,
+        wants_ack,
+        opened,
+    }));
+    match direct {
+        Some(place) => Ok(place),
+        None if opened => bounce(rx, Frame::Fragment {}.encode(false), length),
+        None => bounce(rx, Header::copy(header), length),
+    }
+}
+
+pub(crate) fn bounce(rx: &mut Rx, header: Header, length: usize) -> Result<(Span, Purpose), Fault> {
+    let mut bytes = rx.pool.take(length)?;
+    Ok((
+        Span::new(bytes.as_mut_ptr(), length),
+        Purpose::Bounce(Box::new((header, bytes))),
+    ))
+}

@@ -1,0 +1,524 @@
+//! Puts and gets: by plain instructions on shared memory, by a device, or as frames.
+//!
+//! ```text
+//! Put ──► Put ──► …        no answer; a flush asks      LongPut ──►   ◄── Fin      on any rail
+//! Get ──►   ◄── Data …
+//! ```
+
+use super::bulk::{self, Method, Remote};
+use super::op::{Owner, State as Any};
+use super::tx::Shot;
+use super::{Peer, Rx, Step, Tx, flush, gpu};
+use crate::event::{Outcome, Started};
+use crate::ids::{ConnectionId, EndpointId, OpId, PeerId};
+use crate::iface::Batching;
+use crate::memory::{Backing, Buffer, Parts, Region, RemoteKey, Span, Use};
+use crate::wire::{Frame, PACKED_LIMIT, Refusal};
+use polyrail_loader::abi::MIN_PAYLOAD;
+use rustc_hash::FxHashMap;
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence as barrier};
+
+pub(super) enum State {
+    /// It follows so many of the worker's fences, and its route is still open.
+    Queued { access: Use, fence: u64 },
+    /// A put whose frames are leaving by the lane.
+    Writing,
+    /// A put on the rails, or a put or get that a device or a GPU does.
+    Moving(Use),
+    /// A get that waits for `Data`.
+    Asked,
+    /// It waits for the answer to a `GpuCopy`.
+    Copying(Use),
+    /// A peer's get, whose memory must stay.
+    Serving(#[expect(dead_code, reason = "held to be dropped")] Arc<Backing>),
+}
+
+/// The regions that peers have used, which spares a look into the context's shared map.
+#[derive(Default)]
+pub(super) struct Regions(FxHashMap<u64, Arc<Region>>);
+
+#[inline]
+pub(super) fn region<'a>(
+    regions: &'a mut Regions,
+    context: &crate::Context,
+    id: u64,
+) -> Result<&'a Arc<Region>, Refusal> {
+    let known = &mut regions.0;
+    if known.len() == known.capacity() && !known.contains_key(&id) {
+        known.retain(|_, region| !region.is_released());
+    }
+    Ok(match known.entry(id) {
+        Entry::Occupied(region) => region.into_mut(),
+        Entry::Vacant(slot) => {
+            slot.insert(context.regions().get(&id).ok_or(Refusal::Released)?.clone())
+        }
+    })
+}
+
+/// Orders the one-sided operations started so far before later ones. Each peer catches up when it
+/// is next used, so a fence costs the same however many there are.
+#[inline]
+pub(crate) fn fence(rx: &mut Rx) {
+    barrier(Ordering::SeqCst);
+    rx.fences += 1;
+}
+
+/// Whether an access may be done here and now by plain instructions.
+#[inline(always)]
+pub(super) fn is_immediate(rx: &mut Rx, peer: PeerId, key: &RemoteKey, access: Use) -> bool {
+    key.is_direct(access)
+        && (rx
+            .peers
+            .get(peer)
+            .is_some_and(|it| it.order.is_clear(rx.fences))
+            || catch_up(rx, peer))
+}
+
+#[inline(never)]
+fn catch_up(rx: &mut Rx, id: PeerId) -> bool {
+    !rx.peers[id].route.is_idle() && begin_direct(rx, id)
+}
+
+#[inline(always)]
+fn put_frame(key: &RemoteKey, address: u64) -> Frame {
+    let region = key.region_id();
+    match address < PACKED_LIMIT {
+        true => Frame::Put { address, region },
+        false => Frame::LongPut {
+            op: 0,
+            region,
+            address,
+        },
+    }
+}
+
+/// Whether a device is the way to move so many bytes.
+#[inline(always)]
+fn is_for_device(peer: &Peer, key: &RemoteKey, access: Use, length: usize) -> bool {
+    let is_able = match access {
+        Use::Read => length >= peer.protocols.device_get_from,
+        _ => peer.protocols.device_put,
+    };
+    is_able && !key.contents().devices.is_empty()
+}
+
+#[inline(always)]
+fn put_shot(
+    peer: PeerId,
+    fence: u64,
+    (key, address): (&RemoteKey, u64),
+    length: usize,
+) -> Shot<impl FnOnce(&mut Peer) -> bool> {
+    Shot {
+        peer,
+        frame: put_frame(key, address),
+        cost: 0,
+        allowed: move |peer: &mut Peer| {
+            !(key.is_direct(Use::Write)
+                || is_for_device(peer, key, Use::Write, length)
+                || peer.stripes(length))
+                && peer.order.pass(fence)
+                && !peer.order.would_spoil_a_get(address, length)
+        },
+    }
+}
+
+/// Does a whole [`put`] if that takes plain instructions or a short message.
+#[inline(always)]
+pub(crate) fn try_put(
+    tx: &mut Tx,
+    endpoint: EndpointId,
+    buffer: &Buffer,
+    address: u64,
+    key: &RemoteKey,
+) -> Option<()> {
+    let (peer, _) = tx
+        .rx
+        .endpoints
+        .if_open(endpoint)
+        .filter(|_| gpu::is_host(tx.rx, buffer))?;
+    if is_immediate(tx.rx, peer, key, Use::Write) {
+        key.put_direct(address, buffer).ok()?;
+        tx.rx.report.meter.count_direct(buffer.len());
+        return Some(());
+    }
+    inject_put(tx, peer, buffer, address, key)
+}
+
+#[inline(never)]
+fn inject_put(
+    tx: &mut Tx,
+    peer: PeerId,
+    buffer: &Buffer,
+    address: u64,
+    key: &RemoteKey,
+) -> Option<()> {
+    key.check(address, buffer.len(), Use::Write).ok()?;
+    let payload = tx.join(&[], buffer)?;
+    let shot = put_shot(peer, tx.rx.fences, (key, address), payload.length);
+    tx.inject(shot, payload)
+        .map(|peer| peer.order.count_write())
+}
+
+/// Does a whole [`get`] if that takes plain instructions.
+#[inline(always)]
+pub(crate) fn try_get(
+    rx: &mut Rx,
+    endpoint: EndpointId,
+    buffer: &Buffer,
+    address: u64,
+    key: &RemoteKey,
+) -> Option<()> {
+    let (peer, _) = rx
+        .endpoints
+        .if_open(endpoint)
+        .filter(|_| gpu::is_host(rx, buffer))?;
+    is_immediate(rx, peer, key, Use::Read).then(|| key.get_direct(address, buffer).ok())??;
+    rx.report.meter.count_direct(buffer.len());
+    Some(())
+}
+
+/// Checks a put or get. Gives its peer, or how it ends.
+#[inline(always)]
+fn admit(
+    rx: &mut Rx,
+    endpoint: EndpointId,
+    buffer: &mut Buffer,
+    (key, address, access): (&RemoteKey, u64, Use),
+) -> Result<PeerId, crate::Result<()>> {
+    gpu::admit(rx, buffer).map_err(Err)?;
+    if buffer.is_empty() {
+        return Err(Ok(()));
+    }
+    key.check(address, buffer.len(), access)
+        .map_err(|refusal| Err(refusal.into()))?;
+    let (peer, _) = rx.endpoints.require_open(endpoint).map_err(Err)?;
+    rx.ops.admit().map_err(Err)?;
+    Ok(peer)
+}
+
+pub(crate) fn put(
+    tx: &mut Tx,
+    endpoint: EndpointId,
+    mut buffer: Buffer,
+    (key, address): (&RemoteKey, u64),
+    cookie: u64,
+) -> Started {
+    let peer = match admit(tx.rx, endpoint, &mut buffer, (key, address, Use::Write)) {
+        Ok(peer) => peer,
+        Err(result) => return Started::ended(cookie, result),
+    };
+    let shot = put_shot(peer, tx.rx.fences, (key, address), buffer.len());
+    if let Some(started) = tx.attempt(shot, &buffer, (endpoint, cookie)) {
+        tx.rx.peers[peer].order.count_write();
+        return started;
+    }
+    queue(
+        tx,
+        Owner::program(peer, endpoint, cookie),
+        buffer,
+        (key, address, Use::Write),
+    )
+}
+
+#[inline]
+pub(crate) fn get(
+    tx: &mut Tx,
+    endpoint: EndpointId,
+    mut buffer: Buffer,
+    (key, address): (&RemoteKey, u64),
+    cookie: u64,
+) -> Started {
+    let peer = match admit(tx.rx, endpoint, &mut buffer, (key, address, Use::Read)) {
+        Ok(peer) => peer,
+        Err(result) => return Started::ended(cookie, result),
+    };
+    let (owner, length, fence) = (
+        Owner::program(peer, endpoint, cookie),
+        buffer.len(),
+        tx.rx.fences,
+    );
+    let shot = Shot {
+        peer,
+        frame: get_frame(tx.rx.ops.next_id(), key, address, length),
+        cost: 0,
+        allowed: |peer: &mut Peer| {
+            !(key.is_direct(Use::Read) || is_for_device(peer, key, Use::Read, length))
+                && peer.order.pass(fence)
+        },
+    };
+    if buffer.staged().is_some() || tx.inject(shot, Span::EMPTY).is_none() {
+        return queue(tx, owner, buffer, (key, address, Use::Read));
+    }
+    let id = tx.record(owner, Any::Rma(State::Asked), buffer);
+    tx.rx.ops[id].outcome = Outcome::of(length, 0);
+    expose_to_overtaking(tx.rx, id, Use::Read, address);
+    Started::pending(id)
+}
+
+#[inline(always)]
+fn get_frame(id: OpId, key: &RemoteKey, address: u64, length: usize) -> Frame {
+    Frame::Get {
+        op: id.to_wire(),
+        region: key.region_id(),
+        address,
+        length: length as u64,
+    }
+}
+
+#[inline(never)]
+fn queue(
+    tx: &mut Tx,
+    owner: Owner,
+    buffer: Buffer,
+    (key, address, access): (&RemoteKey, u64, Use),
+) -> Started {
+    let fence = tx.rx.fences;
+    let id = tx.record(owner, Any::Rma(State::Queued { access, fence }), buffer);
+    let op = &mut tx.rx.ops[id];
+    op.transfer.remote = Some(Remote::Key(key.clone(), address));
+    op.outcome.length = if access == Use::Read {
+        op.transfer.length
+    } else {
+        0
+    };
+    if key.is_direct(access) && begin_direct(tx.rx, owner.peer) {
+        let started = tx.rx.ops.starting(id);
+        step_direct(tx.rx, id, access);
+        return started;
+    }
+    tx.submit(owner.peer, id)
+}
+
+/// Connects to a peer whose memory is mapped here, so that its death is noticed. Says whether an
+/// access need not wait for its turn.
+pub(super) fn begin_direct(rx: &mut Rx, id: PeerId) -> bool {
+    rx.connect(id);
+    let peer = &mut rx.peers[id];
+    if peer.outbox.operations() == 0 {
+        peer.order.pass(rx.fences);
+    }
+    peer.order.is_clear(rx.fences)
+}
+
+/// Notes that an operation has left by a route on which later ones could overtake it.
+#[inline(always)]
+pub(super) fn expose_to_overtaking(rx: &mut Rx, id: OpId, access: Use, address: u64) {
+    let op = &mut rx.ops[id];
+    op.overtakable = Some(access);
+    let peer = &mut rx.peers[op.peer];
+    (peer.order).on_start(
+        id,
+        access,
+        address..address.saturating_add(op.transfer.length as u64),
+    );
+    peer.outbox.set_writing(peer.order.is_writing());
+}
+
+/// Whether an operation may leave the lane, which the writes before the last fence must have left.
+pub(super) fn may_leave_lane(rx: &mut Rx, peer: PeerId) -> bool {
+    flush::confirm_writes(rx, peer, rx.peers[peer].order.fenced())
+}
+
+/// Starts the put or get whose turn it is by the best route that it has, or sends its next frame.
+pub(super) fn step(tx: &mut Tx, lane: ConnectionId, id: OpId, batching: Batching) -> Step {
+    let op = &tx.rx.ops[id];
+    let Some(Remote::Key(key, address)) = &op.transfer.remote else {
+        return Step::Left;
+    };
+    let (peer_id, address, length) = (op.peer, *address, op.transfer.length);
+    let (access, fence) = match op.state {
+        Any::Rma(State::Queued { access, fence }) => (access, fence),
+        Any::Rma(State::Writing) => return step_put(tx, lane, id, batching),
+        _ => return Step::Left,
+    };
+    let peer = &mut tx.rx.peers[peer_id];
+    if !peer.order.pass(fence)
+        || (access == Use::Write && peer.order.would_spoil_a_get(address, length))
+    {
+        return Step::Blocked;
+    }
+    let (get, is_striped) = (get_frame(id, key, address, length), peer.stripes(length));
+    let is_for_device = is_for_device(peer, key, access, length);
+    if key.is_direct(access) {
+        return if may_leave_lane(tx.rx, peer_id) {
+            step_direct(tx.rx, id, access)
+        } else {
+            Step::Blocked
+        };
+    }
+    if let Some(step) = gpu::ask_for_copy(tx, lane, id, access) {
+        return step;
+    }
+    let by_device = if access == Use::Read {
+        Method::Read
+    } else {
+        Method::Write
+    };
+    let method = match access {
+        _ if !tx.rx.ops[id].leases.is_empty() => by_device,
+        _ if is_for_device && bulk::lease_for(tx.rx, id, by_device) => by_device,
+        Use::Read => {
+            if tx
+                .post_own(lane, get, Default::default(), batching)
+                .is_err()
+            {
+                return Step::Blocked;
+            }
+            tx.rx.ops[id].state = Any::Rma(State::Asked);
+            expose_to_overtaking(tx.rx, id, access, address);
+            return Step::Left;
+        }
+        _ if is_striped => Method::Puts,
+        _ => return step_put(tx, lane, id, batching),
+    };
+    if !may_leave_lane(tx.rx, peer_id) {
+        return Step::Blocked;
+    }
+    tx.rx.ops[id].state = Any::Rma(State::Moving(access));
+    expose_to_overtaking(tx.rx, id, access, address);
+    bulk::start(tx.rx, id, method);
+    Step::Left
+}
+
+fn step_direct(rx: &mut Rx, id: OpId, access: Use) -> Step {
+    let op = &rx.ops[id];
+    rx.report.meter.count_direct(op.transfer.length);
+    let result = match (&op.transfer.remote, access) {
+        (Some(Remote::Key(key, address)), Use::Read) => key.get_direct(*address, &op.buffer),
+        (Some(Remote::Key(key, address)), _) => key.put_direct(*address, &op.buffer),
+        _ => Err(Refusal::Released),
+    };
+    rx.finish(id, result.map_err(Into::into));
+    Step::Left
+}
+
+fn step_put(tx: &mut Tx, lane: ConnectionId, id: OpId, batching: Batching) -> Step {
+    if let Some(step) = gpu::stage_next(tx.rx, id) {
+        return step;
+    }
+    let (op, mut parts) = (&tx.rx.ops[id], Parts::new());
+    let Some(Remote::Key(key, address)) = &op.transfer.remote else {
+        return Step::Left;
+    };
+    let frame = put_frame(key, address + op.transfer.issued as u64);
+    (op.buffer).lend(
+        op.transfer.issued,
+        tx.rx.connections[lane].max_payload(),
+        &mut parts,
+    );
+    if !tx.post(lane, id, (frame, &parts), batching, 0) {
+        return Step::Blocked;
+    }
+    let op = &mut tx.rx.ops[id];
+    tx.rx.peers[op.peer].order.count_write();
+    op.state = Any::Rma(State::Writing);
+    op.transfer.issued += parts.len();
+    if op.transfer.issued < op.transfer.length {
+        return Step::Advanced;
+    }
+    tx.rx.finish(id, Ok(()));
+    Step::Left
+}
+
+/// Neither a device nor a GPU can move the bytes, so frames do.
+pub(super) fn fall_back(rx: &mut Rx, id: OpId) {
+    let op = &mut rx.ops[id];
+    match (&op.state, &op.transfer.remote) {
+        (Any::Rma(State::Moving(Use::Read)), Some(Remote::Key(key, address))) => {
+            rx.peers
+                .tell(op.peer, get_frame(id, key, *address, op.transfer.length));
+            op.state = Any::Rma(State::Asked);
+            op.transfer.restart();
+        }
+        _ => {
+            op.state = Any::Rma(State::Moving(Use::Write));
+            bulk::restart(rx, id, Method::Puts);
+        }
+    }
+}
+
+/// Whether the peer's GPU may still read a put's buffer.
+pub(super) fn is_exposed(op: &super::op::Op) -> bool {
+    matches!(op.state, Any::Rma(State::Copying(Use::Write)))
+}
+
+#[inline(always)]
+pub(super) fn awaits_data(state: &State) -> bool {
+    matches!(state, State::Asked)
+}
+
+/// Tells an initiator how its operation went. One that waits for nothing hears only of failure.
+#[inline(always)]
+pub(super) fn answer(rx: &mut Rx, peer: PeerId, op: u64, result: Result<u64, Refusal>) {
+    match result {
+        Ok(_) if op == 0 => {}
+        Ok(value) => rx.peers.tell(peer, Frame::Fin { op, value }),
+        Err(reason) => rx.peers.tell(peer, Frame::Refused { op, reason }),
+    }
+}
+
+#[inline]
+pub(super) fn on_put(
+    rx: &mut Rx,
+    peer: PeerId,
+    (id, address): (u64, u64),
+    op: u64,
+    payload: &[u8],
+) {
+    let written =
+        region(&mut rx.regions, &rx.context, id).and_then(|it| it.write(address, payload));
+    answer(rx, peer, op, written.map(|()| payload.len() as u64));
+}
+
+#[inline]
+pub(super) fn on_get(rx: &mut Rx, peer: PeerId, (id, address): (u64, u64), length: u64, op: u64) {
+    let served = region(&mut rx.regions, &rx.context, id).and_then(|region| {
+        rx.ops
+            .admit_reply(rx.peers[peer].outbox.replies())
+            .map_err(|_| Refusal::OutOfMemory)?;
+        if length > MIN_PAYLOAD as u64 || region.resident.is_some() {
+            return region.source(address, length).map(Some);
+        }
+        // One frame holds it, so it needs no record.
+        let mut bytes = rx
+            .pool
+            .take(length as usize)
+            .map_err(|_| Refusal::OutOfMemory)?;
+        let read = region.read(address, &mut bytes);
+        match read {
+            Ok(()) => rx
+                .peers
+                .tell_with(peer, Frame::Data { op, offset: 0 }, bytes),
+            Err(_) => rx.pool.give(bytes),
+        }
+        read.map(|()| None)
+    });
+    if let Err(reason) =
+        served.and_then(|it| it.map_or(Ok(()), |source| serve(rx, peer, op, source)))
+    {
+        rx.peers.tell(peer, Frame::Refused { op, reason });
+    }
+}
+
+#[inline(never)]
+fn serve(
+    rx: &mut Rx,
+    peer: PeerId,
+    op: u64,
+    (mut buffer, backing): (Buffer, Arc<Backing>),
+) -> Result<(), Refusal> {
+    gpu::admit_source(rx, &mut buffer)?;
+    if buffer.is_empty() {
+        return Err(Refusal::OutOfBounds);
+    }
+    let (id, _) = (rx.ops).insert(
+        Owner::peer(peer, None),
+        Any::Rma(State::Serving(backing)),
+        buffer,
+    );
+    bulk::start(rx, id, Method::Data(op));
+    Ok(())
+}

@@ -1,0 +1,505 @@
+//! Streams of bytes, one each way between the nth endpoints that two workers made to each other.
+//!
+//! ```text
+//! Stream ──► Stream ──► …      each paid for with credit
+//! ```
+
+use super::op::{Owner, State as Any};
+use super::outbox::Queue;
+use super::tx::Shot;
+use super::{Fault, Peer, Rx, Step, Tx, credit, gpu};
+use crate::event::{Completion, Outcome, Started};
+use crate::flow::cost;
+use crate::ids::{ConnectionId, EndpointId, OpId, PeerId};
+use crate::iface::Batching;
+use crate::memory::{Block, Buffer, Parts};
+use crate::wire::Frame;
+use crate::wireup::Holder;
+use crate::{Error, Result};
+use slotmap::SecondaryMap;
+use std::{collections::VecDeque, ops::Deref};
+
+/// The longest frame, which a receiver's smallest grant covers.
+const LONGEST_FRAME: usize = 128 << 10;
+
+#[derive(Clone, Copy)]
+pub(super) enum State {
+    /// A send that waits behind the operations started before it.
+    Queued {
+        channel: u64,
+    },
+    Sending {
+        channel: u64,
+    },
+    /// A receive that ends with `at_least` bytes, and takes only whole units.
+    Receiving {
+        endpoint: EndpointId,
+        at_least: usize,
+        unit: usize,
+    },
+}
+
+/// Bytes of a stream, as they arrived.
+#[derive(Debug)]
+pub struct StreamChunk {
+    bytes: Vec<u8>,
+    start: usize,
+}
+
+impl Deref for StreamChunk {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.bytes[self.start..]
+    }
+}
+
+/// Bytes that wait for a receive.
+struct Chunk {
+    bytes: Block,
+    /// How many of them have been read.
+    start: usize,
+    /// Where they are in the stream.
+    offset: u64,
+    /// Whose credit they hold.
+    peer: PeerId,
+}
+
+#[derive(Default)]
+struct Stream {
+    chunks: VecDeque<Chunk>,
+    buffered: usize,
+    /// The bytes that have ever come.
+    arrived: u64,
+    receives: VecDeque<OpId>,
+    is_listed: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Streams {
+    all: SecondaryMap<EndpointId, Stream>,
+    /// The endpoints that have got bytes since they were last reported.
+    ready: VecDeque<EndpointId>,
+}
+
+impl Streams {
+    #[inline(always)]
+    fn of(&mut self, id: EndpointId) -> &mut Stream {
+        self.all
+            .entry(id)
+            .expect("the endpoint exists")
+            .or_default()
+    }
+
+    pub fn has_bytes(&self, id: EndpointId) -> bool {
+        self.all.get(id).is_some_and(|stream| stream.buffered > 0)
+    }
+}
+
+#[inline(always)]
+fn shot((peer, channel): (PeerId, u64), length: usize) -> Shot<impl FnOnce(&mut Peer) -> bool> {
+    Shot {
+        peer,
+        frame: Frame::Stream { channel },
+        cost: cost(length),
+        allowed: move |_: &mut Peer| length <= LONGEST_FRAME,
+    }
+}
+
+/// Does a whole [`send`] if the bytes can go as a short message.
+#[inline(always)]
+pub(crate) fn try_send(tx: &mut Tx, endpoint: EndpointId, buffer: &Buffer) -> Option<()> {
+    let place = tx
+        .rx
+        .endpoints
+        .if_open(endpoint)
+        .filter(|_| gpu::is_host(tx.rx, buffer))?;
+    let payload = tx.join(&[], buffer)?;
+    tx.inject(shot(place, payload.length), payload).map(drop)
+}
+
+pub(crate) fn send(tx: &mut Tx, endpoint: EndpointId, mut buffer: Buffer, cookie: u64) -> Started {
+    let admitted = gpu::admit(tx.rx, &mut buffer).and_then(|()| tx.rx.ops.admit());
+    let (peer, channel) = match admitted.and_then(|()| tx.rx.endpoints.require_open(endpoint)) {
+        Ok(_) if buffer.is_empty() => return Started::done(cookie),
+        Ok(place) => place,
+        Err(error) => return Started::failed(cookie, error),
+    };
+    if let Some(started) = tx.attempt(
+        shot((peer, channel), buffer.len()),
+        &buffer,
+        (endpoint, cookie),
+    ) {
+        return started;
+    }
+    let id = tx.record(
+        Owner::program(peer, endpoint, cookie),
+        Any::Stream(State::Queued { channel }),
+        buffer,
+    );
+    tx.submit(peer, id)
+}
+
+pub(super) fn step(tx: &mut Tx, lane: ConnectionId, id: OpId, batching: Batching) -> Step {
+    let op = &mut tx.rx.ops[id];
+    let peer = op.peer;
+    let channel = match op.state {
+        Any::Stream(State::Queued { .. }) if tx.rx.peers[peer].order.is_writing() => {
+            return Step::Blocked;
+        }
+        Any::Stream(State::Queued { channel }) => {
+            op.state = Any::Stream(State::Sending { channel });
+            tx.rx.peers.enqueue(peer, Queue::Streams, id);
+            return Step::Left;
+        }
+        Any::Stream(State::Sending { channel }) => channel,
+        _ => return Step::Left,
+    };
+    let mut room = tx.rx.connections[lane].max_payload().min(LONGEST_FRAME);
+    if batching == Batching::Now {
+        room = room.min(tx.rx.peers[peer].protocols.lone_piece(op.transfer.length));
+    }
+    let (issued, length) = (
+        op.transfer.issued,
+        room.min(op.transfer.length - op.transfer.issued),
+    );
+    if credit::request(tx.rx, peer, cost(length)) != Some(true) {
+        return Step::Blocked;
+    }
+    if let Some(step) = gpu::stage_next(tx.rx, id) {
+        return step;
+    }
+    let mut parts = Parts::new();
+    tx.rx.ops[id].buffer.lend(issued, length, &mut parts);
+    if !tx.post(
+        lane,
+        id,
+        (Frame::Stream { channel }, &parts),
+        batching,
+        cost(parts.len()),
+    ) {
+        return Step::Blocked;
+    }
+    let transfer = &mut tx.rx.ops[id].transfer;
+    transfer.issued += parts.len();
+    if transfer.issued < transfer.length {
+        return Step::Advanced;
+    }
+    tx.rx.finish(id, Ok(()));
+    Step::Left
+}
+
+#[inline]
+pub(super) fn on_stream(
+    rx: &mut Rx,
+    peer: PeerId,
+    channel: u64,
+    mut payload: &[u8],
+) -> Result<(), Fault> {
+    credit::charge(rx, peer, cost(payload.len()))?;
+    let id = match rx.endpoints.find(peer, channel) {
+        Some(id) => id,
+        // Its endpoint here was closed.
+        None if channel < rx.endpoints.next_channel(peer) => {
+            credit::replenish(rx, peer);
+            return Ok(());
+        }
+        None => rx
+            .endpoints
+            .admit()
+            .map(|()| rx.endpoints.on_channel(peer, channel, Holder::Nobody))?,
+    };
+    // Straight into waiting receives, where no earlier bytes are ahead and none can be left over.
+    while let stream = rx.streams.of(id)
+        && let (Some(&op), 0, [_, ..]) = (stream.receives.front(), stream.buffered, payload)
+        && let Any::Stream(State::Receiving { unit: 1, .. }) = rx.ops[op].state
+    {
+        let taken = append(&mut rx.ops[op], stream.arrived, payload);
+        stream.arrived += taken as u64;
+        payload = &payload[taken..];
+        end_if_satisfied(rx, id, op);
+    }
+    if !payload.is_empty() {
+        let (bytes, stream) = (rx.pool.copy(&[payload])?, rx.streams.of(id));
+        let offset = stream.arrived;
+        stream.arrived += payload.len() as u64;
+        keep(
+            rx,
+            id,
+            Chunk {
+                bytes,
+                start: 0,
+                offset,
+                peer,
+            },
+        );
+    }
+    credit::replenish(rx, peer);
+    Ok(())
+}
+
+/// Adds bytes to those that wait, in their place.
+#[inline]
+fn keep(rx: &mut Rx, id: EndpointId, chunk: Chunk) {
+    credit::hold(rx, chunk.peer, cost(chunk.bytes.len()));
+    let stream = rx.streams.of(id);
+    stream.buffered += chunk.bytes.len();
+    match stream.chunks.back() {
+        Some(last) if last.offset + last.start as u64 > chunk.offset => {
+            let place = stream
+                .chunks
+                .partition_point(|it| it.offset + (it.start as u64) < chunk.offset);
+            stream.chunks.insert(place, chunk);
+        }
+        _ => stream.chunks.push_back(chunk),
+    }
+    feed(rx, id);
+}
+
+/// Appends to a receive what fits of the bytes at `offset`, and gives how much that was.
+#[inline(always)]
+fn append(op: &mut super::op::Op, offset: u64, bytes: &[u8]) -> usize {
+    let filled = op.outcome.length;
+    let taken = bytes.len().min(op.buffer.len() - filled);
+    op.buffer.write(filled, &bytes[..taken]);
+    if filled == 0 {
+        op.outcome.sequence = offset;
+    }
+    op.outcome.length += taken;
+    taken
+}
+
+/// Ends the oldest receive if it has enough.
+#[inline(always)]
+fn end_if_satisfied(rx: &mut Rx, endpoint: EndpointId, id: OpId) -> bool {
+    let op = &rx.ops[id];
+    let is_satisfied = matches!(op.state, Any::Stream(State::Receiving { at_least, .. }) if op.outcome.length >= at_least);
+    if is_satisfied {
+        rx.streams.of(endpoint).receives.pop_front();
+        rx.finish(id, Ok(()));
+    }
+    is_satisfied
+}
+
+/// Hands the next `length` waiting bytes to `take`, each run after its offset in the stream.
+#[inline(always)]
+fn read(
+    rx: &mut Rx,
+    id: EndpointId,
+    mut length: usize,
+    mut take: impl FnMut(&mut super::op::Ops, u64, &[u8]),
+) {
+    while length > 0
+        && let stream = rx.streams.of(id)
+        && let Some(chunk) = stream.chunks.front_mut()
+    {
+        let run = length.min(chunk.bytes.len() - chunk.start);
+        take(
+            &mut rx.ops,
+            chunk.offset + chunk.start as u64,
+            &chunk.bytes[chunk.start..][..run],
+        );
+        (chunk.start, stream.buffered, length) =
+            (chunk.start + run, stream.buffered - run, length - run);
+        if chunk.start == chunk.bytes.len()
+            && let Some(chunk) = stream.chunks.pop_front()
+        {
+            credit::release(rx, chunk.peer, cost(chunk.bytes.len()));
+            rx.pool.give(chunk.bytes);
+        }
+    }
+}
+
+/// Moves waiting bytes into waiting receives, and reports the endpoint if any bytes are left.
+pub(crate) fn feed(rx: &mut Rx, id: EndpointId) {
+    while let Some(stream) = rx.streams.all.get(id)
+        && let Some(&op) = stream.receives.front()
+        && let Any::Stream(State::Receiving { unit, .. }) = rx.ops[op].state
+    {
+        let room = rx.ops[op].buffer.len() - rx.ops[op].outcome.length;
+        let length = room.min(stream.buffered) / unit * unit;
+        read(rx, id, length, |ops, offset, bytes| {
+            _ = append(&mut ops[op], offset, bytes)
+        });
+        if !end_if_satisfied(rx, id, op) {
+            break;
+        }
+    }
+    if let Some(stream) = rx
+        .streams
+        .all
+        .get_mut(id)
+        .filter(|it| it.buffered > 0 && !it.is_listed)
+    {
+        stream.is_listed = true;
+        rx.streams.ready.push_back(id);
+    }
+}
+
+/// Posts a receive. Bytes that came before the peer's end can still be read.
+#[inline]
+pub(crate) fn receive(
+    rx: &mut Rx,
+    endpoint: EndpointId,
+    mut buffer: Buffer,
+    (wait_all, unit): (bool, usize),
+    cookie: u64,
+) -> Started {
+    let room = buffer.len();
+    let admitted =
+        gpu::admit(rx, &mut buffer).and_then(|()| match rx.endpoints.require_open(endpoint) {
+            _ if unit != 1 && (unit == 0 || !room.is_multiple_of(unit)) => Err(Error::invalid(
+                format!("a buffer of {room} bytes holds no whole number of units of {unit}"),
+            )),
+            Err(_) if rx.endpoints.failure(endpoint).is_some() => Ok(PeerId::default()),
+            place => place.map(|place| place.0),
+        });
+    let peer = match admitted.and_then(|peer| rx.ops.admit().map(|()| peer)) {
+        Ok(peer) => peer,
+        Err(error) => return Started::failed(cookie, error),
+    };
+    let (at_least, unit) = if wait_all {
+        (room, 1)
+    } else {
+        (unit.min(room), unit)
+    };
+    let stream = rx.streams.of(endpoint);
+    if stream.buffered >= at_least && stream.receives.is_empty() && buffer.staged().is_none() {
+        let (length, mut outcome) = (room.min(stream.buffered), Outcome::default());
+        read(
+            rx,
+            endpoint,
+            if unit == 1 {
+                length
+            } else {
+                length / unit * unit
+            },
+            |_, offset, bytes| {
+                buffer.write(outcome.length, bytes);
+                outcome.sequence = if outcome.length == 0 {
+                    offset
+                } else {
+                    outcome.sequence
+                };
+                outcome.length += bytes.len();
+            },
+        );
+        return Started::with(cookie, outcome);
+    }
+    let state = Any::Stream(State::Receiving {
+        endpoint,
+        at_least,
+        unit,
+    });
+    let (id, _) = rx
+        .ops
+        .insert(Owner::program(peer, endpoint, cookie), state, buffer);
+    stream.receives.push_back(id);
+    if stream.buffered == 0 && at_least > 0 && peer != PeerId::default() {
+        return Started::pending(id);
+    }
+    let started = rx.ops.starting(id);
+    feed(rx, endpoint);
+    if let Some(error) = rx.endpoints.failure(endpoint).cloned() {
+        end_receives(rx, endpoint, &error);
+    }
+    started
+}
+
+/// Returns the bytes that a receive which has ended put into `buffer`, for the next to find.
+pub(crate) fn give_back(
+    rx: &mut Rx,
+    endpoint: EndpointId,
+    ended: &Completion,
+    mut buffer: Buffer,
+) -> Result<()> {
+    gpu::admit(rx, &mut buffer)?;
+    if ended.outcome.length > 0 && !ended.buffer_lost && rx.endpoints.place(endpoint).is_some() {
+        let chunk = copy_back(&mut rx.pool, &buffer, ended.outcome)?;
+        keep(rx, endpoint, chunk);
+    }
+    Ok(())
+}
+
+fn copy_back(pool: &mut crate::memory::Pool, buffer: &Buffer, outcome: Outcome) -> Result<Chunk> {
+    let mut bytes = pool.take(outcome.length.min(buffer.len()))?;
+    buffer.read(&mut bytes);
+    let (start, offset, peer) = (0, outcome.sequence, PeerId::default());
+    Ok(Chunk {
+        bytes,
+        start,
+        offset,
+        peer,
+    })
+}
+
+/// Cancels a receive. What it had got goes to the next.
+pub(super) fn cancel_receive(rx: &mut Rx, endpoint: EndpointId, id: OpId) {
+    let op = &mut rx.ops[id];
+    // With no memory to keep the bytes in, the receive goes on.
+    let Ok(chunk) = copy_back(&mut rx.pool, &op.buffer, op.outcome) else {
+        return;
+    };
+    op.outcome = Outcome::default();
+    let receives = &mut rx.streams.of(endpoint).receives;
+    receives
+        .binary_search(&id)
+        .ok()
+        .and_then(|place| receives.remove(place));
+    rx.finish(id, Err(Error::cancelled()));
+    match chunk.bytes.is_empty() {
+        true => feed(rx, endpoint),
+        false => keep(rx, endpoint, chunk),
+    }
+}
+
+/// Takes the next bytes as they arrived; an error once there are none and the peer is gone.
+pub(crate) fn take_chunk(rx: &mut Rx, id: EndpointId) -> Result<Option<StreamChunk>> {
+    let stream = rx.streams.all.get_mut(id);
+    let Some((chunk, stream)) = stream.and_then(|it| Some((it.chunks.pop_front()?, it))) else {
+        return rx.endpoints.require_open(id).map(|_| None);
+    };
+    stream.buffered -= chunk.bytes.len() - chunk.start;
+    credit::release(rx, chunk.peer, cost(chunk.bytes.len()));
+    let (start, bytes) = (chunk.start, rx.pool.give_away(chunk.bytes));
+    Ok(Some(StreamChunk { bytes, start }))
+}
+
+/// An endpoint that has got bytes since it was last reported, and still has some.
+pub(crate) fn next_ready(rx: &mut Rx) -> Option<EndpointId> {
+    loop {
+        let id = rx.streams.ready.pop_front()?;
+        if let Some(stream) = rx.streams.all.get_mut(id) {
+            stream.is_listed = false;
+            if stream.buffered > 0 && rx.endpoints.holder(id) > Some(Holder::Nobody) {
+                return Some(id);
+            }
+        }
+    }
+}
+
+/// Fails an endpoint's waiting receives. Each keeps the bytes that it had got.
+pub(super) fn end_receives(rx: &mut Rx, id: EndpointId, error: &Error) {
+    while let Some(op) = rx
+        .streams
+        .all
+        .get_mut(id)
+        .and_then(|it| it.receives.pop_front())
+    {
+        rx.finish(op, Err(error.clone()));
+    }
+}
+
+/// Forgets an endpoint's stream, with any bytes that nobody read.
+pub(super) fn discard(rx: &mut Rx, id: EndpointId) {
+    end_receives(rx, id, &Error::cancelled());
+    for chunk in rx.streams.all.remove(id).unwrap_or_default().chunks {
+        credit::release(rx, chunk.peer, cost(chunk.bytes.len()));
+        rx.pool.give(chunk.bytes);
+    }
+    if rx.streams.ready.len() > 2 * rx.streams.all.len() {
+        rx.streams
+            .ready
+            .retain(|&id| rx.streams.all.contains_key(id));
+    }
+}

@@ -1,0 +1,121 @@
+//! Puts, gets and atomics.
+
+use super::{Buffer, EndpointId, Engine, Outcome, Started};
+use crate::proto::{atomic, rma};
+use crate::{Atomic, RemoteKey, Result};
+
+impl Engine {
+    /// Reads a key that a peer packed. It serves any endpoint to that peer's context.
+    pub fn remote_key(&self, packed: &[u8]) -> Result<RemoteKey> {
+        RemoteKey::unpack(self.context(), packed)
+    }
+
+    /// Writes to `address` in the peer's process. It ends when the buffer may be used again; a
+    /// flush says that the bytes are in place, or that the owner had released the memory.
+    #[inline]
+    pub fn put(
+        &mut self,
+        endpoint: EndpointId,
+        buffer: Buffer,
+        address: u64,
+        key: &RemoteKey,
+        cookie: u64,
+    ) -> Started {
+        match self.try_put(endpoint, &buffer, address, key) {
+            true => Started::done(cookie),
+            false => self.start(cookie, |tx| {
+                rma::put(tx, endpoint, buffer, (key, address), cookie)
+            }),
+        }
+    }
+
+    /// Does a put that takes plain instructions or a short message, and says whether it did.
+    #[inline(always)]
+    pub fn try_put(
+        &mut self,
+        endpoint: EndpointId,
+        buffer: &Buffer,
+        address: u64,
+        key: &RemoteKey,
+    ) -> bool {
+        self.enter(
+            |worker| rma::try_put(&mut worker.tx(), endpoint, buffer, address, key).is_some(),
+            |_| false,
+        )
+    }
+
+    /// Fills the buffer from `address` in the peer's process.
+    #[inline]
+    pub fn get(
+        &mut self,
+        endpoint: EndpointId,
+        buffer: Buffer,
+        address: u64,
+        key: &RemoteKey,
+        cookie: u64,
+    ) -> Started {
+        match self.try_get(endpoint, &buffer, address, key) {
+            true => Started::with(cookie, Outcome::of(buffer.len(), 0)),
+            false => self.start(cookie, |tx| {
+                rma::get(tx, endpoint, buffer, (key, address), cookie)
+            }),
+        }
+    }
+
+    /// Does a get that takes plain instructions, and says whether it did.
+    #[inline(always)]
+    pub fn try_get(
+        &mut self,
+        endpoint: EndpointId,
+        buffer: &Buffer,
+        address: u64,
+        key: &RemoteKey,
+    ) -> bool {
+        self.enter(
+            |worker| rma::try_get(&mut worker.rx, endpoint, buffer, address, key).is_some(),
+            |_| false,
+        )
+    }
+
+    /// Applies an atomic to the word at `address`. With `fetch`, it ends with the word's earlier
+    /// value; without, it may end before it is applied, as a put does.
+    #[inline]
+    pub fn atomic(
+        &mut self,
+        endpoint: EndpointId,
+        atomic: Atomic,
+        fetch: bool,
+        address: u64,
+        key: &RemoteKey,
+        cookie: u64,
+    ) -> Started {
+        match self.try_atomic(endpoint, atomic, address, key) {
+            Some(earlier) => Started::with(cookie, Outcome::of(0, earlier)),
+            None => self.start(cookie, |tx| {
+                atomic::start(tx, endpoint, (atomic, fetch), (key, address), cookie)
+            }),
+        }
+    }
+
+    /// Does an atomic that takes a plain instruction, and gives the word's earlier value.
+    #[inline(always)]
+    pub fn try_atomic(
+        &mut self,
+        endpoint: EndpointId,
+        atomic: Atomic,
+        address: u64,
+        key: &RemoteKey,
+    ) -> Option<u64> {
+        self.enter(
+            |worker| atomic::try_apply(&mut worker.rx, endpoint, atomic, address, key),
+            |_| None,
+        )
+    }
+
+    /// Orders the worker's one-sided operations: on each endpoint, those started so far take effect
+    /// before any started later. A message never overtakes an earlier put, with or without it.
+    #[inline]
+    pub fn fence(&mut self) {
+        self.enter(|worker| rma::fence(&mut worker.rx), drop);
+    }
+}

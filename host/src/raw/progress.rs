@@ -1,0 +1,173 @@
+//! Progress, events, cancelling, sleeping and stopping.
+
+use super::{Completion, Engine, Event, Operation, Outcome, Piece, Started};
+use crate::Result;
+use crate::event::Waiting;
+use crate::iface::wait_readable;
+use crate::proto::{abort, pieces};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// How often a stopping worker asks what has been delivered.
+const NAP: Duration = Duration::from_millis(1);
+
+impl Engine {
+    /// Moves whatever can move without waiting, and says whether anything did or an event waits.
+    #[inline]
+    pub fn progress(&mut self) -> bool {
+        self.progress_with(|_, _| false)
+    }
+
+    /// As [`progress`](Self::progress). While no older event waits, `settle` is offered the cookie
+    /// and outcome of each tagged receive that a short message ends. If it gives `true`, that
+    /// receive gets no event.
+    #[inline(always)]
+    pub fn progress_with(&mut self, settle: impl FnMut(u64, Outcome) -> bool) -> bool {
+        self.enter(|worker| worker.progress(settle), |_| true)
+    }
+
+    /// The oldest event not yet taken. Any call can add events, not only progress.
+    #[inline]
+    pub fn next_event(&mut self) -> Option<Event> {
+        self.enter(|worker| worker.rx.events.pop_front(), |_| None)
+    }
+
+    /// Whether [`next_event`](Self::next_event) has anything to give.
+    #[inline(always)]
+    pub fn has_events(&self) -> bool {
+        self.look(|worker| !worker.rx.events.is_empty())
+    }
+
+    /// Takes the oldest event if it is a success with a `wanted` cookie, and gives that and the outcome.
+    #[inline(always)]
+    pub fn next_success(&mut self, wanted: impl FnOnce(u64) -> bool) -> Option<(u64, Outcome)> {
+        let take = |worker: &mut super::Worker| {
+            let Event::Completed(ended) = worker.rx.events.front()? else {
+                return None;
+            };
+            let success = (ended.error.is_none() && wanted(ended.cookie))
+                .then_some((ended.cookie, ended.outcome))?;
+            // It owns nothing.
+            std::mem::forget(worker.rx.events.pop_front());
+            Some(success)
+        };
+        self.enter(take, |_| None)
+    }
+
+    /// Takes the end of one operation ahead of older events, if it has ended and none of its pieces waits.
+    pub fn take_completion(&mut self, cookie: u64) -> Option<Completion> {
+        self.call(|worker| {
+            let is_it =
+                |event: &Event| matches!(event, Event::Completed(it) if it.cookie == cookie);
+            let is_piece = |event: &Event| matches!(event, Event::Piece(it) if it.cookie == cookie);
+            let place = worker.rx.events.iter().rposition(is_it)?;
+            if worker.rx.events.iter().take(place).any(is_piece) {
+                return None;
+            }
+            match worker.rx.events.remove(place)? {
+                Event::Completed(completion) => Some(completion),
+                _ => None,
+            }
+        })
+    }
+
+    /// Turns an operation that ended in its call into an event, if older ends are yet to be taken.
+    /// A flush is then never reported before the operations that it waited for.
+    #[inline]
+    pub fn behind_events(&mut self, started: Started) -> Started {
+        let is_end = |event: &Event| matches!(event, Event::Completed(_));
+        match started {
+            Started::Ended(completion)
+                if self.look(|worker| worker.rx.events.iter().any(is_end)) =>
+            {
+                self.call(|worker| worker.rx.events.push_back(Event::Completed(completion)));
+                Started::Pending(Operation(Waiting::Unrecorded))
+            }
+            started => started,
+        }
+    }
+
+    /// Hands back a piece that the caller has packed or unpacked. Do so in the order of their events.
+    pub fn return_piece(&mut self, piece: Piece) {
+        self.call(|worker| pieces::on_returned(&mut worker.rx, piece));
+    }
+
+    /// The same for a piece that could not be packed or unpacked. Its operation ends as cancelled,
+    /// and so does the peer's.
+    pub fn reject_piece(&mut self, piece: Piece) {
+        self.call(|worker| pieces::on_rejected(&mut worker.tx(), piece));
+    }
+
+    /// Cancels an operation, which then ends with [`ErrorKind::Cancelled`](crate::ErrorKind).
+    ///
+    /// A receive, a get or a flush ends at once, or as soon as no device has its buffer. A tagged
+    /// message or the bytes of a stream that it had begun to take go to the next receive, unless
+    /// the message waits at its sender and does not fit: that receive goes on. A send of
+    /// which nothing has left ends at once. One that waits for its receive ends when the peer has
+    /// answered, and goes on if a receive had matched it. Any other operation goes on.
+    pub fn cancel(&mut self, operation: Operation) {
+        self.call(|worker| abort::cancel(&mut worker.tx(), operation));
+    }
+
+    /// As [`cancel`](Self::cancel), but only if the operation has neither sent nor received a byte.
+    /// Says whether it did.
+    pub fn cancel_unstarted(&mut self, operation: Operation) -> bool {
+        self.call(|worker| abort::cancel_unstarted(&mut worker.rx, operation))
+    }
+
+    /// The one descriptor to wait on after [`arm`](Self::arm), level- or edge-triggered.
+    pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
+        self.worker.ifaces.descriptor().map(|it| it.as_fd())
+    }
+
+    /// The same, to be kept beyond this borrow.
+    pub fn shared_descriptor(&mut self) -> Result<Arc<OwnedFd>> {
+        self.enter(|worker| worker.ifaces.descriptor().cloned(), Err)
+    }
+
+    /// Prepares to sleep. After `true`, the descriptor becomes readable when there is work, until
+    /// the next call on this engine. After `false`, there is work or a signal now: progress first.
+    pub fn arm(&mut self) -> Result<bool> {
+        Ok(!self.take_signal() && self.arm_interfaces()?)
+    }
+
+    /// The first half of [`arm`](Self::arm): says whether the signal was raised, and lowers it.
+    pub fn take_signal(&mut self) -> bool {
+        self.enter(|worker| worker.take_signal(), |_| false)
+    }
+
+    /// The second half of [`arm`](Self::arm).
+    pub fn arm_interfaces(&mut self) -> Result<bool> {
+        self.enter(|worker| worker.arm(), |_| Ok(false))
+    }
+
+    /// Sleeps until there may be work, a [`Signal`](crate::Signal) is raised or the time passes.
+    pub fn wait(&mut self, timeout: Option<Duration>) -> Result<()> {
+        if self.arm()? {
+            self.sleep(timeout)?;
+        }
+        Ok(())
+    }
+
+    /// The same on an engine that is armed.
+    pub fn sleep(&mut self, timeout: Option<Duration>) -> Result<()> {
+        self.descriptor()
+            .map(|descriptor| wait_readable(descriptor, timeout))
+    }
+
+    /// Closes every connection in order and ends every pending operation, leaving their events to
+    /// be taken. It returns once each living peer's side has the sends that had completed. Dropping
+    /// the engine does this too.
+    pub fn stop(&mut self) {
+        while !self.try_stop() {
+            std::thread::sleep(NAP);
+        }
+    }
+
+    /// As [`stop`](Self::stop), but gives `false` where that would wait for a peer with several
+    /// rails. Call it again until it gives `true`, and make no other call but to take events.
+    pub fn try_stop(&mut self) -> bool {
+        self.enter(|worker| worker.try_stop(), |_| true)
+    }
+}

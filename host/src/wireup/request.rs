@@ -1,0 +1,93 @@
+//! A client's request for a connection, which any worker may answer.
+
+use crate::ids::{ConnectionId, ListenerId};
+use crate::{Address, Signal};
+use std::net::SocketAddr;
+use std::sync::{Arc, OnceLock};
+
+/// What became of a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Verdict {
+    Connected,
+    Rejected,
+}
+
+/// Carries the verdict to the listening worker, which alone can tell the client of a rejection.
+/// Dropping the answering end without a verdict rejects.
+#[derive(Debug)]
+pub(crate) struct Ticket {
+    verdict: Arc<OnceLock<Verdict>>,
+    /// Set on the answering end.
+    listener: Option<Signal>,
+}
+
+impl Ticket {
+    /// The listening end and the answering end.
+    pub fn pair(listener: Signal) -> (Self, Self) {
+        let verdict = Arc::<OnceLock<Verdict>>::default();
+        (
+            Self {
+                verdict: verdict.clone(),
+                listener: None,
+            },
+            Self {
+                verdict,
+                listener: Some(listener),
+            },
+        )
+    }
+
+    pub fn is_rejected(&self) -> bool {
+        self.verdict.get() == Some(&Verdict::Rejected)
+    }
+
+    pub fn connected(self) {
+        self.verdict.get_or_init(|| Verdict::Connected);
+    }
+
+    pub fn pairs_with(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.verdict, &other.verdict)
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        if let Some(listener) = &self.listener
+            && self.verdict.set(Verdict::Rejected).is_ok()
+        {
+            listener.raise();
+        }
+    }
+}
+
+/// A client's request for a connection. Accept it on any worker; dropping it rejects the client.
+#[derive(Debug)]
+pub struct ConnectionRequest {
+    pub(crate) listener: ListenerId,
+    pub(crate) connection: ConnectionId,
+    pub(crate) client_id: u64,
+    pub(crate) session: u64,
+    pub(crate) address: Address,
+    pub(crate) ends: (SocketAddr, SocketAddr),
+    pub(crate) ticket: Ticket,
+}
+
+impl ConnectionRequest {
+    /// The listener that it came to.
+    pub fn listener(&self) -> ListenerId {
+        self.listener
+    }
+
+    /// The number that the client chose to be known by.
+    pub fn client_id(&self) -> u64 {
+        self.client_id
+    }
+
+    /// The client's socket address.
+    pub fn client_address(&self) -> SocketAddr {
+        self.ends.1
+    }
+
+    /// Turns the client down.
+    pub fn reject(self) {}
+}

@@ -1,0 +1,90 @@
+//! One worker: its interfaces and its protocols, and what joins them.
+//!
+//! This passes what plugins deliver to the protocols, carries out the actions of the state machines
+//! in [`wireup`](crate::wireup), and keeps the clock. It has no protocol of its own.
+
+mod connect;
+mod handshake;
+mod lifecycle;
+mod listen;
+mod progress;
+mod sink;
+mod stop;
+mod upkeep;
+
+pub(crate) use stop::stopped;
+
+use crate::context::random_id;
+use crate::iface::{Ifaces, LOOPBACK};
+use crate::proto::{Rx, Tx};
+use crate::wire::Identity;
+use crate::wireup::{Directory, Lobby};
+use crate::{Address, Context, Rejection, Result};
+use polyrail_loader::abi::DeviceFlags;
+use sink::Sink;
+
+pub(crate) struct Worker {
+    pub rx: Rx,
+    pub ifaces: Ifaces,
+    /// How many short messages the next progress call asks for; 0 is as many as there are receives.
+    appetite: usize,
+    lobby: Lobby,
+    directory: Directory,
+    upkeep: upkeep::Upkeep,
+    /// For each listener, the interfaces that listen.
+    listeners: slab::Slab<Vec<usize>>,
+    address: Address,
+    /// Why the context's other devices have no interface.
+    unopened: Vec<Rejection>,
+    stage: stop::Stage,
+    /// A forked child shares the parent's connections, and must leave them alone.
+    process: u32,
+}
+
+impl Worker {
+    pub fn new(context: &Context) -> Result<Self> {
+        let identity = Identity {
+            worker: random_id()?,
+            secret: u128::from(random_id()?) << 64 | u128::from(random_id()?),
+            host: context.host(),
+        };
+        let (ifaces, locals, unopened) = Ifaces::open(context)?;
+        let public = locals.iter().enumerate().skip(LOOPBACK + 1);
+        let public = public.filter(|(_, local)| !local.has(DeviceFlags::MANAGER_ONLY));
+        let entries = public.map(|(index, local)| local.entry(ifaces.address(index).to_vec()));
+        Ok(Self {
+            address: Address::new(identity, entries.collect()),
+            rx: Rx::new(context.clone(), identity, locals),
+            ifaces,
+            appetite: 1,
+            lobby: Lobby::default(),
+            directory: Directory::default(),
+            upkeep: upkeep::Upkeep::new(),
+            listeners: slab::Slab::new(),
+            unopened,
+            stage: stop::Stage::Running,
+            process: std::process::id(),
+        })
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    #[inline(always)]
+    pub fn tx(&mut self) -> Tx<'_> {
+        Tx {
+            rx: &mut self.rx,
+            ifaces: &mut self.ifaces,
+        }
+    }
+
+    /// Makes a call in which an interface's plugin may report what has happened.
+    #[inline(always)]
+    fn listening<R>(&mut self, iface: usize, call: impl FnOnce(&mut Ifaces, &mut Sink) -> R) -> R {
+        let mut sink = Sink::new(&mut self.rx, (&mut self.lobby, &mut self.directory), iface);
+        let result = call(&mut self.ifaces, &mut sink);
+        sink.finish();
+        result
+    }
+}

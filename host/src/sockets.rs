@@ -4,6 +4,8 @@
 //! network interface that address would use.
 
 use crate::Config;
+use nix::ifaddrs::{InterfaceAddress, getifaddrs};
+use nix::net::if_::InterfaceFlags;
 use polyrail_loader::Filter;
 use polyrail_loader::abi::{ConnectionId, ListenerId, Status};
 use polyrail_loader::driver::{Error, Interface, Result};
@@ -24,23 +26,23 @@ fn survey(config: &Config) -> Result<Vec<Own>> {
     if config.policy().devices().is_empty() {
         return Ok(Vec::new());
     }
-    let judge = |interface: if_addrs::Interface| {
+    let judge = |record: InterfaceAddress| {
+        let address = record.address?;
+        let v4 = address.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
+        let ip = v4.or(address.as_sockaddr_in6().map(|it| it.ip().into()))?;
         // `eth0:1` labels a further address of `eth0`.
-        let name = interface.name.split(':').next().unwrap_or_default();
+        let name = record.interface_name.split(':').next()?;
         let mut filter = Filter::devices(config).ceilings();
-        if interface.is_loopback() {
+        if record.flags.contains(InterfaceFlags::IFF_LOOPBACK) {
             filter = filter.exclusions();
         }
         let names = names_of(name);
         let objection = filter.objection(&Vec::from_iter(names.iter().map(String::as_str)));
-        Own {
-            ip: interface.ip(),
-            objection: objection.map(|why| format!("{name}, which is {why}")),
-        }
+        let objection = objection.map(|why| format!("{name}, which is {why}"));
+        Some(Own { ip, objection })
     };
-    Ok(Vec::from_iter(
-        if_addrs::get_if_addrs()?.into_iter().map(judge),
-    ))
+    let records = getifaddrs().map_err(std::io::Error::from)?;
+    Ok(records.filter_map(judge).collect())
 }
 
 /// A network interface also goes by the names of its RDMA device and port.

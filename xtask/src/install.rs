@@ -1,5 +1,6 @@
 //! `cargo xtask install`: builds the parts and lays them out under a prefix.
 
+use std::env;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf, absolute};
@@ -11,7 +12,7 @@ use clap::builder::PossibleValuesParser;
 use crate::needs;
 use crate::parts::{File, PARTS, Part};
 use crate::process::Checked;
-use crate::workspace::{VERSION, Workspace, cargo_on, root};
+use crate::workspace::{Member, VERSION, Workspace, cargo_on, root};
 
 /// Build and install the command, the plugins and libucp
 #[derive(clap::Args)]
@@ -25,6 +26,12 @@ pub struct Args {
     /// The library directory, inside the prefix
     #[arg(long, default_value = "lib")]
     libdir: PathBuf,
+    /// Stage each part under DESTDIR/PART, for a package of its own
+    #[arg(long, requires = "destdir")]
+    split: bool,
+    /// Cross-compile for this Rust target
+    #[arg(long, value_name = "TRIPLE")]
+    target: Option<String>,
     #[command(flatten)]
     build: Build,
 }
@@ -40,7 +47,7 @@ pub struct Build {
     pub profile: String,
     /// Passed to Cargo
     #[arg(long)]
-    offline: bool,
+    pub offline: bool,
     /// Passed to Cargo
     #[arg(long)]
     locked: bool,
@@ -50,6 +57,8 @@ pub struct Build {
 pub struct Built {
     pub parts: Vec<&'static Part>,
     folder: PathBuf,
+    /// A `polyrail` that runs on this machine, to write the manuals.
+    command: PathBuf,
     libdir: PathBuf,
 }
 
@@ -62,13 +71,25 @@ pub fn run(workspace: &Workspace, args: &Args) -> Result<()> {
         libdir.file_name().is_some() && libdir.components().all(descends),
         "--libdir must be a directory inside the prefix, such as lib64"
     );
-    let top = match &args.destdir {
-        Some(destdir) => destdir.join(prefix.strip_prefix("/")?),
-        None => prefix,
+    let top = |folder: &str| match &args.destdir {
+        Some(destdir) => destdir
+            .join(folder)
+            .join(prefix.strip_prefix("/").unwrap_or(&prefix)),
+        None => prefix.clone(),
     };
-    fs::create_dir_all(&top).with_context(|| format!("cannot create {}", top.display()))?;
-    args.build.run(workspace, &libdir)?.install(&top)?;
-    println!("Installed in {}", top.display());
+    let shown = args
+        .destdir
+        .as_ref()
+        .filter(|_| args.split)
+        .cloned()
+        .unwrap_or_else(|| top(""));
+    fs::create_dir_all(&shown).with_context(|| format!("cannot create {}", shown.display()))?;
+    let target = args.target.clone().or(env::var("CARGO_BUILD_TARGET").ok());
+    let built = args.build.run_for(workspace, &libdir, target.as_deref())?;
+    for part in &built.parts {
+        built.place(part, &top(if args.split { part.name } else { "" }))?;
+    }
+    println!("Installed in {}", shown.display());
     Ok(())
 }
 
@@ -93,7 +114,11 @@ impl Build {
             }
             match needs::require(part.name, part.needs) {
                 Ok(()) => parts.push(part),
-                Err(error) if named => return Err(error),
+                // Under conda or Spack, the compiler knows other places than Debian's.
+                Err(error) if named => {
+                    println!("Trying a part though {error}");
+                    parts.push(part);
+                }
                 Err(error) => println!("Leaving out a part: {error}"),
             }
         }
@@ -101,27 +126,61 @@ impl Build {
     }
 
     pub fn run(&self, workspace: &Workspace, libdir: &Path) -> Result<Built> {
-        let parts = self.choose()?;
-        let members: Vec<_> = parts.iter().flat_map(|p| workspace.at(p.crates)).collect();
-        if !members.is_empty() {
+        self.run_for(workspace, libdir, None)
+    }
+
+    fn run_for(&self, workspace: &Workspace, libdir: &Path, target: Option<&str>) -> Result<Built> {
+        let is_cross = match target {
+            Some(target) => target != host_triple()?,
+            None => false,
+        };
+        let mut parts = self.choose()?;
+        if is_cross && self.parts.is_empty() {
+            for part in parts.extract_if(.., |part| !part.needs.is_empty()) {
+                println!(
+                    "Leaving out a part: {} needs the target's libraries; name it in --parts",
+                    part.name
+                );
+            }
+        }
+        let build = |members: &[&Member], profile: &str, target: Option<&str>| {
             // Without default features the host has no built-in plugins, and loads the dylibs.
-            cargo_on("build", &members)
-                .args(["--no-default-features", "--profile", &self.profile])
+            cargo_on("build", members)
+                .args(["--no-default-features", "--profile", profile])
+                .args(target.map(|target| format!("--target={target}")))
                 .args(self.offline.then_some("--offline"))
                 .args(self.locked.then_some("--locked"))
+                .env_remove("CARGO_BUILD_TARGET")
                 .envs((libdir != "lib").then_some(("POLYRAIL_LIBDIR", libdir)))
-                .run()?;
+                .run()
+        };
+        let members: Vec<_> = parts.iter().flat_map(|p| workspace.at(p.crates)).collect();
+        if !members.is_empty() {
+            build(&members, &self.profile, target)?;
         }
-        let folder = workspace.target_directory.join(match &*self.profile {
+        let folder = workspace.target_directory.join(target.unwrap_or_default());
+        let folder = folder.join(match &*self.profile {
             "dev" => "debug",
             other => other,
         });
+        let mut command = folder.join("polyrail");
+        if is_cross && parts.iter().any(|part| part.name == "core") {
+            build(&workspace.at(&["cli"]), "dev", None)?;
+            command = workspace.target_directory.join("debug/polyrail");
+        }
         Ok(Built {
             parts,
             folder,
+            command,
             libdir: libdir.to_owned(),
         })
     }
+}
+
+fn host_triple() -> Result<String> {
+    let rustc = env::var_os("RUSTC").unwrap_or_else(|| "rustc".into());
+    let triple = Command::new(rustc).args(["--print", "host-tuple"]).text()?;
+    Ok(triple.trim().to_owned())
 }
 
 impl Built {
@@ -154,7 +213,7 @@ impl Built {
                 .with_context(|| format!("cannot install {}", path.display()))?;
         }
         if part.name == "core" {
-            let mut polyrail = Command::new(self.folder.join("polyrail"));
+            let mut polyrail = Command::new(&self.command);
             polyrail.arg("manuals").arg(top.join("share")).run()?;
         }
         Ok(())

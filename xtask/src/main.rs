@@ -2,11 +2,11 @@
 //! installed in `parts.rs`.
 
 mod bench;
+mod crates;
 mod demo;
 mod gpu_bundle;
 mod install;
 mod installed;
-mod licences;
 mod memory;
 mod needs;
 mod package;
@@ -36,6 +36,11 @@ enum Task {
     Setup(setup::Args),
     Install(install::Args),
     Package(package::Args),
+    /// List the crates that are compiled into these parts, with their licences
+    Crates {
+        #[arg(value_delimiter = ',', required = true)]
+        parts: Vec<String>,
+    },
     /// Make target/gpu-bundle, which checks and measures a GPU on a machine with no Rust
     GpuBundle,
     /// Generate plugin.h from the Rust tables
@@ -56,6 +61,7 @@ fn run(task: Task) -> Result<()> {
             .args(freeze.then_some("--freeze"))
             .run(),
         Task::GpuBundle => gpu_bundle::run(&workspace),
+        Task::Crates { parts } => crates::list(&workspace, &parts),
         Task::Demo => demo::run(&workspace),
         Task::Bench(args) => bench::run(&workspace, &args),
         Task::Setup(args) => setup::run(&args),

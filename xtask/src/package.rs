@@ -17,7 +17,7 @@ pub struct Args {
     #[arg(long)]
     rpm: bool,
     /// The Maintainer field of the Debian packages
-    #[arg(long, default_value = "Polyrail contributors <polyrail@example.org>")]
+    #[arg(long, default_value = debian::MAINTAINER)]
     maintainer: String,
     #[command(flatten)]
     build: Build,

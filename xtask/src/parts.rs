@@ -1,4 +1,4 @@
-//! Everything that is installed. `package/debian.rs` and the RPM spec group the parts into packages.
+//! Everything that is installed. `debian/` and the recipes in `packaging/` group the parts into packages.
 
 use crate::needs::Need::{self, File as Header, Program};
 use File::{Built, Source, Template, Tree};

@@ -81,6 +81,7 @@ impl Suite {
 const LIBUCP: &[&str] = &["compat"];
 const OFI: &[&str] = &["plugins/ofi", "plugins/cuda", "compat", "tests/survival"];
 const ROOT: Need = Need::Root;
+const CONDA: Need = Need::Tool("micromamba");
 const IP: Need = Debian("iproute2");
 const LIBFABRIC: Need = Debian("libfabric-dev");
 const MPICH: Need = Debian("libmpich-dev");
@@ -96,6 +97,20 @@ macro_rules! vm {
         &[
             Debian("qemu-system-x86"), Debian("busybox-static"), Debian("cpio"), Debian("kmod"),
             Debian("xz-utils"), IP, Debian("ibverbs-providers"), $($more),*
+        ]
+    };
+}
+
+/// What `tests/emulated` needs, with this compiler and C library.
+macro_rules! emulated {
+    ($compiler:expr, $library:expr) => {
+        &[
+            IP,
+            UCX,
+            CONDA,
+            Debian("qemu-user"),
+            Debian($compiler),
+            Debian($library),
         ]
     };
 }
@@ -126,7 +141,8 @@ pub const SUITES: &[Suite] = &[
         .needs(&[ROOT, IP, Debian("nftables"), MPICH, LIBFABRIC]).builds(OFI),
     Suite::new("miri", &[Call(memory::miri)]).needs(&[Need::Cargo("miri")]).may_skip(),
     Suite::new("memcheck", &[Memcheck]).needs(&[Debian("valgrind")]),
-    Suite::new("licences", &[Call(crate::licences::check)]),
+    Suite::new("licences", &[Command(&["tests/licences"])]).needs(&[CONDA]),
+    Suite::new("oldest-rust", &[Command(&["tests/oldest-rust"])]).needs(&[CONDA]),
 
     Suite::new("topology-vm", &[Ignored("host/topology", "vm::")]).needs(vm![Program("lstopo-no-graphics", "hwloc-nox")]).long(),
     Suite::new("ucx-clients", &[Ignored("compat", "long::")])
@@ -134,8 +150,9 @@ pub const SUITES: &[Suite] = &[
     Suite::new("ofi-providers", &[Ignored("tests/ofi", "providers::")])
         .needs(&[ROOT, IP, Debian("nftables"), MPICH, LIBFABRIC, Need::Tool("micromamba")]).builds(OFI).long(),
     Suite::new("ofi-verbs", &[Ignored("tests/ofi", "verbs::boot")]).needs(vm![ROOT, MPICH, LIBFABRIC]).builds(OFI).long(),
-    Suite::new("aarch64", &[Command(&["tests/aarch64"])])
-        .needs(&[IP, Debian("qemu-user"), Debian("gcc-aarch64-linux-gnu"), Debian("libc6-dev-arm64-cross"), Need::Tool("micromamba")]).long(),
+    Suite::new("aarch64", &[Command(&["tests/emulated", "aarch64"])]).needs(emulated!["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"]).long(),
+    Suite::new("ppc64le", &[Command(&["tests/emulated", "powerpc64le"])]).needs(emulated!["gcc-powerpc64le-linux-gnu", "libc6-dev-ppc64el-cross"]).long(),
+    Suite::new("s390x", &[Command(&["tests/emulated", "s390x"])]).needs(emulated!["gcc-s390x-linux-gnu", "libc6-dev-s390x-cross"]).long(),
     Suite::new("bench", &[Call(crate::bench::check)]).needs(&[UCX]).long(),
     Suite::new("moved-prefix", &[Call(installed::moved_prefix)]).long(),
     Suite::new("build-files", &[Call(installed::build_files)]).needs(&[Program("cmake", "cmake"), Program("pkg-config", "pkg-config"), Program("make", "make")]).long(),
@@ -143,7 +160,8 @@ pub const SUITES: &[Suite] = &[
     Suite::new("cargo-install", &[Call(installed::cargo_install)]).long(),
     Suite::new("crates", &[Call(installed::crates)]).long(),
     Suite::new("debs", &[Command(&["cargo", "xtask", "package"]), Command(&["packaging/check-debs", "target/packages"])])
-        .needs(&[ROOT, IP, Debian("dpkg-dev"), Debian("lintian"), Debian("mmdebstrap")]).long(),
+        .needs(&[ROOT, IP, Debian("debhelper"), Debian("build-essential"), Debian("lintian"), Debian("mmdebstrap")]).long(),
+    Suite::new("recipes", &[Command(&["packaging/check-recipes"])]).needs(&[CONDA]).long(),
     Suite::new("rpms", &[Command(&["cargo", "xtask", "package", "--rpm", "--profile=dev"]), Command(&["packaging/check-rpms", "target/packages"])])
         .needs(&[Program("rpmbuild", "rpm"), Program("cpio", "cpio")]).long(),
 ];

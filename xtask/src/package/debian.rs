@@ -1,195 +1,132 @@
-//! Debian packages: the parts are staged, and `dpkg-shlibdeps` finds what each one links.
+//! Debian packages, built as a distribution would: by `dpkg-buildpackage`, from `debian/`.
 
 use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use crate::install::Built;
-use crate::licences;
-use crate::needs::{self, Need, Need::Program};
-use crate::parts::{File, Part};
+use crate::needs::{self, Need::Program};
 use crate::process::Checked;
-use crate::workspace::{VERSION, Workspace, root};
+use crate::workspace::{Workspace, cargo, root};
 
-const NEEDS: &[Need] = &[Program("dpkg-shlibdeps", "dpkg-dev")];
+/// Who `debian/` names.
+pub const MAINTAINER: &str = "Polyrail contributors <polyrail@example.org>";
 
-struct Package {
-    name: &'static str,
-    parts: &'static [&'static str],
-    /// How it depends on the core's version. Plugins work with any later host.
-    core: Option<&'static str>,
-    /// Further control fields.
-    fields: &'static str,
-    description: &'static str,
+/// The parts of each package, of which the first names the build profile that leaves it out.
+fn packages() -> Result<Vec<Vec<String>>> {
+    let mut packages = Vec::new();
+    for entry in fs::read_dir(root().join("debian"))? {
+        let path = entry?.path();
+        if path.extension().is_some_and(|it| it == "install") {
+            let text = fs::read_to_string(path)?;
+            let parts = text.lines().filter_map(|line| line.split_once('/'));
+            packages.push(parts.map(|(part, _)| part.to_owned()).collect());
+        }
+    }
+    Ok(packages)
 }
-
-#[rustfmt::skip]
-const PACKAGES: &[Package] = &[
-    Package { name: "polyrail", parts: &["core", "shm", "tcp"], core: None,
-        fields: "Section: net\nSuggests: polyrail-ucx\n",
-        description: "communication library for HPC with transports as plugins\n \
-            This package has the polyrail command and the shared-memory and TCP\n transports." },
-    Package { name: "polyrail-ucx", parts: &["ucx"], core: Some("="),
-        fields: "Section: libs\n",
-        description: "MPI, OpenSHMEM and other UCX programs on Polyrail\n \
-            This package has a libucp in a private folder, used only under \"polyrail run\"." },
-    Package { name: "polyrail-dev", parts: &["dev"], core: None,
-        fields: "Section: libdevel\nSuggests: polyrail\n",
-        description: "header for writing Polyrail transports in C\n \
-            This package has the plugin ABI's header, with pkg-config and CMake files." },
-    Package { name: "polyrail-ib", parts: &["ib"], core: Some(">="),
-        fields: "Section: libs\nRecommends: ibverbs-providers\n",
-        description: "InfiniBand and RoCE transport for Polyrail\n \
-            This package has the plugin for RDMA devices, which uses libibverbs." },
-    Package { name: "polyrail-cuda", parts: &["cuda"], core: Some(">="),
-        fields: "Section: libs\nSuggests: libcuda1\n",
-        description: "NVIDIA GPU memory support for Polyrail\n \
-            This package has the CUDA plugin, which opens the driver when there is one." },
-    Package { name: "polyrail-rocm", parts: &["rocm"], core: Some(">="),
-        fields: "Section: libs\n",
-        description: "AMD GPU memory support for Polyrail\n \
-            This package has the ROCm plugin, which uses the HIP runtime." },
-    Package { name: "polyrail-gni", parts: &["gni"], core: Some(">="),
-        fields: "Section: libs\n",
-        description: "Cray Gemini and Aries transport for Polyrail\n \
-            This package has the uGNI plugin, which opens libugni when there is one." },
-    Package { name: "polyrail-ofi", parts: &["ofi"], core: Some(">="),
-        fields: "Section: libs\nRecommends: libfabric1 (>= 1.17)\n",
-        description: "EFA, Slingshot and Omni-Path transport for Polyrail\n \
-            This package has the plugin for the networks of libfabric." },
-];
-
-const PREAMBLE: &str = "Polyrail moves tagged messages, active messages, streams, remote memory\n \
-    accesses and atomics between processes.";
 
 pub fn build(workspace: &Workspace, args: &super::Args, out: &Path) -> Result<()> {
-    needs::require("packaging", NEEDS)?;
-    let built = args.build.run(workspace, "lib".as_ref())?;
-    let architecture = Command::new("dpkg").arg("--print-architecture").text()?;
-    for package in PACKAGES {
-        let parts = built.parts.iter().copied();
-        let parts: Vec<_> = parts.filter(|p| package.parts.contains(&p.name)).collect();
-        if parts.is_empty() {
-            continue;
-        }
-        // The layout in which dpkg-shlibdeps expects to be run.
-        let scratch = tempfile::tempdir()?;
-        let stage = scratch.path().join("debian").join(package.name);
-        fs::create_dir_all(stage.join("DEBIAN"))?;
-        fs::write(scratch.path().join("debian/control"), "")?;
-
-        let mut depends = stage_parts(&built, &parts, &stage, scratch.path())?;
-        depends.extend(package.core.map(|is| format!("polyrail ({is} {VERSION})")));
-        write_documents(workspace, package, &parts, &args.maintainer, &stage)?;
-        Command::new("sh")
-            .args(["-ec", FINISH])
-            .current_dir(&stage)
-            .run()?;
-
-        let size = Command::new("du").arg("-sk").arg(&stage).text()?;
-        let (summary, text) = package.description.split_once('\n').unwrap_or_default();
-        let depends = match depends.is_empty() {
-            true => String::new(),
-            false => format!("Depends: {}\n", depends.join(", ")),
-        };
-        let control = format!(
-            "Package: {}\nSource: polyrail\nVersion: {VERSION}\nArchitecture: {}\nMaintainer: {}\n\
-             Installed-Size: {}\nPriority: optional\n{}{depends}\
-             Description: {summary}\n {PREAMBLE}\n .\n{text}\n",
-            package.name,
-            architecture.trim(),
-            args.maintainer,
-            size.split('\t').next().unwrap_or_default(),
-            package.fields,
-        );
-        fs::write(stage.join("DEBIAN/control"), control)?;
-        Command::new("dpkg-deb")
-            .args(["--root-owner-group", "--build"])
-            .args([&stage, out])
-            .run()?;
-    }
-    Ok(())
-}
-
-/// What Debian's policy asks of a staged tree.
-const FINISH: &str = r"
-    rm -f usr/share/doc/*/LICENSE
-    [ ! -d usr/share/zsh ] || mv usr/share/zsh/site-functions usr/share/zsh/vendor-completions
-    find usr -type f \( -name '*.1' -o -name changelog \) -exec gzip -9n {} +
-    find usr -type f -name '*.so*' -exec chmod -x {} +
-    find usr -type f -exec md5sum {} + > DEBIAN/md5sums
-    chmod -R u=rwX,go=rX .
-";
-
-/// Stages and strips `parts`, and returns the packages that they link to.
-fn stage_parts(built: &Built, parts: &[&Part], stage: &Path, top: &Path) -> Result<Vec<String>> {
-    let usr = stage.join("usr");
-    parts.iter().try_for_each(|part| built.place(part, &usr))?;
-    let binaries: Vec<_> = (parts.iter().flat_map(|part| part.files))
-        .filter_map(|file| match file {
-            File::Built(_, to) => Some(usr.join(to)),
-            _ => None,
-        })
-        .collect();
-    if binaries.is_empty() {
-        return Ok(Vec::new());
-    }
-    Command::new("strip")
-        .args(["--strip-unneeded", "--remove-section=.comment"])
-        .args(&binaries)
-        .run()?;
-    let found = Command::new("dpkg-shlibdeps")
-        .args(["-O", "--warnings=0"])
-        .arg(format!("-l{}", usr.join("lib/polyrail/ucx").display()))
-        .args(&binaries)
-        .current_dir(top)
-        .text()?;
-    let list = found.trim().strip_prefix("shlibs:Depends=");
-    Ok(list.map(str::to_owned).into_iter().collect())
-}
-
-fn write_documents(
-    workspace: &Workspace,
-    package: &Package,
-    parts: &[&Part],
-    maintainer: &str,
-    stage: &Path,
-) -> Result<()> {
-    let folder = stage.join("usr/share/doc").join(package.name);
-    fs::create_dir_all(&folder)?;
-
-    let mut copyright = fs::read_to_string(root().join("LICENSE"))?;
-    let members: Vec<_> = parts.iter().flat_map(|p| workspace.at(p.crates)).collect();
-    if !members.is_empty() {
-        copyright += "\nThese Rust crates are compiled in. The full texts of Apache-2.0 and MPL-2.0\n\
-            are in /usr/share/common-licenses/Apache-2.0 and MPL-2.0.\n\n";
-        for (name, licence) in licences::of(&members, "normal,no-proc-macro")? {
-            copyright += &format!("  {name}: {licence}\n");
-        }
-    }
-    fs::write(folder.join("copyright"), copyright)?;
-
-    let mut date = Command::new("date");
-    let epoch = std::env::var("SOURCE_DATE_EPOCH").map(|seconds| format!("--date=@{seconds}"));
-    let date = date.args(["--utc", "--rfc-email"]).args(epoch).text()?;
-    let changelog = format!(
-        "polyrail ({VERSION}) unstable; urgency=medium\n\n  * Polyrail {VERSION}.\n\n -- {maintainer}  {date}"
+    needs::require("packaging", &[Program("dh", "debhelper")])?;
+    ensure!(
+        !args.maintainer.contains(char::is_control),
+        "--maintainer must be one line"
     );
-    Ok(fs::write(folder.join("changelog"), changelog)?)
+    let chosen = args.build.choose()?;
+    let is_wanted = |parts: &Vec<String>| {
+        chosen
+            .iter()
+            .any(|it| parts.iter().any(|part| part == it.name))
+    };
+    let left_out = packages()?.into_iter().filter(|parts| !is_wanted(parts));
+    let mut profiles = Vec::from_iter(left_out.map(|parts| format!("pkg.polyrail.no{}", parts[0])));
+    // The Rust that runs this need not be Debian's.
+    profiles.push("pkg.polyrail.rustup".to_owned());
+    if !args.build.offline {
+        cargo("fetch").arg("--locked").run()?;
+    }
+
+    // dpkg-buildpackage writes into the source tree and beside it, so it gets a copy.
+    let top = workspace.target_directory.join("debian");
+    if top.exists() {
+        fs::remove_dir_all(&top)?;
+    }
+    let source = top.join("polyrail");
+    fs::create_dir_all(&source)?;
+    let copy = "tar -c --exclude-caches-all --exclude=./target --exclude=.git . | tar -x -C \"$0\"";
+    Command::new("bash")
+        .args(["-o", "pipefail", "-c", copy])
+        .arg(&source)
+        .current_dir(root())
+        .run()?;
+    for file in ["debian/control", "debian/changelog"].map(|file| source.join(file)) {
+        fs::write(
+            &file,
+            fs::read_to_string(&file)?.replace(MAINTAINER, &args.maintainer),
+        )?;
+    }
+    Command::new("dpkg-buildpackage")
+        .args(["--build=binary", "--no-sign"])
+        .arg(format!("--build-profiles={}", profiles.join(",")))
+        .env("CARGO_PROFILE", &args.build.profile)
+        .env("CARGO_TARGET_DIR", &workspace.target_directory)
+        .current_dir(source)
+        .run()?;
+    for entry in fs::read_dir(&top)? {
+        let entry = entry?;
+        if entry.path().extension().is_some_and(|it| it == "deb") {
+            fs::rename(entry.path(), out.join(entry.file_name()))?;
+        }
+    }
+    Ok(fs::remove_dir_all(top)?)
 }
 
 #[cfg(test)]
 mod tests {
-    use super::PACKAGES;
+    use super::*;
     use crate::parts::PARTS;
+    use crate::workspace::VERSION;
+
+    fn read(file: &str) -> String {
+        fs::read_to_string(root().join(file)).unwrap()
+    }
 
     #[test]
     fn every_part_is_in_one_package() {
+        let (packages, control) = (packages().unwrap(), read("debian/control"));
         for part in PARTS {
-            let holders = PACKAGES.iter().filter(|p| p.parts.contains(&part.name));
-            assert_eq!(holders.count(), 1, "{}", part.name);
+            let holders = packages.iter().flatten().filter(|it| *it == part.name);
+            assert_eq!(
+                holders.count(),
+                1,
+                "add {} to one debian/*.install",
+                part.name
+            );
+        }
+        for parts in packages {
+            let line = format!("Build-Profiles: <!pkg.polyrail.no{}>", parts[0]);
+            assert!(
+                control.contains(&line),
+                "debian/control lacks a package with {line}"
+            );
+        }
+        assert!(read("debian/changelog").starts_with(&format!("polyrail ({VERSION})")));
+    }
+
+    #[test]
+    fn the_recipes_have_this_version_and_every_part() {
+        for file in ["packaging/conda/recipe.yaml", "packaging/spack/package.py"] {
+            let recipe = read(file);
+            assert!(recipe.contains(&format!("\"{VERSION}\"")), "{file}");
+            for part in PARTS {
+                let mut words = recipe.split(|c: char| !c.is_alphanumeric());
+                assert!(
+                    words.any(|word| word == part.name),
+                    "{file} lacks {}",
+                    part.name
+                );
+            }
         }
     }
 }

@@ -43,6 +43,8 @@ pub struct OfiInterface {
     spent: Vec<Buffer>,
     /// Sends that are complete once the batches have left.
     batched: Vec<Completion>,
+    /// A short message has left since the last poll, so those that follow are a burst.
+    is_in_burst: bool,
     /// The next progress must report that something moved.
     has_moved: bool,
     /// Used, and dropped, only under the lock of `memory`.
@@ -72,6 +74,7 @@ impl OfiInterface {
             delivered: 0,
             spent: Vec::new(),
             batched: Vec::new(),
+            is_in_burst: false,
             has_moved: false,
             transfers: Transfers::new(setup.confirms_gets),
         }
@@ -118,6 +121,7 @@ impl OfiInterface {
     /// Drives the exchange, and refills the inbox if that is empty.
     #[inline]
     fn poll(&mut self, housekeeping: bool) -> Result<()> {
+        self.is_in_burst = false;
         let mut state = self.home.attend();
         let State {
             exchange,
@@ -233,6 +237,7 @@ impl OfiInterface {
             direction,
             transfer,
         );
+        self.ask_questions();
         started.inspect_err(|error| {
             if error.status() != Status::DENIED {
                 self.home.lock().exchange.lose(name, error);
@@ -240,25 +245,25 @@ impl OfiInterface {
         })
     }
 
+    fn ask_questions(&mut self) {
+        for question in self.transfers.questions.drain(..) {
+            if let Ok(&mut name) = self.names.get(question.connection) {
+                let State {
+                    exchange, domain, ..
+                } = &mut *self.home.lock();
+                exchange.ask(domain, name, question.ticket, question.region);
+            }
+        }
+    }
+
     /// Says whether there was any.
     fn report_transfers(&mut self, events: &mut Events<'_>) -> bool {
+        self.ask_questions();
         let has_any = !self.transfers.outcomes.is_empty();
         while let Some(outcome) = self.transfers.outcomes.pop_front() {
             match outcome {
                 Outcome::Done(completion) => events.complete(completion),
                 Outcome::Failed(completion, error) => events.fail(completion, &error),
-                Outcome::Ask {
-                    connection,
-                    ticket,
-                    region,
-                } => {
-                    if let Ok(&mut name) = self.names.get(connection) {
-                        let State {
-                            exchange, domain, ..
-                        } = &mut *self.home.lock();
-                        exchange.ask(domain, name, ticket, region);
-                    }
-                }
                 Outcome::Break(connection, error) => {
                     if let Ok(&mut name) = self.names.get(connection) {
                         self.home.lock().exchange.lose(name, error);
@@ -442,6 +447,10 @@ impl Short for OfiInterface {
         header: [u8; SHORT_HEADER],
         payload: &[u8],
     ) -> bool {
+        // The host then sends with leave to batch, and many messages share one packet.
+        if std::mem::replace(&mut self.is_in_burst, true) {
+            return false;
+        }
         let Ok(&mut name) = self.names.get(connection) else {
             return false;
         };

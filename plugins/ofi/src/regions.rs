@@ -62,7 +62,7 @@ impl LocalKey {
 pub struct OfiRegistration {
     local_key: LocalKey,
     remote_key: Vec<u8>,
-    /// There is none on a device that does no puts and gets.
+    /// There is none where the provider has no use for one.
     open: Option<Open>,
 }
 

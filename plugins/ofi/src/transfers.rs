@@ -27,13 +27,14 @@ const SUSPICIOUS: Duration = Duration::from_millis(100);
 pub enum Outcome {
     Done(Completion),
     Failed(Completion, Error),
-    /// Ask the peer about a region, and pass its answer to [`Transfers::answered`].
-    Ask {
-        connection: ConnectionId,
-        ticket: u64,
-        region: u64,
-    },
     Break(ConnectionId, Error),
+}
+
+/// To ask a peer about a region. The answer goes to [`Transfers::answered`].
+pub struct Question {
+    pub connection: ConnectionId,
+    pub ticket: u64,
+    pub region: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -85,6 +86,7 @@ pub struct Transfers {
     confirms_gets: bool,
     /// When one last ended, as far as a sleeping worker has seen.
     idle_since: Option<Instant>,
+    pub questions: Vec<Question>,
     pub outcomes: VecDeque<Outcome>,
 }
 
@@ -172,6 +174,11 @@ impl Transfers {
         self.idle_since = None;
         if !self.post(domain, index) {
             self.waiting.push_back(index);
+        } else if self.confirms_gets
+            && let Err(error) = self.collect(domain)
+        {
+            // Such a get ends within its call, and the owner can then answer during the next one.
+            self.break_connection(domain, connection, error);
         }
         Ok(Sent::Taken)
     }
@@ -250,7 +257,7 @@ impl Transfers {
                     // An answer to an earlier question says nothing about this read.
                     operation.ticket = operation.ticket.wrapping_add(1 << 63);
                     operation.stage = Stage::Unconfirmed;
-                    self.outcomes.push_back(operation.ask());
+                    self.questions.push(operation.ask());
                 }
                 Ok(_) => {
                     let completion = self.finish(domain, index);
@@ -270,7 +277,7 @@ impl Transfers {
     pub fn keep_house(&mut self, now: Instant) {
         for (_, operation) in &mut self.operations {
             if !operation.is_asked && now - *operation.since.get_or_insert(now) >= SUSPICIOUS {
-                self.outcomes.push_back(operation.ask());
+                self.questions.push(operation.ask());
             }
         }
     }
@@ -396,9 +403,9 @@ impl Operation {
         (self.is_suspect, self.is_asked, self.since) = (is_suspect, false, None);
     }
 
-    fn ask(&mut self) -> Outcome {
+    fn ask(&mut self) -> Question {
         self.is_asked = true;
-        Outcome::Ask {
+        Question {
             connection: self.connection,
             ticket: self.ticket,
             region: self.region,

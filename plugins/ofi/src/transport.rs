@@ -11,7 +11,7 @@ use crate::regions::{OfiRegistration, Registered};
 use crate::station::Station;
 use crate::wire::{Address, Dialect, Frame};
 use polyrail_plugin_api::optional::{
-    MemoryKind, OneSided, OneSidedFlags, OneSidedInfo, Region, Registrar, Transfer,
+    Access, MemoryKind, OneSided, OneSidedFlags, OneSidedInfo, Region, Registrar, Transfer,
 };
 use polyrail_plugin_api::{
     ConnectionId, Costs, Device, DeviceFlags, Error, LogLevel, MIN_PAYLOAD, Result, Sent, Settings,
@@ -345,7 +345,12 @@ impl Registrar for Ofi {
                 "the provider does not take a GPU's memory in this way",
             ));
         }
-        if nic.one_sided.max_get == 0 {
+        let is_local_only = !region.access.contains(Access::REMOTE_READ)
+            && !region.access.contains(Access::REMOTE_WRITE);
+        let is_needless = is_local_only
+            && nic.device.flags == DeviceFlags::INTRA_NODE
+            && !nic.info.needs_local_regions();
+        if nic.one_sided.max_get == 0 || is_needless {
             return Ok(OfiRegistration::default());
         }
         OfiRegistration::new(self.memory_station(nic)?, nic.registered.clone(), region)

@@ -266,38 +266,44 @@ impl Note {
 pub struct Malformed;
 
 /// The start of every packet. Frames follow, or a [`Signal`], or nothing.
+///
+/// Only the low bits of each field travel, so that the shortest messages fit a cache line of shm's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
-    /// The receiver's name for the connection.
+    /// The receiver's name for the connection: 56 bits.
     pub link: u64,
-    /// The place of a packet of frames in its connection.
+    /// The place of a packet of frames in its connection: 16 bits.
     pub number: u32,
-    /// How many of the receiver's packets the sender's host has taken.
+    /// How many of the receiver's packets the sender's host has taken: 24 bits.
     pub consumed: u32,
 }
 
 impl Header {
-    pub const LENGTH: usize = 16;
+    pub const LENGTH: usize = 12;
+    pub const NUMBER_MASK: u32 = 0xffff;
+    pub const CONSUMED_MASK: u32 = 0xff_ffff;
 
     #[inline]
     pub fn encode(self) -> [u8; Self::LENGTH] {
-        let counts = u128::from(self.number) | u128::from(self.consumed) << 32;
-        (u128::from(self.link) | counts << 64).to_le_bytes()
+        let mut bytes = [0; Self::LENGTH];
+        let first = self.link << 8 | u64::from(self.consumed & 0xff);
+        bytes[..8].copy_from_slice(&first.to_le_bytes());
+        let second = self.number << 16 | (self.consumed & Self::CONSUMED_MASK) >> 8;
+        bytes[8..].copy_from_slice(&second.to_le_bytes());
+        bytes
     }
 
     #[inline]
     pub fn split(packet: &[u8]) -> Option<(Self, &[u8])> {
-        let (&header, body) = packet.split_first_chunk()?;
-        let all = u128::from_le_bytes(header);
-        let (link, number, consumed) = (all as u64, (all >> 64) as u32, (all >> 96) as u32);
-        Some((
-            Self {
-                link,
-                number,
-                consumed,
-            },
-            body,
-        ))
+        let (&first, rest) = packet.split_first_chunk()?;
+        let (&second, body) = rest.split_first_chunk()?;
+        let (first, second) = (u64::from_le_bytes(first), u32::from_le_bytes(second));
+        let header = Self {
+            link: first >> 8,
+            number: second >> 16,
+            consumed: (second & 0xffff) << 8 | u32::from(first as u8),
+        };
+        Some((header, body))
     }
 }
 
@@ -437,6 +443,20 @@ mod tests {
             is_registered: true,
         };
         check(&signal.encode(), |it| Some(Signal::decode(it)? == signal));
+    }
+
+    #[test]
+    fn a_header_keeps_the_low_bits_of_its_counts() {
+        let header = |number, consumed| Header {
+            link: 0xfe_dcba_9876_5432,
+            number,
+            consumed,
+        };
+        let bytes = header(0x1122_3344, 0x5566_7788).encode();
+        assert_eq!(
+            Header::split(&bytes),
+            Some((header(0x3344, 0x66_7788), &[][..]))
+        );
     }
 
     #[test]

@@ -50,7 +50,7 @@ impl Exchange {
 
     fn add(&mut self, socket: Socket, phase: Phase, interest: Interest) -> Result<Name> {
         self.last_serial = self.last_serial.wrapping_add(1);
-        let name = Name(u64::from(self.last_serial) << 32 | self.links.vacant_key() as u64);
+        let name = Name(u64::from(self.last_serial) << 24 | self.links.vacant_key() as u64);
         self.sockets.watch(&socket, name.0, interest)?;
         self.links.insert(Link {
             name,

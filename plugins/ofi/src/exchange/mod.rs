@@ -26,14 +26,14 @@ use std::sync::Arc;
 use std::time::Instant;
 use window::Window;
 
-/// A link's index in its low half, and in its high half a number that tells it from earlier links.
+/// A link's index in 24 bits, and above them 32 bits of a number that tells it from earlier links.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Name(u64);
 
 impl Name {
     #[inline]
     fn index(self) -> usize {
-        self.0 as u32 as usize
+        self.0 as usize & 0xff_ffff
     }
 }
 

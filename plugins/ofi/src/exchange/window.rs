@@ -5,6 +5,7 @@
 //! a window of what the receiver's host has taken. Counts wrap around.
 #![forbid(unsafe_code)]
 
+use crate::wire::Header;
 use polyrail_plugin_api::optional::Position;
 use rustc_hash::FxHashMap;
 
@@ -82,11 +83,11 @@ impl Window {
     /// Takes the count from any of the peer's packets. Says whether it was news.
     #[inline]
     pub fn credit(&mut self, consumed: u32) -> bool {
-        let gain = consumed.wrapping_sub(self.credited);
+        let gain = consumed.wrapping_sub(self.credited) & Header::CONSUMED_MASK;
         let is_news = gain != 0 && gain <= self.sent.wrapping_sub(self.credited);
         if is_news {
-            self.credited = consumed;
-            self.confirm(consumed);
+            self.credited = self.credited.wrapping_add(gain);
+            self.confirm(self.credited);
         }
         is_news
     }
@@ -131,7 +132,8 @@ impl Window {
 
     #[inline]
     pub fn arrive(&mut self, number: u32, packet: &[u8]) -> Arrival {
-        let place = number.wrapping_sub(self.consumed);
+        let place = number.wrapping_sub(self.consumed) & Header::NUMBER_MASK;
+        let number = self.consumed.wrapping_add(place);
         if place >= self.size || place < self.arrived.wrapping_sub(self.consumed) {
             Arrival::Impossible
         } else if number == self.arrived {
@@ -191,7 +193,7 @@ mod tests {
             for _ in 0..20_000 {
                 match random.u8(..4) {
                     0 if sender.has_room() && sent < 250 => {
-                        packets.push((sender.number(), sent));
+                        packets.push((sender.number() & Header::NUMBER_MASK, sent));
                         sent += 1;
                     }
                     1 if !packets.is_empty() => {
@@ -205,7 +207,11 @@ mod tests {
                     2 if !waiting.is_empty() => {
                         assert_eq!(waiting.remove(0), taken);
                         taken += 1;
-                        credits.extend(receiver.consume().then(|| receiver.tell()));
+                        credits.extend(
+                            receiver
+                                .consume()
+                                .then(|| receiver.tell() & Header::CONSUMED_MASK),
+                        );
                     }
                     3 if !credits.is_empty() => {
                         sender.credit(credits.swap_remove(random.usize(..credits.len())));

@@ -109,7 +109,7 @@ impl Pool {
             free: Vec::new(),
             size,
             made: 0,
-            registers: registers || domain.info.has_mode(sys::FI_MR_LOCAL),
+            registers: registers || domain.info.needs_local_regions(),
             is_bound: domain.info.has_mode(sys::FI_MR_ENDPOINT),
         }
     }

@@ -141,6 +141,10 @@ impl Info {
         self.get().caps & sys::FI_HMEM != 0
     }
 
+    pub fn needs_local_regions(&self) -> bool {
+        self.has_mode(sys::FI_MR_LOCAL)
+    }
+
     pub(super) fn has_mode(&self, mode: c_int) -> bool {
         self.domain().mr_mode & mode != 0
     }

@@ -5,14 +5,16 @@
 //! file, where every use fails and closing is harmless.
 
 use std::cell::UnsafeCell;
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
-type Locked = MutexGuard<'static, BTreeSet<RawFd>>;
+/// Every open number, with the descriptor itself if it has outlived its interface.
+type Registry = BTreeMap<RawFd, Option<OwnedFd>>;
+type Locked = MutexGuard<'static, Registry>;
 
-static OPEN: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+static OPEN: Mutex<Registry> = Mutex::new(BTreeMap::new());
 
 /// Carries the lock from the handler before a fork to those after it.
 struct AcrossFork(UnsafeCell<Option<Locked>>);
@@ -55,13 +57,35 @@ impl Descriptor {
         });
         let mut numbers = lock();
         let descriptor = open()?;
-        numbers.insert(descriptor.as_raw_fd());
+        numbers.insert(descriptor.as_raw_fd(), None);
         Ok(Self(ManuallyDrop::new(descriptor)))
     }
 
     /// The descriptor's number.
     pub fn number(&self) -> RawFd {
         self.0.as_raw_fd()
+    }
+
+    /// Shows `visit` every descriptor of this plugin, and of any that is linked with it.
+    /// It must not open or close one.
+    pub fn for_each(mut visit: impl FnMut(BorrowedFd)) {
+        for &number in lock().keys() {
+            // SAFETY: a number is open while it is in the registry, which is locked.
+            visit(unsafe { BorrowedFd::borrow_raw(number) });
+        }
+    }
+
+    /// Closes the [orphans](Self::orphan) that are `done`.
+    pub fn close_orphans(done: impl Fn(BorrowedFd) -> bool) {
+        lock().retain(|_, orphan| !orphan.as_ref().is_some_and(|it| done(it.as_fd())));
+    }
+
+    /// Leaves it open until [`close_orphans`](Self::close_orphans) closes it.
+    pub fn orphan(self) {
+        let mut this = ManuallyDrop::new(self);
+        // SAFETY: `this` is neither used again nor dropped.
+        let descriptor = unsafe { ManuallyDrop::take(&mut this.0) };
+        lock().insert(descriptor.as_raw_fd(), Some(descriptor));
     }
 }
 
@@ -97,19 +121,19 @@ unsafe extern "C" fn in_parent() {
 }
 
 unsafe extern "C" fn in_child() {
-    // SAFETY: the child has one thread, and every number in the set belongs to a `Descriptor`.
+    // SAFETY: the child has one thread, and every number in the registry is ours.
     // The calls are all safe after a fork.
     unsafe {
         let Some(numbers) = (*ACROSS_FORK.0.get()).take() else {
             return;
         };
-        let Some(&first) = numbers.first() else {
+        let Some(&first) = numbers.keys().next() else {
             return;
         };
         // Closing one first leaves room for the stand-in, even at the descriptor limit.
         libc::close(first);
         let inert = libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK);
-        for &number in numbers.iter().filter(|&&number| number != inert) {
+        for &number in numbers.keys().filter(|&&number| number != inert) {
             libc::dup3(inert, number, libc::O_CLOEXEC);
         }
         if inert != first {

@@ -7,6 +7,7 @@
 //! | Keep a forked child from harming its parent, or hiding its death | [`Descriptor`], [`Process`] |
 //! | Make a secret, or a name that no other process has | [`nonce`] |
 //! | Start a thread that takes none of the program's signals | [`without_signals`] |
+//! | Make connections reliable over datagrams | [`reliable`] |
 //!
 //! The kit is linked into each plugin and is no part of the ABI, so plugins built with different
 //! versions of it share a process.
@@ -30,6 +31,7 @@
 mod fork;
 mod poller;
 mod random;
+pub mod reliable;
 mod signals;
 mod wake;
 

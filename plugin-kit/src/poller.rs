@@ -80,7 +80,10 @@ impl Poller {
         let count = match epoll::wait(self, &mut events, Some(&Timespec::default())) {
             Ok((filled, _)) => filled.len(),
             Err(Errno::INTR) => 0,
-            Err(error) => return Err(error).context("cannot poll descriptors"),
+            Err(error) => {
+                return Err(error)
+                    .context("cannot poll the descriptors, which a forked child does not inherit");
+            }
         };
         let filled = 0..count;
         Ok(Ready { events, filled })

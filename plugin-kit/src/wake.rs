@@ -37,7 +37,7 @@ impl AsFd for Bell {
     }
 }
 
-/// Readable once a delay has passed, until it is set anew or cancelled.
+/// Readable once a delay has passed, until it is silenced.
 #[derive(Debug)]
 pub struct Alarm(Descriptor);
 
@@ -58,6 +58,11 @@ impl Alarm {
     /// Silences the alarm, and leaves it off.
     pub fn cancel(&self) -> Result<()> {
         self.replace(Duration::ZERO)
+    }
+
+    /// Silences the alarm if it has rung, and says whether it had.
+    pub fn take_ring(&self) -> bool {
+        rustix::io::read(&self.0, &mut [0; 8]).is_ok()
     }
 
     fn replace(&self, delay: Duration) -> Result<()> {

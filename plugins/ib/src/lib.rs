@@ -14,7 +14,6 @@ mod rc;
 mod reliable;
 mod ud;
 mod verbs;
-mod wake;
 
 use polyrail_plugin_api::{Module, Offer};
 

@@ -1,9 +1,9 @@
 //! An interface's address, and the socket names that follow from it.
 #![forbid(unsafe_code)]
 
-use polyrail_plugin_api::{Context, Error, Result};
+use polyrail_plugin_api::{Error, Result};
+use polyrail_plugin_kit::nonce;
 use rustix::net::SocketAddrUnix;
-use rustix::rand::{GetRandomFlags, getrandom};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -12,10 +12,7 @@ const VERSION: u8 = 2;
 
 /// A random number that nobody can guess.
 pub fn random() -> Result<u128> {
-    let mut bytes = [0; 16];
-    rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
-        .context("cannot get random bytes")?;
-    Ok(u128::from_le_bytes(bytes))
+    Ok(u128::from(nonce()?) << 64 | u128::from(nonce()?))
 }
 
 #[derive(Clone, Copy)]

@@ -1,17 +1,12 @@
 //! The epoll set behind housekeeping and the wake-up descriptor.
 #![forbid(unsafe_code)]
 
-use polyrail_plugin_api::{Context, Result};
-use polyrail_plugin_kit::Descriptor;
-use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
-use rustix::io::Errno;
+use polyrail_plugin_api::Result;
+use polyrail_plugin_kit::{self as kit, Descriptor, Interest, Process};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{Shutdown, shutdown};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-
-/// The most events taken in one call.
-const BATCH: usize = 64;
 
 pub fn is_readable(file: impl AsFd) -> bool {
     let mut files = [PollFd::new(&file, PollFlags::IN)];
@@ -52,23 +47,21 @@ impl Source {
 
 #[derive(Clone)]
 pub struct Poller {
-    set: Arc<OwnedFd>,
-    process: u32,
+    set: Arc<kit::Poller>,
+    process: Process,
 }
 
 impl Poller {
     pub fn new() -> Result<Self> {
-        let set =
-            epoll::create(epoll::CreateFlags::CLOEXEC).context("cannot create an epoll set")?;
         Ok(Self {
-            set: Arc::new(set),
-            process: std::process::id(),
+            set: Arc::new(kit::Poller::new()?),
+            process: Process::current(),
         })
     }
 
     /// Whether this is a forked child, which must leave what it shares with its parent alone.
     pub fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
+        self.process.is_inherited()
     }
 
     pub fn add(&self, file: Descriptor, source: Source) -> Result<Polled> {
@@ -84,19 +77,17 @@ impl Poller {
         }
     }
 
+    /// Has the set report `alarm` as [`Source::Timer`].
+    pub fn add_timer(&self, alarm: &kit::Alarm) -> Result<()> {
+        self.set.watch(alarm, Source::Timer.encode(), Interest::IN)
+    }
+
     /// Some of the sources that are readable now.
     pub fn ready(&self, mut visit: impl FnMut(Source)) -> Result<()> {
-        let mut events = [MaybeUninit::<epoll::Event>::uninit(); BATCH];
-        match epoll::wait(self, &mut events, Some(&Timespec::default())) {
-            Ok((events, _)) => {
-                for event in events {
-                    visit(Source::decode({ event.data }.u64()));
-                }
-                Ok(())
-            }
-            Err(Errno::INTR) => Ok(()),
-            Err(error) => Err(error).context("cannot poll the sockets"),
+        for event in self.set.ready()? {
+            visit(Source::decode(event.key));
         }
+        Ok(())
     }
 }
 
@@ -115,17 +106,15 @@ pub struct Polled {
 impl Polled {
     /// Enters it in the set.
     pub fn watch(&self, source: Source) -> Result<()> {
-        let data = epoll::EventData::new_u64(source.encode());
-        epoll::add(&self.poller, &self.file, data, epoll::EventFlags::IN)
-            .context("cannot watch a descriptor (see fs.epoll.max_user_watches)")
+        (self.poller.set).watch(&self.file, source.encode(), Interest::IN)
     }
 
     /// Changes what it is reported as; with `None`, its being readable is not reported.
     pub fn report_as(&self, source: Option<Source>) {
-        let flags = source.map_or(epoll::EventFlags::ONESHOT, |_| epoll::EventFlags::IN);
-        let data = epoll::EventData::new_u64(source.unwrap_or(Source::Timer).encode());
+        let interest = source.map_or(Interest::ONESHOT, |_| Interest::IN);
+        let key = source.unwrap_or(Source::Timer).encode();
         // It fails only if there is no entry to change.
-        let _ = epoll::modify(&self.poller, &self.file, data, flags);
+        let _ = self.poller.set.change(&self.file, key, interest);
     }
 }
 
@@ -138,7 +127,7 @@ impl AsFd for Polled {
 impl Drop for Polled {
     fn drop(&mut self) {
         if !self.poller.is_inherited() {
-            let _ = epoll::delete(&self.poller, &self.file);
+            self.poller.set.forget(&self.file);
             // Does nothing to a descriptor that is no socket.
             let _ = shutdown(&self.file, Shutdown::Both);
         }

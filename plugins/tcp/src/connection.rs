@@ -1,6 +1,5 @@
 //! One connection: its state, and its sending side.
 
-use crate::descriptor::Descriptor;
 use crate::inbox::Inbox;
 use crate::liveness::Watch;
 use crate::outbox::{self, BATCH_BYTES, Outbox, Spares};
@@ -8,6 +7,7 @@ use crate::poller::{Poller, Source};
 use crate::{frame, sys};
 use polyrail_plugin_api::optional::{Position, Search};
 use polyrail_plugin_api::{Call, ConnectionId, Error, Events, Message, Result, Sent};
+use polyrail_plugin_kit::Descriptor;
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use std::{fmt::Display, net::SocketAddr, os::fd::AsFd};
@@ -84,9 +84,7 @@ impl Connection {
         };
         match changed {
             Ok(()) => self.interest = wanted,
-            Err(error) => self.fail(format_args!(
-                "epoll refused it ({error}); check memory and the sysctl fs.epoll.max_user_watches"
-            )),
+            Err(error) => self.fail(error),
         }
     }
 

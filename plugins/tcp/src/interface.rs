@@ -1,7 +1,6 @@
 //! One worker's use of one device: the calls that the host makes.
 
 use crate::connection::Connection;
-use crate::descriptor::Descriptor;
 use crate::linger::Lingering;
 use crate::listeners::Listeners;
 use crate::outbox::Spares;
@@ -14,6 +13,7 @@ use polyrail_plugin_api::{
     ConnectionId, Connections, Context, Error, Events, Interface, ListenerId, LogLevel, Message,
     Reach, Result, Sent, Status, ensure_room, log,
 };
+use polyrail_plugin_kit::Descriptor;
 use std::{net::SocketAddr, os::fd::BorrowedFd, sync::Arc};
 
 pub struct TcpInterface {
@@ -36,7 +36,7 @@ pub struct TcpInterface {
 impl TcpInterface {
     pub fn open(network: Arc<Network>, device: usize) -> Result<Self> {
         let (link, options) = (&network.links[device], &network.options);
-        let poller = Poller::new(options.patience.tick).context("cannot make an epoll set")?;
+        let poller = Poller::new(options.patience.tick)?;
         let (mut listeners, mut subnets, mut sockets) = (Listeners::default(), vec![], vec![]);
         let mut failure = Error::unavailable("it has no IP address");
         for subnet in link.offered() {

@@ -6,7 +6,6 @@
 mod address;
 mod connection;
 #[allow(unsafe_code)]
-mod descriptor;
 mod device;
 #[allow(unsafe_code)]
 mod ethtool;

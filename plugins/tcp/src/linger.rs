@@ -3,11 +3,11 @@
 //! Closing a socket that has or later gets unread input resets the connection and throws away its
 //! send queue. So it stays open, and its input is discarded, until that queue is empty.
 
-use crate::descriptor::{self, Descriptor};
 use crate::liveness::{Patience, Watch};
 use crate::poller::{Poller, Source};
 use crate::{options::Options, socket::plain, sys};
 use polyrail_plugin_api::{LogLevel, log};
+use polyrail_plugin_kit::Descriptor;
 use rustix::event::{PollFd, PollFlags, epoll::EventFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, Shutdown};
@@ -63,7 +63,7 @@ impl Lingering {
     /// Closes the sockets that have settled or whose link is cut.
     pub fn tick(&mut self, patience: Patience, poller: &Poller) {
         let now = Instant::now();
-        descriptor::close_orphans(is_settled);
+        Descriptor::close_orphans(is_settled);
         self.0.retain(|_, (socket, watch)| {
             let over = is_settled(socket.as_fd()) || watch.is_cut(socket.as_fd(), now, patience);
             if over {
@@ -80,7 +80,7 @@ impl Lingering {
     pub fn finish(self, options: &Options) {
         let (start, patience) = (Instant::now(), options.patience);
         let mut sockets = orphan_those_within_this_process(self.0.into_values());
-        descriptor::close_orphans(is_settled);
+        Descriptor::close_orphans(is_settled);
         let mut last_tick = start;
         loop {
             sockets.retain(|(socket, _)| !is_settled(socket.as_fd()));
@@ -129,7 +129,7 @@ fn orphan_those_within_this_process(
 ) -> Vec<(Descriptor, Watch)> {
     let mut ours = HashSet::new();
     if sockets.len() > 0 {
-        descriptor::for_each(|socket| ours.extend(ends(socket)));
+        Descriptor::for_each(|socket| ours.extend(ends(socket)));
     }
     let (within, outside): (Vec<_>, _) = sockets.partition(|(socket, _)| {
         let Some((own, Some(peer))) = ends(socket.as_fd()) else {

@@ -1,9 +1,9 @@
 //! An interface's listening sockets.
 
-use crate::descriptor::Descriptor;
 use crate::poller::{Poller, Source};
 use crate::socket;
-use polyrail_plugin_api::{Context, Error, ListenerId, LogLevel, Result, log};
+use polyrail_plugin_api::{Error, ListenerId, LogLevel, Result, log};
+use polyrail_plugin_kit::Descriptor;
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::{self, Shutdown};
@@ -19,9 +19,7 @@ pub struct Listeners {
 
 impl Listeners {
     pub fn add(&mut self, id: ListenerId, socket: Descriptor, poller: &Poller) -> Result<()> {
-        poller
-            .add(&socket, Source::Listener(socket.number()), EventFlags::IN)
-            .context("cannot watch a listening socket")?;
+        poller.add(&socket, Source::Listener(socket.number()), EventFlags::IN)?;
         self.sockets.push((id, socket));
         Ok(())
     }

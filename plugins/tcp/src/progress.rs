@@ -5,9 +5,9 @@
 
 use crate::connection::Connection;
 use crate::interface::TcpInterface;
-use crate::poller::{EMPTY_BATCH, Poller, Source};
+use crate::poller::{Poller, Source};
 use crate::socket;
-use polyrail_plugin_api::{ConnectionId, Context, Events, Flow, Result};
+use polyrail_plugin_api::{ConnectionId, Events, Flow, Result};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use std::os::fd::{AsFd, RawFd};
@@ -129,14 +129,12 @@ impl TcpInterface {
         while !self.schedule.hot.is_empty() {
             self.cool(0)?;
         }
-        let mut batch = EMPTY_BATCH;
-        let ready = self.poller.poll(&mut batch).context(POLL_FAILED)?;
-        Ok(ready.is_empty() && self.schedule.reads.is_empty())
+        Ok(self.poller.poll()?.next().is_none() && self.schedule.reads.is_empty())
     }
 
     fn poll(&mut self, events: &mut Events<'_>) -> Result<bool> {
-        let (mut batch, mut moved) = (EMPTY_BATCH, false);
-        for &event in self.poller.poll(&mut batch).context(POLL_FAILED)? {
+        let mut moved = false;
+        for event in self.poller.poll()? {
             match Source::of(event) {
                 Source::Connection(id) => moved |= self.notice(id, event.flags)?,
                 Source::Listener(number) => moved |= self.accept(number, events),
@@ -317,5 +315,3 @@ impl TcpInterface {
         Ok(Flow::MORE)
     }
 }
-
-const POLL_FAILED: &str = "cannot poll the sockets, which a forked child does not inherit";

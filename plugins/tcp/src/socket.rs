@@ -1,9 +1,9 @@
 //! Making and tuning sockets.
 
-use crate::descriptor::Descriptor;
 use crate::options::Options;
 use crate::{Network, sys};
 use polyrail_plugin_api::{Context, Error, Result, Status};
+use polyrail_plugin_kit::Descriptor;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrAny, SocketFlags, SocketType, sockopt};
 use std::{net::SocketAddr, os::fd::AsFd};

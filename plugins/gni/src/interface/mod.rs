@@ -56,7 +56,7 @@ impl GniInterface {
         let completions = Queue::new(&domain, 2 * depth)?;
         let arrivals = Queue::new(&domain, 8 * depth)?;
         let mut transactions = Transactions::new(&domain, options.queue_depth)?;
-        let identity = Domain::random()? | 1;
+        let identity = polyrail_plugin_kit::nonce()? | 1;
         let mut interface = Self {
             address: Address {
                 name: domain.name,

@@ -1,7 +1,8 @@
 //! A communication domain attached to a NIC, with its queues and registered memory.
 
 use super::{check, failure, sys::*};
-use polyrail_plugin_api::{Context, Error, Result};
+use polyrail_plugin_api::{Error, Result};
+use polyrail_plugin_kit::nonce;
 use std::ffi::CStr;
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
@@ -55,7 +56,7 @@ impl Domain {
         let mut attempts = 8;
         loop {
             attempts -= 1;
-            let mut domain = Self::create(nic, Self::random()? as u32 | 1 << 31)?;
+            let mut domain = Self::create(nic, nonce()? as u32 | 1 << 31)?;
             let Self {
                 library, handle, ..
             } = domain;
@@ -72,13 +73,6 @@ impl Domain {
                 code => return Err(failure("GNI_CdmAttach", code)),
             }
         }
-    }
-
-    pub fn random() -> Result<u64> {
-        let mut bytes = [0; 8];
-        rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
-            .context("cannot get a random number")?;
-        Ok(u64::from_ne_bytes(bytes))
     }
 
     fn create(

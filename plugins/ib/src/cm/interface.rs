@@ -4,12 +4,12 @@ use super::ffi;
 use super::id::{Channel, Event, Id};
 use crate::options::Options;
 use crate::reliable::{Engine, LinkId};
-use crate::wake::Poller;
 use polyrail_plugin_api::optional::{Delivery, Manager, Position, Wakeup};
 use polyrail_plugin_api::*;
+use polyrail_plugin_kit::{Interest, Poller};
 use rustc_hash::FxHashMap;
 use std::net::SocketAddr;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Weak};
 
 /// The most events of the connection manager in one progress call.
@@ -48,7 +48,7 @@ enum Stage {
 impl CmInterface {
     pub fn new(options: Options) -> Result<Self> {
         let (channel, poller) = (Channel::new()?, Poller::new()?);
-        poller.watch(&channel)?;
+        poller.watch(&channel, 0, Interest::IN)?;
         Ok(Self {
             engines: Vec::new(),
             connections: Connections::default(),
@@ -261,7 +261,7 @@ impl Manager for CmInterface {
 
 impl Wakeup for CmInterface {
     fn descriptor(&self) -> BorrowedFd<'_> {
-        self.poller.descriptor()
+        self.poller.as_fd()
     }
 
     fn arm(&mut self) -> Result<bool> {

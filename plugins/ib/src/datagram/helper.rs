@@ -2,11 +2,11 @@
 
 use super::hub::Shared;
 use crate::verbs::Domain;
-use crate::wake::{Bell, Poller};
 use polyrail_plugin_api::{Context, Result};
+use polyrail_plugin_kit::{Bell, Interest, Poller, without_signals};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, JoinHandle};
-use std::{mem::MaybeUninit, time::Instant};
+use std::time::Instant;
 
 /// Gives a transport one helper, which runs only while a hub holds it.
 #[derive(Default)]
@@ -49,7 +49,7 @@ impl Helper {
             bell: Bell::new()?,
             charges: Mutex::default(),
         });
-        desk.poller.watch(&desk.bell.0)?;
+        desk.poller.watch(&desk.bell, 0, Interest::IN)?;
         let (own, builder) = (desk.clone(), thread::Builder::new());
         let thread =
             without_signals(|| builder.name("polyrail-ib".into()).spawn(move || own.run()));
@@ -68,10 +68,10 @@ impl Helper {
         {
             // What happened before there was a hub does not concern it.
             while domain.next_fault().is_some() {}
-            self.desk.poller.watch(domain.faults())?;
+            self.desk.poller.watch(domain.faults(), 0, Interest::IN)?;
             charges.domains.push(domain.clone());
         }
-        self.desk.poller.watch(&hub.channel)?;
+        self.desk.poller.watch(&hub.channel, 0, Interest::IN)?;
         charges.hubs.push(hub.clone());
         self.call();
         Ok(())
@@ -118,18 +118,5 @@ impl Desk {
             drop(charges);
             (self.poller).wait(next.map(|next| next.saturating_duration_since(Instant::now())));
         }
-    }
-}
-
-/// A thread started within `spawn` never takes a signal that was meant for the application.
-fn without_signals<R>(spawn: impl FnOnce() -> R) -> R {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is filled before it is read.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-        let spawned = spawn();
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
-        spawned
     }
 }

@@ -2,13 +2,13 @@
 
 use super::helper::{Helper, Helpers};
 use super::nic::Nic;
-use super::protocol::{Event, Name, Protocol};
 use crate::port::{Address, Port};
 use crate::verbs::{Channel, Fault, Inbox, Scope};
-use crate::wake::Bell;
 use ibverbs_sys::{ibv_wc, ibv_wc_flags};
 use polyrail_plugin_api::optional::Position;
 use polyrail_plugin_api::{Error, Flow, Result, Sent};
+use polyrail_plugin_kit::Bell;
+use polyrail_plugin_kit::reliable::{Event, Name, Protocol};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
@@ -181,7 +181,7 @@ impl Hub {
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {
-        self.shared.bell.0.as_fd()
+        self.shared.bell.as_fd()
     }
 
     /// Prepares to sleep, unless there is work now.

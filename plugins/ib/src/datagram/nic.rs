@@ -1,12 +1,12 @@
 //! The protocol's wire on a real device: a UD queue pair and its send buffers.
 
 use super::Sizes;
-use super::protocol::Wire;
 use crate::port::{Address, Port};
 use crate::verbs::{self, AddressHandle, Buffers, Channel, CompletionQueue, Inbox};
 use crate::verbs::{Operation, QueuePair, Shape, Work};
 use ibverbs_sys::ibv_qp_cap;
 use polyrail_plugin_api::{Error, Result};
+use polyrail_plugin_kit::reliable::Wire;
 use std::{collections::VecDeque, sync::Arc};
 
 /// One send in this many asks for a completion.
@@ -101,6 +101,7 @@ impl Nic {
 impl Wire for Nic {
     type Route = Route;
     type Packet = Packet;
+    const TIMEOUT_SETTING: &str = "ib.timeout";
 
     fn address(&self) -> Vec<u8> {
         self.address.to_bytes()

@@ -5,11 +5,14 @@ use crate::datagram::{Event, Helpers, Hub, Name, opened_by_peer};
 use crate::port::{Address, Port};
 use crate::reliable::{Engine, LinkId};
 use crate::verbs::Scope;
-use crate::wake::Poller;
 use polyrail_plugin_api::optional::{Delivery, Position, Wakeup};
 use polyrail_plugin_api::*;
+use polyrail_plugin_kit::{Interest, Poller};
 use rustc_hash::FxHashMap;
-use std::{os::fd::BorrowedFd, sync::Arc};
+use std::{
+    os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
+};
 
 pub struct RcInterface {
     engine: Engine,
@@ -36,7 +39,7 @@ impl RcInterface {
         let poller = Poller::new()?;
         let engine = Engine::new(&port.domain, port.options, &poller)?;
         let hub = Hub::new(port, SIZES, helpers)?;
-        poller.watch(hub.descriptor())?;
+        poller.watch(hub.descriptor(), 0, Interest::IN)?;
         Ok(Self {
             engine,
             hub,
@@ -214,7 +217,7 @@ impl Delivery for RcInterface {
 
 impl Wakeup for RcInterface {
     fn descriptor(&self) -> BorrowedFd<'_> {
-        self.poller.descriptor()
+        self.poller.as_fd()
     }
 
     fn arm(&mut self) -> Result<bool> {

@@ -5,10 +5,10 @@ use super::link::{CREDITS, DEPTH, Frame, Link, Phase};
 use super::outbox::Outbox;
 use crate::options::Options;
 use crate::verbs::{self, Channel, Domain, Inbox, QueuePair, Shape, SharedQueue};
-use crate::wake::{Alarm, Poller};
 use ibverbs_sys::ibv_qp_cap;
 use polyrail_plugin_api::optional::Position;
 use polyrail_plugin_api::{ConnectionId, Error, Events, Flow, Message, Result, Sent};
+use polyrail_plugin_kit::{Alarm, Interest, Poller};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 use std::time::{Duration, Instant};
@@ -45,8 +45,8 @@ impl Engine {
         let outbox = Outbox::new(&channel, options.receive_buffers / 2)?;
         let shared = SharedQueue::new(domain, options.receive_buffers)?;
         inbox.refill(&*shared)?;
-        poller.watch(&channel)?;
-        poller.watch(&alarm.0)?;
+        poller.watch(&channel, 0, Interest::IN)?;
+        poller.watch(&alarm, 0, Interest::IN)?;
         Ok(Self {
             links: Slab::new(),
             by_number: FxHashMap::default(),
@@ -358,12 +358,10 @@ impl Engine {
         self.inbox.completions.notify()?;
         self.outbox.completions.notify()?;
         let until_probe = self.next_probe.saturating_duration_since(Instant::now());
-        let checking = !self.by_number.is_empty();
-        self.alarm.set(if checking {
-            until_probe.max(PAUSE)
-        } else {
-            Duration::ZERO
-        })?;
+        match self.by_number.is_empty() {
+            true => self.alarm.cancel()?,
+            false => self.alarm.set(until_probe.max(PAUSE))?,
+        }
         Ok(self.dying.is_empty()
             && self.inbox.completions.is_empty()
             && self.outbox.completions.is_empty())

@@ -12,10 +12,9 @@ pub use domain::{Domain, Fault, Scope};
 pub use inbox::{Inbox, ReceiveQueue, SharedQueue};
 pub use memory::{Buffers, MemoryRegion, check_memlock};
 pub use pair::{AddressHandle, QueuePair, Shape};
+pub use polyrail_plugin_kit::nonce;
 pub use work::{Operation, Remote, Work, piece};
 
-use polyrail_plugin_api::{Context, Result};
-use rustix::rand::{GetRandomFlags, getrandom};
 use std::ffi::{CStr, c_char, c_int};
 use std::{io, ptr::NonNull};
 
@@ -56,11 +55,4 @@ pub fn checked(result: c_int) -> io::Result<()> {
 pub unsafe fn text(text: *const c_char) -> String {
     // SAFETY: the caller's promise.
     unsafe { CStr::from_ptr(text) }.to_string_lossy().into()
-}
-
-/// A number that nothing else on the fabric will have picked.
-pub fn nonce() -> Result<u64> {
-    let mut bytes = [0; 8];
-    getrandom(&mut bytes, GetRandomFlags::empty()).context("cannot get random bytes")?;
-    Ok(u64::from_ne_bytes(bytes))
 }

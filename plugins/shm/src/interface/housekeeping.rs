@@ -5,11 +5,10 @@ use crate::dial::Dial;
 use crate::lane::Lane;
 use crate::link::{Contact, Link};
 use crate::listener::{Arrival, refuse};
-use crate::poller::{Polled, Poller, Source};
+use crate::poller::{Poller, Source};
 use crate::watch::{Call, Departure};
-use polyrail_plugin_api::{ConnectionId, Context, Events, Result};
-use polyrail_plugin_kit::Descriptor;
-use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+use polyrail_plugin_api::{ConnectionId, Events, Result};
+use polyrail_plugin_kit::Alarm;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
@@ -20,41 +19,29 @@ const RETRY: Duration = Duration::from_millis(5);
 
 /// Wakes a sleeping worker for work that no descriptor announces.
 pub struct Timer {
-    file: Polled,
+    alarm: Alarm,
     due: Option<Instant>,
 }
 
 impl Timer {
     pub fn new(poller: &Poller) -> Result<Self> {
-        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        let file = Descriptor::new(|| time::timerfd_create(TimerfdClockId::Monotonic, flags))
-            .context("cannot create a timer")?;
-        Ok(Self {
-            file: poller.add(file, Source::Timer)?,
-            due: None,
-        })
+        let alarm = Alarm::new()?;
+        poller.add_timer(&alarm)?;
+        Ok(Self { alarm, due: None })
     }
 
-    /// Makes sure that it fires within `delay`, which is under a second.
+    /// Makes sure that it fires within `delay`.
     fn fire_within(&mut self, delay: Duration) -> Result<()> {
         let due = Instant::now() + delay;
         if self.due.is_none_or(|earlier| due < earlier) {
-            let once = Itimerspec {
-                it_interval: Timespec::default(),
-                it_value: Timespec {
-                    tv_sec: 0,
-                    tv_nsec: delay.subsec_nanos() as _,
-                },
-            };
-            time::timerfd_settime(&self.file, TimerfdTimerFlags::empty(), &once)
-                .context("cannot set a timer")?;
+            self.alarm.set(delay)?;
             self.due = Some(due);
         }
         Ok(())
     }
 
     fn acknowledge(&mut self) {
-        if rustix::io::read(&self.file, &mut [0; 8]).is_ok() {
+        if self.alarm.take_ring() {
             self.due = None;
         }
     }

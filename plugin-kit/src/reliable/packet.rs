@@ -3,7 +3,7 @@
 
 use super::Name;
 
-/// The header's length.
+/// The length of each datagram's header.
 pub const HEADER: usize = 27;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -11,6 +11,7 @@ use std::collections::VecDeque;
 /// Names a link. Its two ends differ in the lowest bit, so an interface can connect to itself.
 pub type Name = u64;
 
+/// Whether the other end opened the link that this end knows by `name`.
 pub fn opened_by_peer(name: Name) -> bool {
     name & 1 == 1
 }
@@ -20,8 +21,13 @@ const CLOSE_TRIES: u32 = 5;
 
 /// Carries datagrams, and may lose, repeat or reorder them.
 pub trait Wire {
+    /// The way to one peer, such as an address handle.
     type Route;
+    /// A datagram that is kept until it is acknowledged.
     type Packet;
+
+    /// The setting to name when a peer times out.
+    const TIMEOUT_SETTING: &str;
 
     /// This interface's address.
     fn address(&self) -> Vec<u8>;
@@ -34,7 +40,9 @@ pub trait Wire {
         length: usize,
         write: impl FnOnce(&mut [u8]),
     ) -> Option<Self::Packet>;
+    /// Sends a packet, perhaps not for the first time. A failure counts as a loss.
     fn transmit(&mut self, route: &Self::Route, packet: &mut Self::Packet);
+    /// Takes back a packet that will not be sent again.
     fn recycle(&mut self, packet: Self::Packet);
 }
 
@@ -45,6 +53,7 @@ pub enum Event<'a> {
     /// A message's header and payload.
     Message(&'a [u8], &'a [u8]),
     /// Why it ended, and how far its messages had come. The link may already be forgotten.
+    /// It has ended, for this reason.
     Lost(&'a str, Position),
 }
 
@@ -54,7 +63,9 @@ enum Notice {
     Lost(String, Position),
 }
 
+/// All the links of one interface.
 pub struct Protocol<W: Wire> {
+    /// What it sends on.
     pub wire: W,
     nonce: u64,
     last_name: Name,
@@ -71,6 +82,7 @@ pub struct Protocol<W: Wire> {
 }
 
 impl<W: Wire> Protocol<W> {
+    /// `nonce` is the one in the wire's address. A peer may stay silent for `patience` sweeps.
     pub fn new(wire: W, nonce: u64, patience: u32) -> Self {
         Self {
             wire,
@@ -86,6 +98,7 @@ impl<W: Wire> Protocol<W> {
         }
     }
 
+    /// Starts a link. Sends would block until the peer has answered.
     pub fn open(&mut self, address: &[u8]) -> Result<Name> {
         let (route, nonce) = self.wire.route(address)?;
         self.last_name = self.last_name.wrapping_add(2);
@@ -112,6 +125,7 @@ impl<W: Wire> Protocol<W> {
         }
     }
 
+    /// Closes every link.
     pub fn close_all(&mut self) {
         for name in Vec::from_iter(self.links.keys().copied()) {
             self.close(name);
@@ -279,14 +293,17 @@ impl<W: Wire> Protocol<W> {
         self.unblocked || !self.notices.is_empty()
     }
 
+    /// Whether [`tick`](Self::tick) has work, so that an idle interface needs no timer.
     pub fn needs_ticks(&self) -> bool {
         self.congested || !self.ticking.is_empty()
     }
 
+    /// Whether [`sweep`](Self::sweep) has work.
     pub fn needs_sweeps(&self) -> bool {
         !self.links.is_empty()
     }
 
+    /// Whether any link is open, or is still delivering what was sent before it closed.
     pub fn has_live_links(&self) -> bool {
         self.links.values().any(|link| link.phase != Phase::Ended)
     }
@@ -317,9 +334,12 @@ impl<W: Wire> Protocol<W> {
             true
         });
         for name in silent {
-            let reason = "the peer did not answer within ib.timeout: its process ended or was \
-                stopped, or the path to it is down";
-            self.end(name, reason);
+            let setting = W::TIMEOUT_SETTING;
+            let reason = format!(
+                "the peer did not answer within {setting}: its process ended or was \
+                stopped, or the path to it is down"
+            );
+            self.end(name, &reason);
         }
     }
 }

@@ -18,6 +18,7 @@ struct Cable {
 impl Wire for Cable {
     type Route = ();
     type Packet = Vec<u8>;
+    const TIMEOUT_SETTING: &str = "cable.timeout";
 
     fn address(&self) -> Vec<u8> {
         vec![self.index]
@@ -291,7 +292,7 @@ fn a_silent_peer_is_lost() {
     network.loss = 1.;
     network.run(2);
     for side in &network.sides {
-        assert!(side.loss().unwrap().contains("ib.timeout"));
+        assert!(side.loss().unwrap().contains("cable.timeout"));
     }
 }
 

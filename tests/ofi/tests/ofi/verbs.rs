@@ -11,25 +11,41 @@ const PREFIX: &str = "POLYRAIL_TEST_PREFIX";
 fn boot() {
     let fabric = Fabric::real("verbs");
     fabric.build_mpi_job();
+    let filters = env::var("POLYRAIL_TEST_GUEST").unwrap_or("verbs::guest_".into());
     let status = Command::new(in_repository("tests/rdma-vm"))
         .env("RDMA_VM_TIMEOUT", "3600")
         .env(PREFIX, &fabric.folder)
         .arg(env::current_exe().unwrap())
-        .args(["--ignored", "--nocapture", "--exact", "verbs::in_the_guest"])
+        .args(["--ignored", "--nocapture", "--test-threads=1"])
+        .args(filters.split_whitespace())
         .status();
     assert!(status.unwrap().success());
 }
 
+fn in_the_guest() -> Fabric {
+    Fabric::installed_in(env::var_os(PREFIX).unwrap().into(), "verbs")
+        .with("POLYRAIL_DEVICES", "rxe0")
+        // libfabric sizes a completion queue by this, and Soft-RoCE's are short.
+        .with("FI_UNIVERSE_SIZE", "16")
+}
+
 #[test]
 #[ignore = "runs in the virtual machine"]
-fn in_the_guest() {
-    let fabric = Fabric::installed_in(env::var_os(PREFIX).unwrap().into(), "verbs");
-    let fabric = fabric
-        .with("POLYRAIL_DEVICES", "rxe0")
-        .with("FI_UNIVERSE_SIZE", "16");
-    survival::the_process_is_left_as_it_was(&fabric);
-    traffic::conformance(&fabric, true);
-    traffic::four_ranks(&fabric);
+fn guest_conformance() {
+    traffic::conformance(&in_the_guest(), true);
+}
+
+#[test]
+#[ignore = "runs in the virtual machine"]
+fn guest_four_ranks() {
+    traffic::four_ranks(&in_the_guest());
+}
+
+#[test]
+#[ignore = "runs in the virtual machine"]
+fn guest_survival() {
+    let fabric = in_the_guest();
     survival::deaths(&fabric);
     survival::a_stopped_peer_is_not_dead(&fabric);
+    survival::the_process_is_left_as_it_was(&fabric);
 }

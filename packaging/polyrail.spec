@@ -105,10 +105,15 @@ cp -a stage/. %{buildroot}
 %{_datadir}/zsh/site-functions/_polyrail
 
 %files ucx
-%{_libdir}/polyrail/ucx/
+%dir %{_libdir}/polyrail/ucx
+%{_libdir}/polyrail/ucx/libuc?.so.0
 
 %files devel
 %{_includedir}/polyrail/
+%dir %{_libdir}/polyrail
+%dir %{_libdir}/polyrail/ucx
+%{_libdir}/polyrail/ucx/include/
+%{_libdir}/polyrail/ucx/lib/
 %{_datadir}/pkgconfig/polyrail.pc
 %{_datadir}/cmake/Polyrail/
 %{_datadir}/polyrail/

@@ -19,7 +19,7 @@ const OPEN_MPI: &[(&str, &str)] = &[
     ("OMPI_MCA_opal_common_ucx_devices", "any"),
 ];
 
-/// Run a UCX program, or the launcher of an MPI or OpenSHMEM job, on Polyrail
+/// Run a UCX program, such as Dask or NIXL, or the launcher of an MPI or OpenSHMEM job, on Polyrail
 #[derive(clap::Args)]
 pub struct Args {
     /// Whether Polyrail's libucs, libucm and libuct stand in too; auto is only where there is no UCX
@@ -41,7 +41,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let folder = library_folder()?;
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]);
-    // Preloading also beats a program's RPATH.
+    // Preloading also beats a program's RPATH, and the copy of UCX in a wheel, whatever its name.
     command.env(
         "LD_PRELOAD",
         prepend(&folder.join("libucp.so.0"), "LD_PRELOAD"),
@@ -54,6 +54,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if companions {
         command.env("LD_LIBRARY_PATH", prepend(&folder, "LD_LIBRARY_PATH"));
     }
+    // NIXL can bind its plugin to the UCX in its wheel ahead of anything preloaded.
+    command.env("NIXL_UCX_DEEPBIND", "0");
+    // AddressSanitizer objects to any library ahead of its own, though this one replaces nothing of libc.
+    let link_order = Path::new("verify_asan_link_order=0");
+    command.env("ASAN_OPTIONS", prepend(link_order, "ASAN_OPTIONS"));
+    command.env(format!("UCX_{}", polyrail_config::UCX_TELLTALE), "1");
     let unset = OPEN_MPI
         .iter()
         .filter(|(name, _)| env::var_os(name).is_none());

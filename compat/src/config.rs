@@ -5,7 +5,7 @@ use crate::barrier::{barrier, status};
 use crate::pointer::{File, Handle, Out, Text};
 use crate::status::Code;
 use parking_lot::Mutex;
-use polyrail_config::{Config, Origin, Sources, ucx_counterparts};
+use polyrail_config::{Config, Sources};
 
 pub struct Settings(pub Mutex<Config>);
 
@@ -32,13 +32,13 @@ extern "C" fn ucp_config_release(settings: Handle<Settings>) {
     barrier(|| unsafe { settings.take() }.map(drop))
 }
 
-/// A name with no counterpart is accepted, and has no effect. One that UCX lacks is refused.
+/// A name with no counterpart is accepted, and has no effect. One that UCX lacks is refused, as is a malformed value.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_config_modify(settings: Handle<Settings>, name: Text, value: Text) -> Code {
     status(|| Ok((settings.get()?.0.lock()).set_ucx(&name.get()?, &value.get()?)?))
 }
 
-/// Prints the `UCX_` settings that have a counterpart, then Polyrail's own.
+/// Prints the `UCX_` settings that were given, and those that can state a value of Polyrail's. `polyrail config` prints the rest.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_config_print(settings: Handle<Settings>, file: File, title: Text, flags: u32) {
     barrier(|| {
@@ -50,23 +50,18 @@ extern "C" fn ucp_config_print(settings: Handle<Settings>, file: File, title: Te
         if flags & UCS_CONFIG_PRINT_CONFIG == 0 {
             return file.write(&text);
         }
-        let mut shown = std::collections::HashSet::new();
-        let theirs = ucx_counterparts()
-            .filter(|(name, _)| shown.insert(name.clone()))
-            .filter_map(|(name, key)| Some((format!("UCX_{name}"), config.entry(key)?)));
-        let ours = config.entries().into_iter();
-        for (name, entry) in theirs.chain(ours.map(|entry| (entry.setting.variable(), entry))) {
+        for (name, value) in config.ucx_values() {
             if flags & UCS_CONFIG_PRINT_DOC != 0 {
-                text += &format!("\n# {}\n", entry.setting.help);
+                let help = value
+                    .help
+                    .as_deref()
+                    .unwrap_or("This has no effect on Polyrail.");
+                text += &format!("\n# {help}\n");
             }
-            if flags & UCS_CONFIG_PRINT_COMMENT_DEFAULT != 0 && entry.origin == Origin::Default {
+            if flags & UCS_CONFIG_PRINT_COMMENT_DEFAULT != 0 && value.is_default {
                 text += "# ";
             }
-            text += &format!("{name}={}\n", entry.value);
-        }
-        for unused in config.unused() {
-            let (name, value, reason) = (unused.name, unused.value, unused.reason);
-            text += &format!("# {name}={value:?} has no effect: {reason}\n");
+            text += &format!("UCX_{name}={}\n", value.text);
         }
         file.write(&text)
     })

@@ -5,7 +5,7 @@ use crate::barrier::{barrier, status};
 use crate::config::Settings;
 use crate::pointer::{self, Handle, Masked, Out, Text};
 use crate::request::UserArea;
-use crate::status::{Code, fail, unsupported};
+use crate::status::{Code, fail};
 use polyrail_config::{Config, Origin};
 use std::ffi::c_char;
 
@@ -42,7 +42,7 @@ extern "C" fn ucp_lib_query(attr: Masked<LibAttr>) -> Code {
     UCS_OK
 }
 
-/// Every feature is always on, but `EXPORTED_MEMH` and `DEVICE`, which give `UCS_ERR_UNSUPPORTED`.
+/// Every feature is always on. `UCP_FEATURE_DEVICE` is accepted, and only the `ucp_device` calls fail.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_init_version(
     _major: u32,
@@ -52,12 +52,7 @@ extern "C" fn ucp_init_version(
     out: Out<Handle<Context>>,
 ) -> Code {
     status(|| {
-        let features = params.features().required("UCP_PARAM_FIELD_FEATURES")?;
-        if features & (UCP_FEATURE_EXPORTED_MEMH | UCP_FEATURE_DEVICE) != 0 {
-            return Err(unsupported(
-                "exported memory handles or operations started by a GPU",
-            ));
-        }
+        params.features().required("UCP_PARAM_FIELD_FEATURES")?;
         let mut config = match settings.optional() {
             Some(settings) => settings.0.lock().clone(),
             None => Config::load()?,

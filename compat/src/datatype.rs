@@ -3,7 +3,7 @@
 use crate::abi::*;
 use crate::barrier::{barrier, status};
 use crate::operation::{Call, Elements};
-use crate::pointer::{Data, Masked, Opaque, Out};
+use crate::pointer::{Data, Handle, Masked, Opaque, Out};
 use crate::status::{Code, Result, fail, invalid};
 use parking_lot::RwLock;
 use polyrail::MemoryType;
@@ -56,6 +56,15 @@ pub fn memory_code(kind: MemoryType) -> u32 {
     (codes.find(|&code| memory_type(code) == kind)).unwrap_or(UCS_MEMORY_TYPE_HOST)
 }
 
+impl Call<'_> {
+    /// Whether its buffer has the addresses of another process.
+    #[inline(always)]
+    pub fn is_imported(self) -> bool {
+        let handle = self.memh().or(Handle::NULL);
+        handle.optional().is_some_and(|it| it.import.is_some())
+    }
+}
+
 /// The buffer of a call that asks for nothing unusual.
 #[inline(always)]
 pub fn plain(call: Call, elements: Elements) -> Option<Buffer> {
@@ -63,7 +72,7 @@ pub fn plain(call: Call, elements: Elements) -> Option<Buffer> {
     let stated = call.memory_type().get();
     if (elements.data.0.is_null() && length > 0)
         || call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
-        || (call.memh().is_present() && length >= MIN_REGISTERED)
+        || (call.memh().is_present() && (length >= MIN_REGISTERED || call.is_imported()))
         || matches!(
             stated,
             Some(UCS_MEMORY_TYPE_CUDA..=UCS_MEMORY_TYPE_ROCM_MANAGED)
@@ -82,6 +91,9 @@ pub fn plain(call: Call, elements: Elements) -> Option<Buffer> {
 /// The buffer of any call, and what must live as long as it does.
 pub fn any(call: Call, elements: Elements) -> Result<(Buffer, Option<Box<Staging>>)> {
     let datatype = call.datatype().or(BYTE);
+    let handle = call.memh().or(Handle::NULL);
+    let mapping = handle.optional();
+    let locate = |data: Data, length| mapping.map_or(Ok(data.0), |it| it.locate(data, length));
     let buffer = match datatype & UCP_DATATYPE_CLASS_MASK {
         UCP_DATATYPE_CONTIG => {
             let length = contiguous_length(datatype, elements.count)?;
@@ -89,12 +101,16 @@ pub fn any(call: Call, elements: Elements) -> Result<(Buffer, Option<Box<Staging
                 return Err(invalid(format_args!("a buffer of {length} bytes is NULL")));
             }
             // SAFETY: the program keeps the buffer until the operation ends.
-            unsafe { Buffer::new(elements.data.0, length) }
+            unsafe { Buffer::new(locate(elements.data, length)?, length) }
         }
         // SAFETY: the program gave `count` pieces, and keeps them until the operation ends.
         UCP_DATATYPE_IOV => unsafe {
             let pieces = elements.data.slice::<Iov>(elements.count)?.iter();
-            Buffer::gather(pieces.map(|piece| (piece.buffer.0.cast_const(), piece.length)))
+            for piece in pieces.clone() {
+                locate(piece.buffer, piece.length)?;
+            }
+            let here = |it: &Iov| locate(it.buffer, it.length).unwrap_or(it.buffer.0);
+            Buffer::gather(pieces.map(|piece| (here(piece).cast_const(), piece.length)))
         },
         _ => {
             let may_stream = elements.is_message && !call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
@@ -109,8 +125,7 @@ pub fn any(call: Call, elements: Elements) -> Result<(Buffer, Option<Box<Staging
     };
     let stated = call.memory_type().get().map(memory_type);
     let buffer = buffer.of_type(stated.unwrap_or_default());
-    let handle = call.memh().get();
-    Ok(match handle.as_ref().and_then(|handle| handle.optional()) {
+    Ok(match mapping {
         Some(mapping) => (buffer.within(&mapping.memory), None),
         None => (buffer, None),
     })

@@ -16,6 +16,10 @@ use std::ffi::{CString, c_char};
 pub struct Endpoint {
     pub worker: Handle<Worker>,
     pub id: EndpointId,
+    /// Whose stream it writes to: its own or, with `NO_LOOPBACK`, that of the other end.
+    pub stream: Cell<EndpointId>,
+    /// It is the other end of a pair, and the program has yet to ask for it.
+    is_spare: Cell<bool>,
     pub user_data: Cell<Opaque>,
     on_error: Cell<Option<extern "C" fn(Opaque, Handle<Endpoint>, Code)>>,
     pub name: RefCell<String>,
@@ -75,6 +79,8 @@ impl Worker {
             Handle::new(Endpoint {
                 worker: Handle::of(self),
                 id,
+                stream: id.into(),
+                is_spare: false.into(),
                 user_data: Cell::default(),
                 on_error: Cell::default(),
                 name: format!("{:#x}", id.to_bits()).into(),
@@ -112,11 +118,41 @@ extern "C" fn ucp_ep_create(
         let worker = worker.get()?;
         let _lock = worker.lock();
         out.put(|| {
-            let handle = worker.endpoint(connect(worker, params)?);
+            let handle = match pair_with_itself(worker, params)? {
+                Some(handle) => handle,
+                None => worker.endpoint(connect(worker, params)?),
+            };
             handle.get()?.adjust(params);
             Ok(handle)
         })
     })
+}
+
+/// With `NO_LOOPBACK`, a worker's endpoints to itself come in pairs. Both ends are made with the
+/// first, so that it can send at once.
+fn pair_with_itself(
+    worker: &Worker,
+    params: Masked<EndpointParams>,
+) -> Result<Option<Handle<Endpoint>>> {
+    let wanted = params.flags().or(0) & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK != 0
+        && !params.sockaddr().is_present()
+        && !params.conn_request().is_present();
+    let Some(address) = params.address().get().filter(|_| wanted) else {
+        return Ok(None);
+    };
+    if read_address(address)?.worker_id() != worker.engine().address().worker_id() {
+        return Ok(None);
+    }
+    let claim = |it: &Handle<Endpoint>| it.optional().is_some_and(|it| it.is_spare.take());
+    if let Some(spare) = worker.endpoints.borrow().values().copied().find(claim) {
+        return Ok(Some(spare));
+    }
+    let ids = [connect(worker, params)?, connect(worker, params)?];
+    let [first, second] = ids.map(|id| worker.endpoint(id));
+    first.get()?.stream.set(ids[1]);
+    second.get()?.stream.set(ids[0]);
+    second.get()?.is_spare.set(true);
+    Ok(Some(first))
 }
 
 fn connect(worker: &Worker, params: Masked<EndpointParams>) -> Result<EndpointId> {

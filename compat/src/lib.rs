@@ -13,6 +13,7 @@ mod context;
 mod datatype;
 mod device;
 mod endpoint;
+mod exported;
 mod listener;
 mod memory;
 mod one_sided;
@@ -24,5 +25,7 @@ mod shortcuts;
 mod status;
 mod stream;
 mod tag;
+#[path = "../ucs/src/messages.rs"]
+mod ucs_messages;
 mod wakeup;
 mod worker;

@@ -5,6 +5,7 @@ use crate::barrier::{barrier, status};
 use crate::context::Context;
 use crate::datatype::{memory_code, memory_type};
 use crate::endpoint::Endpoint;
+use crate::exported::{self, Import};
 use crate::pointer::{Data, Handle, Masked, Opaque, Out, Packed};
 use crate::status::{Code, Failure, Result, invalid, unsupported};
 use crate::worker::Worker;
@@ -15,11 +16,31 @@ use std::ptr::NonNull;
 
 pub struct Mapping {
     pub memory: Memory,
+    /// Set if the memory is another process's.
+    pub import: Option<Import>,
 }
 
 impl Mapping {
-    fn pack(&self, out: Out<Packed>, length: Out<usize>) -> Result {
-        let key = self.memory.packed_key();
+    /// Where a buffer that the program says is in this memory is in this process.
+    pub fn locate(&self, data: Data, length: usize) -> Result<*mut u8> {
+        (self.import.as_ref()).map_or(Ok(data.0), |import| import.locate(data.0, length))
+    }
+
+    /// The first byte, as the program knows it.
+    fn address(&self) -> *mut u8 {
+        (self.import.as_ref()).map_or(self.memory.as_ptr(), Import::address)
+    }
+
+    fn pack(&self, export: bool, out: Out<Packed>, length: Out<usize>) -> Result {
+        let key = match (&self.import, export) {
+            (Some(_), _) => {
+                return Err(unsupported(
+                    "packing memory imported from another process; use its owner's key",
+                ));
+            }
+            (None, true) => exported::export(&self.memory),
+            (None, false) => self.memory.packed_key(),
+        };
         length.put_if_wanted(key.len());
         out.put(|| Packed::new(&key))
     }
@@ -39,11 +60,11 @@ fn permissions(prot: Option<u32>) -> Permissions {
 }
 
 fn map(context: &polyrail::Context, params: Masked<MapParams>) -> Result<Memory> {
-    if params.exported_memh_buffer().is_present() {
-        return Err(unsupported("exported memory handles"));
-    }
     let length = params.length().required("UCP_MEM_MAP_PARAM_FIELD_LENGTH")?;
     let (Data(address), flags) = (params.address().or(Data::NULL), params.flags().or(0));
+    if flags & UCP_MEM_MAP_LOCK != 0 && flags & UCP_MEM_MAP_NONBLOCK != 0 {
+        return Err(invalid("UCP_MEM_MAP_LOCK excludes UCP_MEM_MAP_NONBLOCK"));
+    }
     let permissions = permissions(params.prot().get());
     let stated = params.memory_type().get().map(memory_type);
     let (allocate, fixed) = (
@@ -79,7 +100,7 @@ fn map(context: &polyrail::Context, params: Masked<MapParams>) -> Result<Memory>
     })
 }
 
-/// Peers can reach exactly the bytes asked for, not whole pages. An address is no hint without `FIXED`.
+/// Peers can reach exactly the bytes asked for, not whole pages. An address is no hint without `FIXED`. Pages are pinned only where a device needs it, even with `LOCK`. Another process's exported handle can be imported on its machine, if it was mapped with `ALLOCATE`; any other gives `UCS_ERR_UNREACHABLE`.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_mem_map(
     context: Handle<Context>,
@@ -88,8 +109,12 @@ extern "C" fn ucp_mem_map(
 ) -> Code {
     status(|| {
         out.put(|| {
-            let memory = map(&context.get()?.host, params)?;
-            Ok(Handle::new(Mapping { memory }))
+            let context = &context.get()?.host;
+            let (memory, import) = match params.exported_memh_buffer().get() {
+                Some(packed) if !packed.is_null() => exported::import(context, packed)?,
+                _ => (map(context, params)?, None),
+            };
+            Ok(Handle::new(Mapping { memory, import }))
         })
     })
 }
@@ -104,7 +129,7 @@ extern "C" fn ucp_mem_unmap(_context: Handle<Context>, mapping: Handle<Mapping>)
 extern "C" fn ucp_mem_query(mapping: Handle<Mapping>, attr: Masked<MemoryAttr>) -> Code {
     status(|| {
         let memory = &mapping.get()?.memory;
-        attr.address().set(memory.as_ptr());
+        attr.address().set(mapping.get()?.address());
         attr.length().set(memory.len());
         attr.mem_type().set(memory_code(memory.memory_type()));
         Ok(())
@@ -123,7 +148,10 @@ extern "C" fn ucp_mem_advise(
         let address = (params.address()).required("UCP_MEM_ADVISE_PARAM_FIELD_ADDRESS")?;
         let length = (params.length()).required("UCP_MEM_ADVISE_PARAM_FIELD_LENGTH")?;
         let advice = (params.advice()).required("UCP_MEM_ADVISE_PARAM_FIELD_ADVICE")?;
-        let offset = address.0.addr().checked_sub(memory.as_ptr().addr());
+        let offset = address
+            .0
+            .addr()
+            .checked_sub(mapping.get()?.address().addr());
         let end = offset.and_then(|offset| offset.checked_add(length));
         if advice > UCP_MADV_WILLNEED || end.is_none_or(|end| end > memory.len()) {
             return Err(invalid("the advice is unknown, or outside its memory"));
@@ -132,7 +160,7 @@ extern "C" fn ucp_mem_advise(
     })
 }
 
-/// `UCP_MEMH_PACK_FLAG_EXPORT` gives `UCS_ERR_UNSUPPORTED`.
+/// Memory imported from another process cannot be packed again.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_memh_pack(
     mapping: Handle<Mapping>,
@@ -140,10 +168,8 @@ extern "C" fn ucp_memh_pack(
     out: Out<Packed>,
     length: Out<usize>,
 ) -> Code {
-    status(|| match params.flags().or(0) & UCP_MEMH_PACK_FLAG_EXPORT {
-        0 => mapping.get()?.pack(out, length),
-        _ => Err(unsupported("exported memory handles")),
-    })
+    let export = params.flags().or(0) & UCP_MEMH_PACK_FLAG_EXPORT != 0;
+    status(|| mapping.get()?.pack(export, out, length))
 }
 
 #[unsafe(no_mangle)]
@@ -153,7 +179,7 @@ extern "C" fn ucp_rkey_pack(
     out: Out<Packed>,
     length: Out<usize>,
 ) -> Code {
-    status(|| mapping.get()?.pack(out, length))
+    status(|| mapping.get()?.pack(false, out, length))
 }
 
 #[unsafe(no_mangle)]

@@ -4,6 +4,7 @@ use crate::abi::*;
 use crate::barrier::{barrier, shortcut};
 use crate::datatype::BYTE;
 use crate::endpoint::Endpoint;
+use crate::memory::Mapping;
 use crate::operation::{Call, Elements};
 use crate::pointer::{Data, Handle};
 use crate::request::{Callback, Kind, Request, UNWATCHED};
@@ -17,7 +18,7 @@ fn class(call: Call) -> u64 {
     call.datatype().or(BYTE) & UCP_DATATYPE_CLASS_MASK
 }
 
-/// Takes contiguous, IOV and SGL datatypes, the last without strides.
+/// The blocks of an SGL element with a count and a stride arrive end to end. A put of an SGL ends when the peer has it.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_put_nbx(
     endpoint: Handle<Endpoint>,
@@ -78,9 +79,26 @@ fn put_list(endpoint: Handle<Endpoint>, local: Data, count: usize, call: Call) -
     let remote = call.remote().required("UCP_OP_ATTR_FIELD_REMOTE")?;
     // SAFETY: with these datatypes, the program gave these descriptors.
     let (local, remote) = unsafe { (local.masked::<LocalList>(), remote.masked::<RemoteList>()) };
-    if local.counts().is_present() || local.strides().is_present() {
-        return Err(unsupported("an SGL with counts or strides"));
-    }
+    // SAFETY: each array that is given has `count` entries.
+    let (counts, strides, mappings) = unsafe {
+        (
+            local
+                .counts()
+                .get()
+                .map(|it| it.slice::<usize>(count))
+                .transpose()?,
+            local
+                .strides()
+                .get()
+                .map(|it| it.slice::<usize>(count))
+                .transpose()?,
+            local
+                .memhs()
+                .get()
+                .map(|it| it.slice::<Handle<Mapping>>(count))
+                .transpose()?,
+        )
+    };
     // SAFETY: each array has `count` entries.
     let (buffers, lengths, addresses, remote_lengths, keys) = unsafe {
         let lengths = local.lengths().or(Data::NULL);
@@ -92,27 +110,51 @@ fn put_list(endpoint: Handle<Endpoint>, local: Data, count: usize, call: Call) -
             (remote.rkeys().or(Data::NULL)).slice::<Handle<RemoteKey>>(count)?,
         )
     };
-    if lengths != remote_lengths {
-        return Err(invalid("the local and remote SGL differ in their lengths"));
-    }
     let keys = keys.iter().map(Handle::get).collect::<Result<Vec<_>>>()?;
     // All are checked first, so that a failed call has left no put under way.
+    let mut sources = Vec::with_capacity(count);
     for (index, key) in keys.iter().enumerate() {
-        let offset = addresses[index].checked_sub(key.address());
-        let end = offset.and_then(|offset| offset.checked_add(lengths[index] as u64));
-        if lengths[index] > 0 && end.is_none_or(|end| end > key.len() as u64) {
-            let cause = format_args!("element {index} of an SGL is outside its remote memory");
-            return Err(invalid(cause));
+        let fault = |what| invalid(format_args!("element {index} of an SGL {what}"));
+        let (length, blocks) = (lengths[index], counts.map_or(1, |it| it[index]));
+        let stride = strides.map_or(length, |it| it[index]);
+        let total = length.saturating_mul(blocks);
+        if ![length, total].contains(&remote_lengths[index]) {
+            return Err(fault("differs in its local and remote lengths"));
         }
+        let offset = addresses[index].checked_sub(key.address());
+        let end = offset.and_then(|offset| offset.checked_add(total as u64));
+        if total > 0 && end.is_none_or(|end| end > key.len() as u64) {
+            return Err(fault("is outside its remote memory"));
+        }
+        let mapping = mappings.and_then(|it| it[index].optional());
+        let span = stride
+            .saturating_mul(blocks.saturating_sub(1))
+            .saturating_add(length.min(total));
+        let first = mapping.map_or(Ok(buffers[index].0), |it| it.locate(buffers[index], span))?;
+        let block = |n: usize| {
+            (
+                first.wrapping_add(n.wrapping_mul(stride)).cast_const(),
+                length,
+            )
+        };
+        // SAFETY: the program keeps the buffers until the flush ends.
+        let buffer = unsafe {
+            match total == 0 || blocks == 1 || stride == length {
+                true => Buffer::new(first, total),
+                false => Buffer::gather((0..blocks).map(block)),
+            }
+        };
+        sources.push(match mapping {
+            Some(mapping) => buffer.within(&mapping.memory),
+            None => buffer,
+        });
     }
     if call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
         return Err(Failure(UCS_ERR_NO_RESOURCE));
     }
     worker.start(call, Kind::Send, |engine, cookie| {
         let mut failure = None;
-        for (index, key) in keys.iter().enumerate() {
-            // SAFETY: the program keeps the buffers until the flush ends.
-            let buffer = unsafe { Buffer::new(buffers[index].0, lengths[index]) };
+        for (index, (key, buffer)) in keys.iter().zip(sources).enumerate() {
             if let Started::Ended(ended) = engine.put(id, buffer, addresses[index], key, UNWATCHED)
             {
                 failure = failure.or(ended.error);

@@ -255,6 +255,15 @@ impl Packed {
         unsafe { libc::free(self.0) }
     }
 
+    /// What follows a header of this length.
+    pub fn after(self, header: usize) -> Self {
+        Self(self.0.wrapping_byte_add(header))
+    }
+
+    pub fn is_null(self) -> bool {
+        self.0.is_null()
+    }
+
     /// Its bytes. `length` checks the first few, and says how many there are.
     pub fn bytes<const N: usize>(
         &self,

@@ -24,7 +24,10 @@ fn bare(worker: &Worker, data: Data, count: usize, call: Call) -> Option<Manuall
     }
     if call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) || call.memh().is_present() {
         unlikely();
-        if call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) || length >= MIN_REGISTERED {
+        if call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+            || length >= MIN_REGISTERED
+            || call.is_imported()
+        {
             return None;
         }
     }

@@ -18,7 +18,7 @@ extern "C" fn ucp_stream_send_nbx(
     call: Call,
 ) -> Request {
     barrier(|| {
-        let (worker, id) = endpoint.parts()?;
+        let (worker, id) = (endpoint.parts()?.0, endpoint.get()?.stream.get());
         worker.send(call, data, count, move |engine, buffer, cookie| {
             engine.send_stream(id, buffer, cookie)
         })

@@ -57,7 +57,7 @@ pub struct Config {
     /// What was wrong with the sources, short of an error.
     pub(crate) faults: Vec<String>,
     passed_over: Vec<PathBuf>,
-    ucx: ucx::Values,
+    pub(crate) ucx: ucx::Values,
     policy: Policy,
 }
 
@@ -118,9 +118,14 @@ impl Config {
     pub fn set_ucx(&mut self, name: &str, value: &str) -> Result<(), ConfigError> {
         let name = name.trim().to_uppercase();
         let name = name.strip_prefix("UCX_").unwrap_or(&name);
-        if !ucx::is_real(name) {
+        let Some(setting) = ucx::names::ucx_setting(name) else {
             return Err(ConfigError::Unknown(ucx::names::correction(name)));
-        }
+        };
+        setting.check(value).map_err(ConfigError::Unknown)?;
+        let value = match (setting.kind, value.trim()) {
+            ("allow-list", "") => ucx::EMPTY_LIST,
+            _ => value,
+        };
         let mut next = self.clone();
         let name = Some(next.ucx.set(name, value, Origin::Program));
         // The new value replaces the old one whole, with any feature that the old one turned off.

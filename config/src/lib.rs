@@ -43,5 +43,6 @@ pub use {
     quantity::{parse_duration, parse_size},
     suggest::nearest,
     ucx::names::{UcxSetting, ucx_setting, ucx_settings},
-    ucx::ucx_counterparts,
+    ucx::printed::UcxValue,
+    ucx::{TELLTALE as UCX_TELLTALE, ucx_counterparts},
 };

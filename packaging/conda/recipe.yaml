@@ -61,7 +61,7 @@ outputs:
     inherit: parts
     build:
       files:
-        - lib/polyrail/ucx/**
+        - lib/polyrail/ucx/libuc*
     requirements:
       run:
         - ${{ pin_subpackage('polyrail', exact=True) }}
@@ -75,6 +75,7 @@ outputs:
     build:
       files:
         - include/polyrail/**
+        - lib/polyrail/ucx/{include,lib}/**
         - share/{cmake,pkgconfig,polyrail}/**
     tests:
       - script:

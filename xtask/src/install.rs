@@ -202,6 +202,7 @@ impl Built {
     pub fn place(&self, part: &Part, top: &Path) -> Result<()> {
         for file in part.files {
             let (File::Built(_, to)
+            | File::Link(_, to)
             | File::Source(_, to)
             | File::Tree(_, to)
             | File::Template(_, to)) = *file;
@@ -223,6 +224,7 @@ impl Built {
         let (content, mode) = match file {
             File::Built(name, _) => (fs::read(self.folder.join(name))?, 0o755),
             File::Source(name, _) => (fs::read(root().join(name))?, 0o644),
+            File::Link(target, _) => return std::os::unix::fs::symlink(target, vacate(path)?),
             File::Tree(name, _) => return copy_tree(&root().join(name), path),
             File::Template(name, _) => {
                 let text = fs::read_to_string(root().join(name))?

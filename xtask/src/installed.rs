@@ -82,6 +82,38 @@ pub fn build_files(workspace: &Workspace) -> Result<()> {
     Ok(())
 }
 
+/// A UCP program builds against the prefix alone, by pkg-config and by CMake, and runs from there.
+pub fn ucp_build_files(workspace: &Workspace) -> Result<()> {
+    let scratch = tempfile::tempdir()?;
+    let parts = Build::of(&["shm", "tcp", "ucx", "dev"], "dev");
+    parts
+        .run(workspace, "lib".as_ref())?
+        .install(scratch.path())?;
+    let ucx = scratch.path().join("lib/polyrail/ucx");
+    let (by_flags, build) = (scratch.path().join("hello"), scratch.path().join("build"));
+    let script = r#"cc "$0" -o "$1" $(pkg-config --cflags --libs ucx) -Wl,-rpath,"$(pkg-config --variable=libdir ucx)""#;
+    Command::new("sh")
+        .args(["-ec", script])
+        .args([&root().join("compat/tests/c/hello.c"), &by_flags])
+        .env("PKG_CONFIG_LIBDIR", ucx.join("lib/pkgconfig"))
+        .run()?;
+    let project = root().join("packaging/ucp-consumer");
+    Command::new("cmake")
+        .arg(format!("-DCMAKE_PREFIX_PATH={}", ucx.display()))
+        .args(["-S".as_ref(), &*project, "-B".as_ref(), &*build])
+        .run()?;
+    Command::new("cmake").arg("--build").arg(&build).run()?;
+    for program in [by_flags, build.join("hello")] {
+        let log = Command::new("sh")
+            .args(["-c", "exec \"$0\" 2>&1"])
+            .arg(program)
+            .envs([("UCX_LOG_LEVEL", "info"), ("UCX_NET_DEVICES", "lo")])
+            .text()?;
+        ensure!(log.contains("libucp is Polyrail"), "{log}");
+    }
+    Ok(())
+}
+
 pub fn new_c_plugin(workspace: &Workspace) -> Result<()> {
     let mut make = Command::new("make");
     make.arg("CFLAGS=-Wall -Wextra -Werror");

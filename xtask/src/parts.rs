@@ -1,13 +1,15 @@
 //! Everything that is installed. `debian/` and the recipes in `packaging/` group the parts into packages.
 
 use crate::needs::Need::{self, File as Header, Program};
-use File::{Built, Source, Template, Tree};
+use File::{Built, Link, Source, Template, Tree};
 
 /// One installed file. The last field is its path under the prefix, where a leading `lib/`
 /// stands for the library directory.
 pub enum File {
     /// A file that Cargo leaves in the profile's folder.
     Built(&'static str, &'static str),
+    /// A symbolic link to this relative path.
+    Link(&'static str, &'static str),
     /// A file of the repository.
     Source(&'static str, &'static str),
     /// A folder of the repository, with all that is in it.
@@ -54,6 +56,16 @@ pub const PARTS: &[Part] = &[
         Template("packaging/polyrail.pc.in", "share/pkgconfig/polyrail.pc"),
         Template("packaging/PolyrailConfig.cmake.in", "share/cmake/Polyrail/PolyrailConfig.cmake"),
         Template("packaging/PolyrailConfigVersion.cmake.in", "share/cmake/Polyrail/PolyrailConfigVersion.cmake"),
+        // With these, lib/polyrail/ucx looks like a prefix of UCX, both to a linker and to an RPATH.
+        Tree("compat/dev", "lib/polyrail/ucx"),
+        Link("../libucp.so.0", "lib/polyrail/ucx/lib/libucp.so"),
+        Link("../libucp.so.0", "lib/polyrail/ucx/lib/libucp.so.0"),
+        Link("../libucs.so.0", "lib/polyrail/ucx/lib/libucs.so"),
+        Link("../libucs.so.0", "lib/polyrail/ucx/lib/libucs.so.0"),
+        Link("../libucm.so.0", "lib/polyrail/ucx/lib/libucm.so"),
+        Link("../libucm.so.0", "lib/polyrail/ucx/lib/libucm.so.0"),
+        Link("../libuct.so.0", "lib/polyrail/ucx/lib/libuct.so"),
+        Link("../libuct.so.0", "lib/polyrail/ucx/lib/libuct.so.0"),
     ] },
     Part { name: "ib", crates: &["plugins/ib"], needs: VERBS, files: &[
         Built("libpolyrail_ib.so", "lib/polyrail/libpolyrail_ib.so"),

@@ -7,22 +7,41 @@ use std::fmt::Write;
 use std::path::Path;
 use std::process::Command;
 
-pub struct Structure {
+pub struct Constants {
+    pub about: &'static str,
     pub c_type: &'static str,
+    /// Each name, its value, and how that is written.
+    pub values: &'static [(&'static str, i64, &'static str)],
+}
+
+pub struct Structure {
+    pub about: &'static str,
+    pub name: &'static str,
+    pub c_type: &'static str,
+    /// The enum of its mask's bits, if it has one to itself.
+    pub bits: &'static [&'static str],
     pub size: usize,
     pub fields: &'static [Field],
 }
 
 pub struct Field {
     pub name: &'static str,
+    /// Its C type if that is stated, and its Rust type.
+    pub kinds: &'static [&'static str],
     pub offset: usize,
     pub size: usize,
     /// The name and number of the mask's bit for it, if it has one.
     pub bit: &'static [(&'static str, u32)],
 }
 
-/// Runs the C compiler on `code` after UCP's headers.
-fn compile(mode: &str, code: &str) -> String {
+fn theirs() -> String {
+    std::env::var("POLYRAIL_TEST_UCX").unwrap_or_else(|_| "/usr".to_owned())
+}
+
+const OURS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/dev");
+
+/// Runs the C compiler on `code` after the headers of UCP under `prefix`.
+fn compile(prefix: &str, mode: &str, code: &str) -> String {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("check.c");
     std::fs::write(
@@ -30,7 +49,6 @@ fn compile(mode: &str, code: &str) -> String {
         format!("#include <stddef.h>\n#include <ucp/api/ucp.h>\n{code}"),
     )
     .unwrap();
-    let prefix = std::env::var("POLYRAIL_TEST_UCX").unwrap_or_else(|_| "/usr".to_owned());
     let mut cc = Command::new("cc");
     let output = (cc
         .args(mode.split(' '))
@@ -53,9 +71,18 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
 #[test]
 #[ignore = "needs UCX's headers: cargo xtask test ucp"]
 fn sizes_offsets_and_constants_are_those_of_the_headers() {
-    let headers = compile("-E -dD", "");
+    check_layout(&theirs());
+}
+
+#[test]
+fn our_own_headers_have_the_same_layout() {
+    check_layout(OURS);
+}
+
+fn check_layout(prefix: &str) {
+    let headers = compile(prefix, "-E -dD", "");
     let declared = BTreeSet::from_iter(words(&headers));
-    let minor: i64 = compile("-E -P", "UCP_API_MINOR")
+    let minor: i64 = compile(prefix, "-E -P", "UCP_API_MINOR")
         .lines()
         .last()
         .unwrap()
@@ -70,9 +97,15 @@ fn sizes_offsets_and_constants_are_those_of_the_headers() {
         writeln!(code, "_Static_assert({claim}, \"{claim}\");").unwrap();
         count += 1;
     };
-    for (name, value) in CONSTANTS
-        .iter()
-        .filter(|it| has(it.0) && it.0 != "UCP_API_MINOR")
+    let grows = [
+        "UCP_API_MINOR",
+        "UCS_MEMORY_TYPE_LAST",
+        "UCS_MEMORY_TYPE_UNKNOWN",
+    ];
+    let minor_is_ours = minor == i64::from(super::UCP_API_MINOR);
+    let constants = CONSTANTS.iter().flat_map(|group| group.values);
+    for (name, value, _) in
+        constants.filter(|it| has(it.0) && (minor_is_ours || !grows.contains(&it.0)))
     {
         check(format!("{name} == {value}"));
     }
@@ -80,6 +113,7 @@ fn sizes_offsets_and_constants_are_those_of_the_headers() {
         c_type,
         size,
         fields,
+        ..
     } in STRUCTURES.iter().filter(|it| has(it.c_type))
     {
         let exists = |field: &&Field| field.bit.iter().all(|bit| has(bit.0));
@@ -93,6 +127,7 @@ fn sizes_offsets_and_constants_are_those_of_the_headers() {
             offset,
             size,
             bit,
+            ..
         } in fields.iter().filter(exists)
         {
             check(format!("offsetof({c_type}, {name}) == {offset}"));
@@ -101,7 +136,7 @@ fn sizes_offsets_and_constants_are_those_of_the_headers() {
                 .for_each(|(name, bit)| check(format!("{name} == 1ull << {bit}")));
         }
     }
-    compile("-fsyntax-only", &code);
+    compile(prefix, "-fsyntax-only", &code);
     assert!(count > 400, "only {count} facts were compared");
 }
 
@@ -122,7 +157,7 @@ fn every_declared_function_is_exported() {
         .stdout;
     let listing = String::from_utf8(listing).unwrap();
     let exported = BTreeSet::from_iter(words(&listing));
-    let declarations = compile("-fsyntax-only -aux-info /dev/stdout", "");
+    let declarations = compile(&theirs(), "-fsyntax-only -aux-info /dev/stdout", "");
     let external = declarations
         .lines()
         .filter(|line| line.contains("*/ extern "));
@@ -131,4 +166,31 @@ fn every_declared_function_is_exported() {
     assert!(names.len() > 100, "{names:?}");
     let missing = names.into_iter().filter(|name| !exported.contains(name));
     assert_eq!(Vec::from_iter(missing), [""; 0]);
+}
+
+/// C lets a name be declared twice only with the same type.
+#[test]
+#[ignore = "needs UCX's headers: cargo xtask test ucp"]
+fn our_own_headers_declare_what_ucx_does() {
+    let functions = |prefix: &str| {
+        let listing = compile(prefix, "-fsyntax-only -aux-info /dev/stdout", "");
+        let lines = listing
+            .lines()
+            .filter_map(|line| line.split_once("*/ extern "));
+        let own = lines.map(|it| it.1).filter(|it| it.contains("ucp_"));
+        own.map(|it| format!("{it}\n")).collect::<String>()
+    };
+    let (ours, theirs) = (functions(OURS), functions(&theirs()));
+    compile(OURS, "-fsyntax-only -Werror", &theirs);
+    let preprocessed = compile(&self::theirs(), "-E -P", "");
+    let ours = ours + &compile(OURS, "-E -P", "");
+    let is_public = |word: &&str| word.starts_with("ucp_") || word.starts_with("UCP_");
+    let names = |text| BTreeSet::from_iter(words(text).filter(is_public));
+    let missing = &names(&preprocessed) - &names(&ours);
+    assert_eq!(missing, BTreeSet::new());
+    compile(
+        OURS,
+        "-fsyntax-only -Wall -Wextra -Werror -pedantic -std=c99",
+        "",
+    );
 }

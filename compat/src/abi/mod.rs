@@ -1,22 +1,31 @@
 //! UCP's structures and constants, as of UCX 1.22. Earlier versions have a prefix of each structure.
 
-/// Declares constants under their C names.
+/// Declares constants under their C names, by their enum or as `define`.
 macro_rules! constants {
-    ($($kind:ty { $($name:ident = $value:expr,)* })*) => {
-        $($(pub const $name: $kind = $value;)*)*
+    ($(#[doc = $about:literal] $c_type:ident: $kind:ty { $($name:ident = $value:expr,)* })*) => {
+        $($(
+            #[allow(dead_code, reason = "the header has them all")]
+            pub const $name: $kind = $value;
+        )*)*
 
         #[cfg(test)]
-        pub(super) const CONSTANTS: &[(&str, i64)] = &[$($((stringify!($name), $name as i64),)*)*];
+        pub(super) const CONSTANTS: &[super::layout::Constants] = &[$(super::layout::Constants {
+            about: $about,
+            c_type: stringify!($c_type),
+            values: &[$((stringify!($name), $name as i64, stringify!($value)),)*],
+        },)*];
     };
 }
 
 /// Declares structures and their C types. A field that counts only when a bit of the mask is set
-/// names that bit, and gets an accessor on [`Masked`](crate::pointer::Masked).
+/// names that bit, and gets an accessor on [`Masked`](crate::pointer::Masked). The bits are
+/// of the enum after the C type. `as` gives a field's C type where its Rust type does not tell.
 macro_rules! structures {
-    ($($name:ident = $c_type:ident {
-        $($field:ident: $kind:ty $(, if $bit_name:ident = $bit:literal)?;)*
+    ($(#[doc = $about:literal] $name:ident = $c_type:ident $(, $bits:ident)? {
+        $($field:ident: $kind:ty $(as $c_kind:literal)? $(, if $bit_name:ident = $bit:literal)?;)*
     })*) => {
         $(
+            #[doc = $about]
             #[repr(C)]
             #[derive(Clone, Copy)]
             pub struct $name {
@@ -37,10 +46,14 @@ macro_rules! structures {
 
         #[cfg(test)]
         pub(super) const STRUCTURES: &[super::layout::Structure] = &[$(super::layout::Structure {
+            about: $about,
+            name: stringify!($name),
             c_type: stringify!($c_type),
+            bits: &[$(stringify!($bits))?],
             size: size_of::<$name>(),
             fields: &[$(super::layout::Field {
                 name: stringify!($field),
+                kinds: &[$($c_kind,)? stringify!($kind)],
                 offset: std::mem::offset_of!($name, $field),
                 size: size_of::<$kind>(),
                 bit: &[$((stringify!($bit_name), $bit))?],
@@ -50,6 +63,8 @@ macro_rules! structures {
 }
 
 mod constants;
+#[cfg(test)]
+mod header;
 #[cfg(test)]
 mod layout;
 mod structures;

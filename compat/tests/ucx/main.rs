@@ -4,6 +4,7 @@ mod jobs;
 mod manual;
 mod programs;
 mod suites;
+mod wheels;
 
 use polyrail_testkit::{Host, Limited, Prefix};
 use std::ffi::OsStr;

@@ -35,8 +35,10 @@ fn the_table_of_functions_is_current() {
         "\n| Function | Difference from UCX |\n|---|---|\n".to_owned(),
         Vec::new(),
     );
-    for name in exports.lines() {
-        assert!(name.starts_with("ucp_"), "{name} is exported");
+    let (functions, others): (Vec<_>, Vec<_>) =
+        exports.lines().partition(|it| it.starts_with("ucp_"));
+    assert_eq!(others, ["ucs_log_dispatch", "ucs_status_string"]);
+    for name in functions {
         match notes.get(name).filter(|note| !note.is_empty()) {
             Some(note) => table += &format!("| `{name}` | {note} |\n"),
             None => plain.push(format!("`{name}`")),

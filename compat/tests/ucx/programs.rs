@@ -69,9 +69,9 @@ fn bad_input_gets_an_error_and_its_cause_is_logged() {
         "the worker address is damaged: its checksum is wrong",
         "the remote key is damaged: its length is wrong",
         "\"soon\"",
-        "\nUCX_RNDV_THRESH=12 KiB\n",
+        "\nUCX_RNDV_THRESH=12k\n",
         "\nUCX_MAX_RNDV_RAILS=4\n",
-        "UCX_ZCOPY_THRESH=\"1\" has no effect",
+        "\nUCX_ZCOPY_THRESH=1\n",
     ] {
         assert!(log.contains(line), "no {line:?} in:\n{log}");
     }
@@ -138,4 +138,62 @@ fn gpu_memory_works_against_a_double_of_the_driver() {
     let mut command = run(&prefix, prefix.compile(&compiler, "compat/tests/c/gpu.c"));
     let log = command.env("LD_LIBRARY_PATH", folder).succeeds_within(300);
     assert!(log.contains("rocm"), "{log}");
+}
+
+/// Builds against Polyrail's own headers and libraries, and nothing of UCX.
+fn build_on_ours(prefix: &Prefix, name: &str) -> std::path::PathBuf {
+    let headers = polyrail_testkit::in_repository("compat/dev/include");
+    let libraries = prefix.path("lib/polyrail/ucx");
+    let (headers, libraries) = (headers.display(), libraries.display());
+    let compiler = format!("cc -I{headers} {libraries}/libucp.so.0 {libraries}/libucs.so.0");
+    prefix.compile(&compiler, &format!("compat/tests/c/{name}.c"))
+}
+
+#[test]
+#[ignore = "needs libucp built: cargo xtask test ucp"]
+fn programs_built_against_polyrail_alone_run() {
+    let prefix = Prefix::with(&[]);
+    let log = |name| {
+        let mut command = prefix.polyrail("run --companions always --");
+        command
+            .arg(build_on_ours(&prefix, name))
+            .succeeds_within(120)
+    };
+    log("clients");
+    let log = log("corners");
+    assert!(
+        log.contains(" WARN b.c:7: logged 1.5 -3 4 0.25 100%\n"),
+        "{log}"
+    );
+}
+
+#[test]
+#[ignore = "needs UCX's headers: cargo xtask test ucp"]
+fn a_program_with_address_sanitizer_runs() {
+    let prefix = Prefix::with(&[]);
+    let program = prefix.compile("cc -fsanitize=address -lucp", "compat/tests/c/hello.c");
+    // Where the kernel randomises many bits of an address, older runtimes fail to start at times.
+    let mut command = run(&prefix, "setarch");
+    command
+        .arg("-R")
+        .arg(program)
+        .env("ASAN_OPTIONS", "detect_leaks=0");
+    let log = command.env("UCX_LOG_LEVEL", "info").succeeds_within(120);
+    assert!(
+        log.contains("libucp is Polyrail") && log.contains("hello\n"),
+        "{log}"
+    );
+}
+
+#[test]
+#[ignore = "needs UCX's headers: cargo xtask test ucp"]
+fn a_process_that_ends_up_on_ucx_says_so() {
+    let prefix = Prefix::with(&[]);
+    let program = build(&prefix, "hello");
+    let says_so = |arguments: &[&str]| {
+        let mut command = run(&prefix, "env");
+        let log = command.args(arguments).arg(&program).succeeds_within(120);
+        log.contains("UCX_IS_IN_USE_HERE_INSTEAD_OF_POLYRAIL")
+    };
+    assert!(says_so(&["--unset=LD_PRELOAD"]) && !says_so(&[]));
 }

@@ -5,6 +5,7 @@ mod counterparts;
 mod lists;
 mod machine;
 pub(crate) mod names;
+pub(crate) mod printed;
 mod scan;
 
 use std::cell::RefCell;
@@ -16,6 +17,13 @@ pub(crate) use lists::IMPLIED;
 
 /// How the keys of UCX settings without a counterpart begin.
 pub(crate) const NO_COUNTERPART: &str = "UCX_";
+
+/// `polyrail run` sets this after `UCX_`. Polyrail passes over it, and UCX warns that it is unused,
+/// which tells the user that a process has ended up on UCX.
+pub const TELLTALE: &str = "IS_IN_USE_HERE_INSTEAD_OF_POLYRAIL";
+
+/// An empty list of devices or transports. An empty value would mean that the setting is not given.
+pub(crate) const EMPTY_LIST: &str = ",";
 
 /// Each UCX setting that has an effect, without `UCX_`, and a key that it sets. Of the names that
 /// UCX also has for each transport, only the most general is given.
@@ -59,6 +67,11 @@ impl Values {
         name
     }
 
+    /// Each name with its value and origin.
+    pub fn iter(&self) -> impl Iterator<Item = (&String, &(String, Origin))> {
+        self.0.iter()
+    }
+
     /// What the values mean to Polyrail, with the winner for each key last, and a warning for each
     /// part of a value that is passed over.
     pub fn translate(&self) -> (Vec<Assignment>, Vec<String>) {
@@ -84,7 +97,7 @@ impl Values {
         }
         for (name, (text, origin)) in &self.0 {
             let has_effect = assignments.iter().any(|it| it.ucx.as_ref() == Some(name));
-            if !has_effect && name != "CONFIG_DIR" {
+            if !has_effect && name != "CONFIG_DIR" && name != TELLTALE {
                 assignments.push(Assignment {
                     ucx: Some(name.clone()),
                     ..Assignment::new(&format!("{NO_COUNTERPART}{name}"), text, origin.clone())

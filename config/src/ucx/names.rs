@@ -11,6 +11,8 @@
 //! | `text` | Anything |
 //! | words with `\|` between them | One of those |
 
+use super::scan;
+
 /// One of UCX's settings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct UcxSetting {
@@ -24,6 +26,53 @@ impl UcxSetting {
     /// Its name, without `UCX_`.
     pub fn name(&self) -> String {
         [self.prefix, self.rest].concat()
+    }
+
+    /// Whether UCX would take this value, and if not, what it expects.
+    pub(crate) fn check(&self, value: &str) -> Result<(), String> {
+        let word = &*value.trim().to_lowercase();
+        let (kind, automatic) = match self.kind.strip_suffix("-auto") {
+            Some(kind) => (kind, word == "auto"),
+            None => (self.kind, false),
+        };
+        let number = |word| scan::number(word).is_some();
+        let (fits, expected) = match kind {
+            "int" | "uint" | "ulong" => (number(word), "a whole number"),
+            "float" => (
+                scan::leading::<f64>(word).is_some() || word == "inf",
+                "a number",
+            ),
+            "bool" => (scan::switch(word).is_some(), "y or n"),
+            "try" => (
+                scan::switch(word).is_some() || matches!(word, "try" | "maybe"),
+                "y, n or try",
+            ),
+            "size" => (
+                scan::bytes(word).is_some() || word == "auto",
+                "a size such as 64k",
+            ),
+            "time" => (scan::seconds(word).is_some(), "a time such as 20ms"),
+            "bandwidth" => (
+                scan::bandwidth(value.trim()).is_some() || word == "auto",
+                "a bandwidth such as 100Gbps",
+            ),
+            "hex" => {
+                let digits = word.strip_prefix("0x").unwrap_or_default();
+                let fits = u32::from_str_radix(digits, 16).is_ok() || word == "auto";
+                (fits, "a number such as 0x7fff")
+            }
+            "range" => (word.splitn(2, '-').all(number), "a range such as 3-9"),
+            "signal" => (
+                !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric()),
+                "a signal such as SIGHUP",
+            ),
+            "text" | "list" | "allow-list" | "keyed" => (true, ""),
+            words => (words.split('|').any(|it| it == word), words),
+        };
+        (fits || automatic).then_some(()).ok_or_else(|| {
+            let name = self.name();
+            format!("UCX_{name} cannot be {value:?}; write {expected}")
+        })
     }
 }
 

@@ -2,7 +2,7 @@
 //! numbers, and stops without complaint where the number does. The text comes in lower case.
 
 /// The longest start of `text` that is a `T`, and the rest.
-fn leading<T: std::str::FromStr>(text: &str) -> Option<(T, &str)> {
+pub fn leading<T: std::str::FromStr>(text: &str) -> Option<(T, &str)> {
     let is_numeric = |c: char| c.is_ascii_digit() || "+-.e".contains(c);
     let longest = text.len() - text.trim_start_matches(is_numeric).len();
     (1..=longest.min(64))

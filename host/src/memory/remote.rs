@@ -52,6 +52,11 @@ impl RemoteKey {
         self.0.grant.address
     }
 
+    /// What its owner lets peers do.
+    pub fn permissions(&self) -> Permissions {
+        self.0.grant.permissions
+    }
+
     /// The memory's length.
     pub fn len(&self) -> usize {
         self.0.grant.length as usize

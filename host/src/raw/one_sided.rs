@@ -4,6 +4,13 @@ use super::{Buffer, EndpointId, Engine, Outcome, Started};
 use crate::proto::{atomic, rma};
 use crate::{Atomic, RemoteKey, Result};
 
+impl crate::Context {
+    /// As [`Engine::remote_key`], where there is no worker yet.
+    pub fn remote_key(&self, packed: &[u8]) -> Result<RemoteKey> {
+        RemoteKey::unpack(self, packed)
+    }
+}
+
 impl Engine {
     /// Reads a key that a peer packed. It serves any endpoint to that peer's context.
     pub fn remote_key(&self, packed: &[u8]) -> Result<RemoteKey> {

@@ -1,0 +1,2 @@
+/* Polyrail declares all of UCP in one header. */
+#include <ucp/api/ucp.h>

@@ -47,6 +47,7 @@ fn chosen(kit: &Kit, table: &str) -> Vec<(&'static str, Vec<&'static Row>)> {
 }
 
 fn on_ofi(contender: Contender, kit: &Kit, provider: &str) -> Contender {
+    let contender = contender.with((provider == "shm").then_some("UCX_NET_DEVICES=shm"));
     let provider = format!("POLYRAIL_OFI_PROVIDER={provider}");
     (contender.with(["POLYRAIL_TRANSPORTS=ofi", &provider]))
         .with(&kit.args.set)

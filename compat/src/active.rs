@@ -5,6 +5,7 @@
 //! first, while that sender's later messages wait their turn.
 
 use crate::abi::*;
+use crate::attempt;
 use crate::barrier::{barrier, status};
 use crate::datatype::Block;
 use crate::endpoint::Endpoint;
@@ -14,12 +15,15 @@ use crate::request::{Callback, Kind, Request};
 use crate::status::{Code, Failure, Result, invalid};
 use crate::worker::Worker;
 use polyrail::ActiveOptions;
-use polyrail::raw::{Completion, MessageId, Started};
+use polyrail::raw::{Completion, EndpointId, MessageId, Offered, Started};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 
 /// Added to an id on the wire: the handler must get the whole message.
 const WHOLE: u32 = 1 << 16;
+
+/// The longest message, with its header, that is copied straight from the transport for its handler.
+const LONGEST_COPIED: usize = 8 << 10;
 
 #[derive(Clone, Copy)]
 enum Handler {
@@ -27,18 +31,50 @@ enum Handler {
     Old(OldActiveCallback, Opaque),
 }
 
+impl Handler {
+    #[inline(always)]
+    fn call(
+        self,
+        header: (*const u8, usize),
+        (data, length): (*mut u8, usize),
+        reply: Handle<Endpoint>,
+        waits: bool,
+    ) -> Code {
+        match self {
+            Handler::Old(callback, arg) => {
+                callback(arg, data, length, reply, UCP_CB_PARAM_FLAG_DATA)
+            }
+            Handler::New(callback, arg) => {
+                let mut params = ActiveParams {
+                    recv_attr: match waits {
+                        true => UCP_AM_RECV_ATTR_FLAG_RNDV,
+                        false => UCP_AM_RECV_ATTR_FLAG_DATA,
+                    },
+                    reply_ep: reply,
+                };
+                if reply.optional().is_some() {
+                    params.recv_attr |= UCP_AM_RECV_ATTR_FIELD_REPLY_EP;
+                }
+                callback(arg, header.0, header.1, data, length, &params)
+            }
+        }
+    }
+}
+
 /// What lies behind a data pointer that the program has.
 enum Payload {
     Held(MessageId),
     Fetched(Block),
+    /// The one in [`Active::copied`].
+    Copied,
 }
 
 /// A message on its way to its handler.
 struct Delivery {
-    handler: Handler,
+    id: u32,
     /// A copy, since fetching the payload frees the engine's.
     header: Vec<u8>,
-    reply: Handle<Endpoint>,
+    reply: Option<EndpointId>,
 }
 
 #[derive(Default)]
@@ -57,6 +93,21 @@ pub struct Active {
     /// By sender, for those that have a message being fetched or others behind one.
     stalled: FxHashMap<u64, Stall>,
     spare_header: Vec<u8>,
+    copied: Copied,
+}
+
+/// A short message that skips the engine's queues. While the program has it, the others go by them,
+/// so that what it keeps counts against the budget.
+#[derive(Default)]
+struct Copied {
+    /// Its data, and after that its header.
+    room: Option<Block>,
+    lengths: (usize, usize),
+    handler: Option<Handler>,
+    reply: Option<EndpointId>,
+    /// Whether its handler is running, and whether its data is the program's.
+    is_running: bool,
+    is_kept: bool,
 }
 
 impl Active {
@@ -77,8 +128,58 @@ impl Active {
         })
     }
 
+    #[inline(always)]
+    fn handler(&self, id: u32) -> Option<Handler> {
+        *self.handlers.get((id % WHOLE) as usize)?
+    }
+
+    /// Says whether it took a message, for [`Worker::deliver_copy`].
+    #[inline(always)]
+    pub fn copy(
+        &mut self,
+        Offered {
+            id,
+            header,
+            data,
+            reply,
+            ..
+        }: Offered,
+    ) -> bool {
+        let (handler, copied) = (self.handler(id), &mut self.copied);
+        let is_free =
+            handler.is_some() && !(copied.is_running | copied.is_kept) && self.stalled.is_empty();
+        let Some(room) = copied
+            .room
+            .as_ref()
+            .filter(|it| is_free && header.len() + data.len() <= it.length)
+        else {
+            return false;
+        };
+        // SAFETY: the block has room for both, and nobody else is using it.
+        unsafe {
+            (room.data.as_ptr()).copy_from_nonoverlapping(data.as_ptr(), data.len());
+            if !header.is_empty() {
+                (room.data.as_ptr().add(data.len()))
+                    .copy_from_nonoverlapping(header.as_ptr(), header.len());
+            }
+        }
+        (copied.lengths, copied.handler, copied.reply) =
+            ((data.len(), header.len()), handler, reply);
+        (copied.is_running, copied.is_kept) = (true, true);
+        true
+    }
+
     fn take(&mut self, data: Data) -> Result<Payload> {
         let address = data.0.addr();
+        if self
+            .copied
+            .room
+            .as_ref()
+            .is_some_and(|it| it.data.as_ptr() == data.0)
+            && std::mem::take(&mut self.copied.is_kept)
+        {
+            return Ok(Payload::Copied);
+        }
         let mut running = self.running.iter_mut().filter(|entry| entry.0 == address);
         (running.find_map(|entry| entry.1.take()))
             .or_else(|| self.kept.remove(&address))
@@ -99,7 +200,36 @@ impl Worker {
             return self.drain_backlog(sender);
         }
         drop(active);
-        self.open(message);
+        if let Some(sender) = self.open(message) {
+            self.drain_backlog(sender);
+        }
+    }
+
+    /// Runs the handler of the message that [`Active::copy`] took.
+    #[inline]
+    pub fn deliver_copy(&self) {
+        let active = self.active.borrow();
+        let Copied {
+            room: Some(room),
+            lengths: (length, header_length),
+            handler: Some(handler),
+            reply,
+            ..
+        } = &active.copied
+        else {
+            return;
+        };
+        let (handler, data, reply) = (*handler, (room.data.as_ptr(), *length), *reply);
+        let header = (data.0.wrapping_add(data.1).cast_const(), *header_length);
+        drop(active);
+        let code = handler.call(
+            header,
+            data,
+            reply.map_or(Handle::NULL, |id| self.endpoint(id)),
+            false,
+        );
+        let copied = &mut self.active.borrow_mut().copied;
+        (copied.is_running, copied.is_kept) = (false, copied.is_kept && code == UCS_INPROGRESS);
     }
 
     fn drain_backlog(&self, sender: u64) {
@@ -120,38 +250,43 @@ impl Worker {
         }
     }
 
-    fn open(&self, message: MessageId) {
+    /// Runs a message's handler, or first fetches its payload. Gives its sender if that has stalled.
+    #[inline]
+    fn open(&self, message: MessageId) -> Option<u64> {
         let (mut engine, mut active) = (self.engine(), self.active.borrow_mut());
-        let reply = engine.reply_endpoint(message);
-        let Some(held) = engine.held(message) else {
-            return;
-        };
-        let Some(&Some(handler)) = active.handlers.get((held.id % WHOLE) as usize) else {
-            return engine.drop_unhandled(message);
+        let held = engine.held(message)?;
+        let Some(handler) = active.handler(held.id) else {
+            engine.drop_unhandled(message);
+            return None;
         };
         let mut header = std::mem::take(&mut active.spare_header);
         header.extend_from_slice(held.header);
-        let delivery = Delivery {
-            handler,
-            header,
-            reply: reply.map_or(Handle::NULL, |id| self.endpoint(id)),
-        };
+        let (id, sender, wants_reply) = (held.id, held.sender << 1 | 1, held.wants_reply);
         let (data, length, waits) = (held.data.as_mut_ptr(), held.length, held.waits);
-        if !waits || (held.id < WHOLE && matches!(handler, Handler::New(..))) {
+        let reply = wants_reply
+            .then(|| engine.reply_endpoint(message))
+            .flatten();
+        let delivery = Delivery { id, header, reply };
+        if !waits || (id < WHOLE && matches!(handler, Handler::New(..))) {
+            active
+                .running
+                .push((data.addr(), Some(Payload::Held(message))));
             drop((engine, active));
-            return self.deliver(delivery, Payload::Held(message), data, length, waits);
+            self.deliver(handler, delivery, (data, length), waits);
+            return None;
         }
-        let sender = held.sender << 1 | 1;
         let Ok(block) = Block::new(length, active.alignment) else {
-            return engine.refuse(message, UCS_ERR_NO_MEMORY.into());
+            engine.refuse(message, UCS_ERR_NO_MEMORY.into());
+            return None;
         };
         // SAFETY: `fetching` keeps the block until the fetch ends.
         let started = engine.fetch(message, unsafe { block.buffer() }, sender);
         active.stalled.entry(sender).or_default().fetching = Some((delivery, block));
         drop((engine, active));
         if let Started::Ended(completion) = started {
-            self.on_fetched(completion);
+            self.deliver_fetched(completion);
         }
+        Some(sender)
     }
 
     pub fn on_fetched(&self, completion: Completion) {
@@ -161,57 +296,50 @@ impl Worker {
     }
 
     fn deliver_fetched(&self, completion: Completion) {
-        let fetching = self
-            .active
-            .borrow_mut()
-            .stalled
-            .get_mut(&completion.cookie)
-            .and_then(|it| it.fetching.take());
-        let Some((delivery, block)) = fetching else {
+        let mut active = self.active.borrow_mut();
+        let stall = active.stalled.get_mut(&completion.cookie);
+        let Some((mut delivery, block)) = stall.and_then(|it| it.fetching.take()) else {
             return;
         };
-        match completion.error {
-            None => {
+        // Meanwhile the program may have removed the handler, or closed the endpoint.
+        let is_closed = |id: &mut EndpointId| {
+            self.engine().status(*id).is_err() && !self.endpoints.borrow().contains_key(id)
+        };
+        delivery.reply.take_if(is_closed);
+        match (completion.error, active.handler(delivery.id)) {
+            (None, Some(handler)) => {
                 let (data, length) = (block.data.as_ptr(), block.length);
-                self.deliver(delivery, Payload::Fetched(block), data, length, false);
+                active
+                    .running
+                    .push((data.addr(), Some(Payload::Fetched(block))));
+                drop(active);
+                self.deliver(handler, delivery, (data, length), false);
             }
-            Some(_) if completion.buffer_lost => std::mem::forget(block),
-            Some(error) => polyrail_log::warn!("an active message was lost: {error}"),
+            (None, None) => {}
+            (Some(_), _) if completion.buffer_lost => std::mem::forget(block),
+            (Some(error), _) => polyrail_log::warn!("an active message was lost: {error}"),
         }
     }
 
+    /// Runs a handler on the payload that is last among the running ones.
+    #[inline(always)]
     fn deliver(
         &self,
+        handler: Handler,
         delivery: Delivery,
-        payload: Payload,
-        data: *mut u8,
-        length: usize,
+        (data, length): (*mut u8, usize),
         waits: bool,
     ) {
-        let Delivery {
-            handler,
-            mut header,
+        let (mut header, reply) = (
+            delivery.header,
+            delivery.reply.map_or(Handle::NULL, |id| self.endpoint(id)),
+        );
+        let code = handler.call(
+            (header.as_ptr(), header.len()),
+            (data, length),
             reply,
-        } = delivery;
-        (self.active.borrow_mut().running).push((data.addr(), Some(payload)));
-        let code = match handler {
-            Handler::Old(callback, arg) => {
-                callback(arg, data, length, reply, UCP_CB_PARAM_FLAG_DATA)
-            }
-            Handler::New(callback, arg) => {
-                let mut params = ActiveParams {
-                    recv_attr: match waits {
-                        true => UCP_AM_RECV_ATTR_FLAG_RNDV,
-                        false => UCP_AM_RECV_ATTR_FLAG_DATA,
-                    },
-                    reply_ep: reply,
-                };
-                if reply.optional().is_some() {
-                    params.recv_attr |= UCP_AM_RECV_ATTR_FIELD_REPLY_EP;
-                }
-                callback(arg, header.as_ptr(), header.len(), data, length, &params)
-            }
-        };
+            waits,
+        );
         let mut active = self.active.borrow_mut();
         header.clear();
         active.spare_header = header;
@@ -236,6 +364,9 @@ impl Worker {
                 Some(_) => engine.accept_active(id, active.alignment)?,
                 None => engine.ignore_active(id),
             }
+        }
+        if active.copied.room.is_none() {
+            active.copied.room = Some(Block::new(LONGEST_COPIED, active.alignment)?);
         }
         if active.handlers.len() <= index {
             active.handlers.resize(index + 1, None);
@@ -283,7 +414,7 @@ extern "C" fn ucp_worker_set_am_handler(
 /// The header is always copied.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_am_send_nbx(
-    endpoint: Handle<Endpoint>,
+    handle: Handle<Endpoint>,
     id: u32,
     header: Data,
     header_length: usize,
@@ -291,22 +422,48 @@ extern "C" fn ucp_am_send_nbx(
     count: usize,
     call: Call,
 ) -> Request {
-    barrier(|| {
-        let ((worker, endpoint), mut id) = (endpoint.parts()?, checked_id(id)?);
-        // SAFETY: the program gave that many bytes.
-        let header = unsafe { header.slice(header_length)? };
-        let (flags, mut options) = (call.flags().or(0), ActiveOptions::default());
-        if flags & UCP_AM_SEND_FLAG_REPLY != 0 {
-            options = options.with_reply();
-        }
-        if flags & UCP_AM_SEND_FLAG_RNDV != 0 {
-            options = options.rendezvous();
-        } else if flags & UCP_AM_SEND_FLAG_EAGER != 0 || count == 0 {
-            (id, options) = (id + WHOLE, options.eager());
-        }
-        worker.send_message(call, data, count, move |engine, buffer, cookie| {
-            engine.send_active(endpoint, id, header, buffer, options, cookie)
-        })
+    barrier(
+        #[inline(always)]
+        || {
+            let ((worker, endpoint), mut id) = (handle.parts()?, checked_id(id)?);
+            // SAFETY: the program gave that many bytes.
+            let header = unsafe { header.slice(header_length)? };
+            let (flags, mut options) = (call.flags().or(0), ActiveOptions::default());
+            if flags & UCP_AM_SEND_FLAG_REPLY != 0 {
+                options = options.with_reply();
+            }
+            if flags & UCP_AM_SEND_FLAG_RNDV != 0 {
+                options = options.rendezvous();
+            } else if flags & UCP_AM_SEND_FLAG_EAGER != 0 || count == 0 {
+                (id, options) = (id + WHOLE, options.eager());
+            }
+            let attempted = attempt::send(
+                &handle,
+                (data, count),
+                call,
+                #[inline(always)]
+                |engine, endpoint, buffer| {
+                    engine.try_send_active(endpoint, id, header, buffer, options)
+                },
+            );
+            attempted.map_or_else(
+                || send(worker, endpoint, (id, header, options), (data, count), call),
+                Ok,
+            )
+        },
+    )
+}
+
+#[inline(never)]
+fn send(
+    worker: &Worker,
+    endpoint: EndpointId,
+    (id, header, options): (u32, &[u8], ActiveOptions),
+    (data, count): (Data, usize),
+    call: Call,
+) -> Result<Request> {
+    worker.send_message(call, data, count, move |engine, buffer, cookie| {
+        engine.send_active(endpoint, id, header, buffer, options, cookie)
     })
 }
 
@@ -348,6 +505,12 @@ extern "C" fn ucp_am_recv_data_nbx(
             },
             |engine, buffer, cookie| match &payload {
                 Payload::Held(message) => engine.fetch(*message, buffer, cookie),
+                Payload::Copied => {
+                    // SAFETY: the copy stays until the next progress call.
+                    let bytes =
+                        unsafe { descriptor.slice(worker.active.borrow().copied.lengths.0) };
+                    engine.receive_bytes(bytes.unwrap_or_default(), buffer, cookie)
+                }
                 Payload::Fetched(block) => {
                     // SAFETY: the fetch filled the block.
                     let bytes = unsafe { Data(block.data.as_ptr()).slice(block.length) };

@@ -1,13 +1,13 @@
 //! Atomics.
 
 use crate::abi::*;
+use crate::attempt;
 use crate::barrier::{barrier, shortcut};
 use crate::datatype::element_size;
 use crate::endpoint::Endpoint;
 use crate::operation::Call;
 use crate::pointer::{Data, Handle};
 use crate::request::{Callback, Kind, Request, UNWATCHED};
-use crate::shortcuts;
 use crate::status::{Code, Result, invalid};
 use crate::worker::Worker;
 use polyrail::raw::{Buffer, Started};
@@ -127,7 +127,7 @@ extern "C" fn ucp_atomic_op_nbx(
     shortcut(
         #[inline(always)]
         || match (opcode, count) {
-            (UCP_ATOMIC_OP_ADD, 1) => shortcuts::add(endpoint, data, address, key, call),
+            (UCP_ATOMIC_OP_ADD, 1) => attempt::add(endpoint, data, address, key, call),
             _ => None,
         },
         || atomic(endpoint, opcode, data, count, address, key, call),

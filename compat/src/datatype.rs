@@ -110,7 +110,7 @@ pub fn any(call: Call, elements: Elements) -> Result<(Buffer, Option<Box<Staging
                 locate(piece.buffer, piece.length)?;
             }
             let here = |it: &Iov| locate(it.buffer, it.length).unwrap_or(it.buffer.0);
-            Buffer::gather(pieces.map(|piece| (here(piece).cast_const(), piece.length)))
+            Buffer::try_gather(pieces.map(|piece| (here(piece).cast_const(), piece.length)))?
         },
         _ => {
             let may_stream = elements.is_message && !call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);

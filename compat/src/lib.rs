@@ -7,6 +7,7 @@
 mod abi;
 mod active;
 mod atomic;
+mod attempt;
 mod barrier;
 mod config;
 mod context;
@@ -21,7 +22,7 @@ mod operation;
 mod pointer;
 mod print;
 mod request;
-mod shortcuts;
+
 mod status;
 mod stream;
 mod tag;

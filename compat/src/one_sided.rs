@@ -1,6 +1,7 @@
 //! Put and get.
 
 use crate::abi::*;
+use crate::attempt;
 use crate::barrier::{barrier, shortcut};
 use crate::datatype::BYTE;
 use crate::endpoint::Endpoint;
@@ -8,7 +9,6 @@ use crate::memory::Mapping;
 use crate::operation::{Call, Elements};
 use crate::pointer::{Data, Handle};
 use crate::request::{Callback, Kind, Request, UNWATCHED};
-use crate::shortcuts;
 use crate::status::{Code, Failure, Result, invalid, unsupported};
 use polyrail::RemoteKey;
 use polyrail::raw::{Buffer, Started};
@@ -31,13 +31,17 @@ extern "C" fn ucp_put_nbx(
     shortcut(
         #[inline(always)]
         || {
-            shortcuts::copy(
-                endpoint,
+            attempt::send(
+                &endpoint,
                 (data, count),
-                key,
                 call,
                 #[inline(always)]
-                |engine, id, buffer, key| engine.try_put(id, buffer, address, key),
+                |engine, id, buffer| {
+                    key.optional().is_some_and(
+                        #[inline(always)]
+                        |key| engine.try_put(id, buffer, address, key),
+                    )
+                },
             )
         },
         || put(endpoint, data, count, address, key, call),
@@ -188,13 +192,17 @@ extern "C" fn ucp_get_nbx(
     shortcut(
         #[inline(always)]
         || {
-            shortcuts::copy(
-                endpoint,
+            attempt::send(
+                &endpoint,
                 (data, count),
-                key,
                 call,
                 #[inline(always)]
-                |engine, id, buffer, key| engine.try_get(id, buffer, address, key),
+                |engine, id, buffer| {
+                    key.optional().is_some_and(
+                        #[inline(always)]
+                        |key| engine.try_get(id, buffer, address, key),
+                    )
+                },
             )
         },
         || get(endpoint, data, count, address, key, call),

@@ -280,20 +280,22 @@ impl Request {
         Ok(())
     }
 
-    /// Gives back a request that has ended, if its worker needs no lock, and says whether it did.
+    /// Gives back a request that has ended, and says whether it did.
     #[inline(always)]
     fn recycle(self) -> bool {
         if self.as_status().is_some() || self.status() == UCS_INPROGRESS {
             return false;
         }
         let state = self.state();
-        match state.worker.optional() {
-            Some(worker) if !worker.is_shared() && !state.released.replace(true) => {
-                worker.requests.give(self);
-                true
-            }
-            _ => false,
+        let Some(worker) = state.worker.optional() else {
+            return false;
+        };
+        let _lock = worker.lock();
+        let is_first = !state.released.replace(true);
+        if is_first {
+            worker.requests.give(self);
         }
+        is_first
     }
 
     /// For the calls that give no request: the operation goes on unwatched.
@@ -564,8 +566,13 @@ extern "C" fn ucp_request_cancel(worker: Handle<Worker>, request: Request) {
         if request.status() == UCS_INPROGRESS
             && let Some(operation) = state.operation.get()
         {
-            worker.engine().cancel(operation);
-            let completion = worker.engine().take_completion(request.cookie());
+            let (mut engine, cookie) = (worker.engine(), request.cookie());
+            let before = engine.events();
+            engine.cancel(operation);
+            let completion = (engine.events() > before)
+                .then(|| engine.take_completion(cookie))
+                .flatten();
+            drop(engine);
             if let Some(completion) = completion {
                 request.complete(worker, completion);
             }

@@ -1,7 +1,8 @@
 //! Streams of bytes.
 
 use crate::abi::*;
-use crate::barrier::barrier;
+use crate::attempt;
+use crate::barrier::{barrier, shortcut};
 use crate::datatype::{BYTE, element_size};
 use crate::endpoint::Endpoint;
 use crate::operation::{Call, Elements};
@@ -17,6 +18,23 @@ extern "C" fn ucp_stream_send_nbx(
     count: usize,
     call: Call,
 ) -> Request {
+    shortcut(
+        #[inline(always)]
+        || {
+            attempt::send(
+                &endpoint,
+                (data, count),
+                call,
+                #[inline(always)]
+                |engine, id, buffer| engine.try_send_stream(id, buffer),
+            )
+        },
+        || send(endpoint, data, count, call),
+    )
+}
+
+#[inline(never)]
+fn send(endpoint: Handle<Endpoint>, data: Data, count: usize, call: Call) -> Request {
     barrier(|| {
         let (worker, id) = (endpoint.parts()?.0, endpoint.get()?.stream.get());
         worker.send(call, data, count, move |engine, buffer, cookie| {

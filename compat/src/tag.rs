@@ -1,12 +1,12 @@
 //! Tagged messages.
 
 use crate::abi::*;
+use crate::attempt;
 use crate::barrier::{barrier, shortcut};
 use crate::endpoint::Endpoint;
 use crate::operation::{Call, Elements};
 use crate::pointer::{Data, Handle, Out};
 use crate::request::{Callback, Kind, Request};
-use crate::shortcuts;
 use crate::status::Code;
 use crate::worker::Worker;
 use polyrail::raw::MessageId;
@@ -24,7 +24,15 @@ extern "C" fn ucp_tag_send_nbx(
     let kept = std::hint::black_box(&arguments);
     shortcut(
         #[inline(always)]
-        || shortcuts::send(endpoint, data, count, tag, call),
+        || {
+            attempt::send(
+                &endpoint,
+                (data, count),
+                call,
+                #[inline(always)]
+                |engine, id, buffer| engine.try_send(id, tag, buffer),
+            )
+        },
         || send(kept.0, kept.1, kept.2, kept.3, kept.4),
     )
 }
@@ -122,7 +130,7 @@ extern "C" fn ucp_tag_recv_nbx(
 ) -> Request {
     shortcut(
         #[inline(always)]
-        || shortcuts::receive(worker, data, count, [tag, mask], call),
+        || attempt::receive(worker, data, count, [tag, mask], call),
         || receive(worker, data, count, tag, mask, call),
     )
 }

@@ -9,8 +9,9 @@ use crate::listener::Listener;
 use crate::pointer::{self, Handle, Masked, Out, Packed, Text};
 use crate::request::{self, Pool, Request};
 use crate::status::{Code, Failure, Result, invalid};
-use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
-use polyrail::raw::{EndpointId, Engine, Event, ListenerId};
+use polyrail::raw::{
+    EndpointId, Engine, Event, ListenerId, Lock, LockGuard, Offered, Outcome, Progress, Taker,
+};
 use polyrail::{Address, MAX_ACTIVE_HEADER, Signal, StreamChunk};
 use rustc_hash::FxHashMap;
 use std::cell::{RefCell, RefMut};
@@ -20,7 +21,7 @@ use std::cell::{RefCell, RefMut};
 pub struct Worker {
     engine: RefCell<Engine>,
     /// Callbacks run under it, as in UCX, so they keep their order.
-    lock: Option<ReentrantMutex<()>>,
+    lock: Option<Lock<()>>,
     pub requests: Pool,
     pub active: RefCell<Active>,
     pub endpoints: RefCell<FxHashMap<EndpointId, Handle<Endpoint>>>,
@@ -37,15 +38,48 @@ pub struct Worker {
     thread_mode: u32,
 }
 
+/// The first thing in a progress call that runs the program's code waits here until the engine is
+/// free. Later ones become events.
+struct First<'a> {
+    worker: &'a Worker,
+    taken: Taken,
+}
+
+enum Taken {
+    Nothing,
+    Receive(Request, Outcome),
+    Message,
+}
+
+impl Taker for First<'_> {
+    #[inline(always)]
+    fn received(&mut self, cookie: u64, outcome: Outcome) -> bool {
+        // SAFETY: a tagged receive's cookie is its request's, and is reported once.
+        let (request, is_first) = (
+            unsafe { Request::from_cookie(cookie) },
+            matches!(self.taken, Taken::Nothing),
+        );
+        if is_first && !request.succeed_quietly(outcome) {
+            self.taken = Taken::Receive(request, outcome);
+        }
+        is_first
+    }
+
+    #[inline(always)]
+    fn active(&mut self, message: Offered) -> bool {
+        let is_copied =
+            matches!(self.taken, Taken::Nothing) && self.worker.active.borrow_mut().copy(message);
+        if is_copied {
+            self.taken = Taken::Message;
+        }
+        is_copied
+    }
+}
+
 impl Worker {
     #[inline(always)]
-    pub fn lock(&self) -> Option<ReentrantMutexGuard<'_, ()>> {
-        #[cold]
-        #[inline(never)]
-        fn acquire(lock: &ReentrantMutex<()>) -> ReentrantMutexGuard<'_, ()> {
-            lock.lock()
-        }
-        self.lock.as_ref().map(acquire)
+    pub fn lock(&self) -> Option<LockGuard<'_, ()>> {
+        self.lock.as_ref().map(Lock::lock)
     }
 
     #[inline(always)]
@@ -81,36 +115,32 @@ impl Worker {
 
     #[inline(never)]
     fn progress_under_lock(&self) -> bool {
-        let _lock = self.lock();
-        self.progress_alone()
+        let lock = self.lock();
+        if self.progress_alone() {
+            return true;
+        }
+        let pause = self.engine().due_pause();
+        drop(lock);
+        pause.into_iter().for_each(|pause| pause.take());
+        false
     }
 
     #[inline(always)]
     fn progress_alone(&self) -> bool {
-        let mut engine = self.engine();
-        // SAFETY: a tagged receive's cookie is its request's, and is reported once.
-        let request = |cookie| unsafe { Request::from_cookie(cookie) };
-        // The first end that needs a callback waits here until the engine is free.
-        let mut first = None;
-        let moved = engine.progress_with(
-            #[inline(always)]
-            |cookie, outcome| {
-                let is_taken = first.is_none();
-                if is_taken && !request(cookie).succeed_quietly(outcome) {
-                    first = Some((cookie, outcome));
-                }
-                is_taken
-            },
-        );
-        if !moved {
+        let mut first = First {
+            worker: self,
+            taken: Taken::Nothing,
+        };
+        let found = self.engine().progress_taking(&mut first);
+        if found == Progress::Idle {
             return false;
         }
-        let has_events = engine.has_events();
-        drop(engine);
-        if let Some((cookie, outcome)) = first {
-            request(cookie).succeed(self, outcome);
+        match first.taken {
+            Taken::Nothing => {}
+            Taken::Receive(request, outcome) => request.succeed(self, outcome),
+            Taken::Message => self.deliver_copy(),
         }
-        if has_events {
+        if found == Progress::Events {
             self.report_events();
         }
         true
@@ -125,6 +155,9 @@ impl Worker {
                     drop(engine);
                     // SAFETY: every other cookie is a request's, and is reported once.
                     unsafe { Request::from_cookie(cookie) }.succeed(self, outcome);
+                    if !self.engine().has_events() {
+                        return;
+                    }
                 }
                 None if engine.has_events() => self.on_other(engine),
                 None => return,
@@ -214,10 +247,13 @@ extern "C" fn ucp_worker_create(
         }
         let active = Active::new(params.am_alignment().or(1))?;
         let mut engine = Engine::new(&context.host)?;
+        if thread_mode == UCS_THREAD_MODE_MULTI {
+            engine.defer_pauses();
+        }
         let has_event_fd = crate::wakeup::join_event_fd(&mut engine, params)?;
         let name = params.name().get().and_then(Text::optional);
         let worker = Worker {
-            lock: (thread_mode == UCS_THREAD_MODE_MULTI).then(ReentrantMutex::default),
+            lock: (thread_mode == UCS_THREAD_MODE_MULTI).then(|| Lock::new(())),
             requests: Pool::new(context.user_area),
             active: active.into(),
             endpoints: RefCell::default(),

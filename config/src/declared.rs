@@ -166,6 +166,12 @@ pub(crate) const HOST_SETTINGS: &[Setting] = &[
         "How long a connection may take to open. An open connection has no deadline.",
     ),
     Setting::new(
+        "progress.background",
+        Kind::Bool,
+        "true",
+        "Whether a thread keeps communication moving while the program computes or sleeps.",
+    ),
+    Setting::new(
         "progress.yield_after",
         Kind::Duration,
         "20 us",

@@ -1,5 +1,6 @@
 //! The settings, modules and memory that a process's workers share.
 
+use crate::background::Background;
 use crate::device::{Devices, Runtimes};
 use crate::lanes::{Site, Tuning};
 use crate::memory::Regions;
@@ -9,7 +10,7 @@ use polyrail_loader::driver::{Registration, TrustedEntry};
 use polyrail_loader::{Modules, Resource};
 use polyrail_regcache::{Cache, Limits};
 use std::hash::Hasher;
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, sync::OnceLock};
 
 /// The modules that work with no plugin files. This is the only place the host names a transport.
 pub fn builtins() -> Vec<(&'static str, TrustedEntry)> {
@@ -43,6 +44,7 @@ struct Inner {
     registrations: Cache<Registration>,
     host: u64,
     meter: ContextMeter,
+    background: OnceLock<Option<Arc<Background>>>,
 }
 
 impl Context {
@@ -83,6 +85,7 @@ impl Context {
             tuning,
             site,
             regions: Regions::default(),
+            background: OnceLock::new(),
             host: host_id(),
         })))
     }
@@ -123,6 +126,12 @@ impl Context {
 
     pub(crate) fn site(&self) -> &Site {
         &self.0.site
+    }
+
+    /// The thread that moves this context's workers while their programs are elsewhere.
+    pub(crate) fn background(&self) -> Option<&Background> {
+        let start = || self.tuning().background.then(Background::get).flatten();
+        self.0.background.get_or_init(start).as_deref()
     }
 
     pub(crate) fn regions(&self) -> &Regions {

@@ -2,6 +2,7 @@
 
 use crate::ids::{EndpointId, MessageId, OpId};
 use crate::memory::Block;
+use crate::proto::am::Offered;
 use crate::{ConnectionRequest, Error};
 
 /// What a finished operation has to say.
@@ -148,4 +149,35 @@ impl Piece {
     pub fn bytes(&mut self) -> &mut [u8] {
         &mut self.bytes
     }
+}
+
+/// Takes what short messages bring straight from a progress call, which spares it an event.
+///
+/// It is asked only while no older event waits. Whatever it declines becomes an event as usual.
+pub trait Taker {
+    /// A tagged receive has succeeded. Says whether that is taken.
+    #[inline(always)]
+    fn received(&mut self, _cookie: u64, _outcome: Outcome) -> bool {
+        false
+    }
+
+    /// Says whether it has made a copy of an active message, and will have it handled.
+    #[inline(always)]
+    fn active(&mut self, _message: Offered) -> bool {
+        false
+    }
+}
+
+/// Takes nothing.
+impl Taker for () {}
+
+/// What a progress call found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    /// Nothing.
+    Idle,
+    /// Something moved, and no event waits.
+    Moved,
+    /// An event waits.
+    Events,
 }

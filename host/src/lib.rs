@@ -25,6 +25,7 @@
 //! | `tokio` | off | Adds `Worker::drive_on_tokio` |
 
 mod api;
+mod background;
 mod context;
 mod device;
 mod discovery;
@@ -48,6 +49,7 @@ mod signal;
 mod sockets;
 #[doc(hidden)]
 pub mod stat;
+mod sync;
 mod wire;
 mod wireup;
 mod worker;

@@ -106,13 +106,17 @@ impl<T> Posted<T> {
         if self.listed.len() <= SHORT_WALK {
             return None;
         }
+        self.index_all();
+        self.take_indexed(tag)
+    }
+
+    fn index_all(&mut self) {
         while let Some(entry) = self.listed.pop_front() {
             self.indexed
                 .entry(entry.mask)
                 .or_default()
                 .insert((entry.tag, entry.order), entry.value);
         }
-        self.take_indexed(tag)
     }
 
     fn take_indexed(&mut self, tag: u64) -> Option<(u64, T)> {
@@ -127,7 +131,13 @@ impl<T> Posted<T> {
     /// Takes a receive back, unless it has matched.
     pub fn remove(&mut self, order: u64, tag: u64, mask: u64) -> Option<T> {
         match self.listed.find_sorted(order, |entry| entry.order) {
-            Some(place) => self.listed.remove(place).map(|entry| entry.value),
+            Some(place) if place.min(self.listed.len() - place) <= SHORT_WALK => {
+                self.listed.remove(place).map(|entry| entry.value)
+            }
+            Some(_) => {
+                self.index_all();
+                self.remove_indexed(order, tag, mask)
+            }
             None => self.remove_indexed(order, tag, mask),
         }
     }
@@ -221,6 +231,20 @@ impl<T: Copy> Unexpected<T> {
             Place::Listed(place) => Some(self.listed[place].value),
             Place::Indexed(sequence) => Some(self.indexed[&sequence].1),
         }
+    }
+
+    /// Takes the oldest message of all, if it matches and is `wanted`.
+    #[inline(always)]
+    pub fn take_oldest(
+        &mut self,
+        tag: u64,
+        mask: u64,
+        wanted: impl FnOnce(T) -> bool,
+    ) -> Option<T> {
+        let first = self.listed.front().filter(|_| self.indexed.is_empty())?;
+        ((first.tag ^ tag) & mask == 0 && wanted(first.value))
+            .then(|| self.listed.pop_front())?
+            .map(|it| it.value)
     }
 
     /// Takes the oldest message that matches.

@@ -221,7 +221,7 @@ impl<'a> Link<'a> {
         {
             ensure!(
                 self.idle_since.get_or_insert_with(Instant::now).elapsed() < IDLE_TARGET_LIMIT,
-                "this lane needs the target to make progress; leave out -o"
+                "this lane needs the target to make progress; leave out -o, or turn progress.background on"
             );
         }
         if self.sleeps {

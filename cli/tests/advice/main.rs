@@ -143,9 +143,9 @@ fn lanes_gives_each_gpu_of_another_machine_its_own_nic() {
     let machine = format!(r#"<system version="1"><cpu numaid="0">{switches}</cpu></system>"#);
     fs::write(folder.path().join("machine.xml"), machine).unwrap();
     pretend_installed(folder.path(), &["ib", "cuda"]);
+    let variables = [("POLYRAIL_DEVICES", "all"), ("POLYRAIL_PLUGIN_PATH", ".")];
     let nics = [0, 1].map(|gpu| {
         let arguments = format!("lanes --from machine.xml --gpu {gpu}");
-        let variables = [("POLYRAIL_DEVICES", "all"), ("POLYRAIL_PLUGIN_PATH", ".")];
         let report = json(folder.path(), &arguments, &variables);
         let nearest = report["lanes"]
             .as_array()
@@ -156,7 +156,7 @@ fn lanes_gives_each_gpu_of_another_machine_its_own_nic() {
     });
     assert_ne!(nics[0], nics[1]);
     let across = "lanes --from machine.xml --gpu 0 --peer-gpu 1";
-    let report = json(folder.path(), across, &[("POLYRAIL_DEVICES", "all")]);
+    let report = json(folder.path(), across, &variables);
     let mut bulk = report["lanes"].as_array().unwrap().clone();
     bulk.retain(|lane| lane["roles"].to_string().contains("bulk"));
     let ends = Vec::from_iter(bulk.iter().map(|it| [&it["device"], &it["remote_device"]]));

@@ -141,12 +141,15 @@ fn impossible_options_are_refused_with_the_cause() {
 }
 
 #[test]
-fn an_idle_target_serves_only_where_the_lane_needs_no_help() {
+fn an_idle_target_serves_unless_it_needs_the_thread_that_is_turned_off() {
     verify(
         "--local",
         "shm",
         &["-t ucp_put_bw -o", "-t ucp_fadd -o"].map(str::to_owned),
     );
-    let said = refusal(polyrail("perf --local -t ucp_get -o").env("POLYRAIL_TRANSPORTS", "tcp"));
+    verify("--local", "tcp", &["-t ucp_get -o".to_owned()]);
+    let mut alone = polyrail("perf --local -t ucp_get -o");
+    alone.env("POLYRAIL_PROGRESS_BACKGROUND", "false");
+    let said = refusal(alone.env("POLYRAIL_TRANSPORTS", "tcp"));
     assert!(said.contains("leave out -o"), "{said}");
 }

@@ -1,20 +1,42 @@
-/* Using the library leaves the process's signals, code, threads and standard output as they were. */
+/* Using the library leaves the process's signals, code and standard output as they were, and adds one thread. */
 #include "pair.h"
 
+#include <dirent.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-/* The values of the lines of /proc/self/status that start so. */
-static void status(char *text, const char *const *names)
+#define THE_C_LIBRARYS (3ull << 31)
+
+/* A mask of a thread's status, without signals 32 and 33, which the C library keeps for its threads. */
+static uint64_t signals(const char *thread, const char *format)
 {
-    char line[256];
-    FILE *file = fopen("/proc/self/status", "r");
-    while (fgets(line, sizeof line, file))
-        for (const char *const *name = names; *name; name++)
-            if (!strncmp(line, *name, strlen(*name)))
-                strcat(text, line);
+    char line[320];
+    uint64_t mask = 0;
+    snprintf(line, sizeof line, "/proc/self/task/%s/status", thread);
+    FILE *file = fopen(line, "r");
+    while (fgets(line, sizeof line, file) && sscanf(line, format, &mask) != 1)
+        ;
     fclose(file);
+    return mask & ~THE_C_LIBRARYS;
+}
+
+/* Counts the library's threads, none of which may take a signal that was meant for the program. */
+static int other_threads(void)
+{
+    const uint64_t unblockable = 1ull << (SIGKILL - 1) | 1ull << (SIGSTOP - 1);
+    int count = 0;
+    DIR *threads = opendir("/proc/self/task");
+    for (struct dirent *it; (it = readdir(threads));) {
+        if (it->d_name[0] == '.')
+            continue;
+        bool is_mine = atoi(it->d_name) == getpid();
+        CHECK(signals(it->d_name, "SigCgt: %lx") == 0);
+        CHECK(signals(it->d_name, "SigBlk: %lx") == (is_mine ? 0 : ~(THE_C_LIBRARYS | unblockable)));
+        count += !is_mine;
+    }
+    closedir(threads);
+    return count;
 }
 
 /* A patched page is a private copy, which counts as anonymous. */
@@ -35,7 +57,7 @@ static long patched_code_kib(void)
 
 int main(void)
 {
-    static char buffer[1 << 20], text[512];
+    static char buffer[1 << 20];
     start();
     void *receive = ucp_tag_recv_nbx(far, buffer, sizeof buffer, 0, 0, &plain);
     OK(finish(ucp_tag_send_nbx(out, buffer, sizeof buffer, 0, &plain)));
@@ -45,7 +67,6 @@ int main(void)
     far = near;
     while (finish(ucp_tag_send_nbx(out, buffer, 1000, 0, &plain)) == UCS_OK)
         ucp_worker_progress(near);
-    status(text, (const char *[]){"Threads:", "SigBlk:", "SigCgt:", NULL});
-    CHECK(!strcmp(text, "Threads:\t1\nSigBlk:\t0000000000000000\nSigCgt:\t0000000000000000\n"));
+    CHECK(other_threads() == 1);
     CHECK(signal(SIGPIPE, SIG_DFL) == SIG_DFL && patched_code_kib() == 0);
 }

@@ -102,6 +102,22 @@ impl Staged {
         self.wait_until_at_most(0);
     }
 
+    /// Copies the buffer's first bytes to host memory, once those on their way in have landed.
+    #[cold]
+    pub fn read(&self, target: &mut [u8]) {
+        self.flush();
+        self.wait_until_at_most(0);
+        // SAFETY: the target has the range's length, and lasts through the wait.
+        unsafe {
+            self.start(
+                0..target.len(),
+                Other::ToHost(target.as_mut_ptr() as usize),
+                None,
+            )
+        };
+        self.wait_until_at_most(0);
+    }
+
     /// Starts the copies for the part of `range` that is in the buffer, unless one has failed.
     ///
     /// # Safety

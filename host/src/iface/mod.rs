@@ -3,12 +3,17 @@
 mod connection;
 mod in_flight;
 mod loopback;
+mod pause;
+mod presence;
 mod schedule;
 mod sleep;
 mod transmit;
 
 pub(crate) use connection::{Connection, Connections, Placing};
 pub(crate) use in_flight::{InFlight, Purpose, Unrecorded};
+pub use pause::Pause;
+pub(crate) use pause::is_wary;
+pub(crate) use presence::Presence;
 pub(crate) use sleep::wait_readable;
 pub(crate) use transmit::{Batching, Sent, Wire};
 

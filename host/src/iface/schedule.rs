@@ -3,7 +3,9 @@
 //! Hot interfaces are polled every time. The others wait for a sweep, which polls them all, so that
 //! an open TCP listener does not tax shared memory. Even the clock is read only now and then.
 
-use super::LOOPBACK;
+use super::pause::{CORE, Core};
+use super::{LOOPBACK, Presence};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 const SWEEP_PERIOD: Duration = Duration::from_micros(250);
@@ -13,8 +15,8 @@ const COOLING: Duration = Duration::from_millis(10);
 const MAX_STRIDE: u32 = 128;
 /// A program whose calls take this long on average is doing work of its own between them.
 const SPINNING_CALL: Duration = Duration::from_micros(20);
-/// A yield that takes this long has let another thread run.
-const TAKEN_YIELD: Duration = Duration::from_micros(10);
+/// A program that pauses in a progress call counts as present for so long.
+const LONGEST_PAUSE: Duration = Duration::from_millis(10);
 /// The most calls between two yields while other threads want this core.
 const SHARED_STRIDE: u32 = 4;
 
@@ -42,8 +44,9 @@ pub(crate) struct Schedule {
     last_sweep: Option<Instant>,
     idle_since: Instant,
     yield_after: Duration,
-    /// Whether the last yield let another thread run.
-    shares_core: bool,
+    /// Whether the last look asked for a pause.
+    has_paused: bool,
+    presence: Arc<Presence>,
 }
 
 impl Schedule {
@@ -70,7 +73,8 @@ impl Schedule {
             last_sweep: None,
             idle_since: now,
             yield_after,
-            shares_core: false,
+            has_paused: false,
+            presence: Arc::default(),
         }
     }
 
@@ -87,10 +91,25 @@ impl Schedule {
         self.countdown == 0 || !self.hot.is_empty()
     }
 
-    /// The time, if this call should sweep.
     #[inline(always)]
-    pub fn sweep_is_due(&mut self) -> Option<Instant> {
-        (self.countdown == 0).then(|| self.look_at_clock())?
+    pub fn look_is_due(&self) -> bool {
+        self.countdown == 0
+    }
+
+    pub fn presence(&self) -> &Arc<Presence> {
+        &self.presence
+    }
+
+    /// Whether anything has been sent or polled since [`take_movement`](Self::take_movement), or
+    /// since the last look at the clock.
+    pub fn has_moved(&self) -> bool {
+        self.moved
+    }
+
+    pub fn take_movement(&mut self) {
+        if std::mem::take(&mut self.moved) {
+            self.idle_since = Instant::now();
+        }
     }
 
     #[inline(always)]
@@ -101,7 +120,7 @@ impl Schedule {
     /// Has the next call sweep.
     pub fn hurry(&mut self) {
         (self.countdown, self.stride) = (1, 1);
-        (self.last_sweep, self.moved) = (None, true);
+        self.last_sweep = None;
     }
 
     #[inline(always)]
@@ -124,38 +143,59 @@ impl Schedule {
         self.hot.retain(|&other| other != index);
     }
 
+    /// Gives the time if this call should sweep, and whether it should end with a pause if it finds
+    /// nothing to do.
     #[cold]
-    fn look_at_clock(&mut self) -> Option<Instant> {
-        let now = Instant::now();
+    pub fn look_at_clock(&mut self) -> (Option<Instant>, bool) {
+        let (now, core) = (Instant::now(), CORE.get());
         let elapsed = now - std::mem::replace(&mut self.last_look, now);
-        let spinning = elapsed < SPINNING_CALL * self.stride;
-        // Aim for a look every few microseconds, however often the program calls.
+        // A pause says nothing of how often the program calls.
+        let spinning = self.has_paused || elapsed < SPINNING_CALL * self.stride;
+        // Aim for a look every few microseconds, however often that is.
         self.stride = match elapsed.as_micros() {
+            _ if self.has_paused && core.is_shared => self.stride,
             0..4 => (self.stride * 2).min(MAX_STRIDE),
             4..16 => self.stride,
             16..1000 => self.stride.div_ceil(2),
             _ => 1,
         };
-        if self.shares_core {
+        if core.is_shared {
             self.stride = self.stride.min(SHARED_STRIDE);
         }
         self.countdown = self.stride;
-        let patience = match self.shares_core && self.yield_after != Duration::MAX {
+        let patience = match core.is_shared
+            && core.wary_until.is_none()
+            && self.yield_after != Duration::MAX
+        {
             true => Duration::ZERO,
             false => self.yield_after,
         };
-        if std::mem::take(&mut self.moved) {
+        let has_moved = std::mem::take(&mut self.moved);
+        if has_moved {
             self.idle_since = now;
-        } else if spinning && now - self.idle_since >= patience {
-            // The peer that this worker waits for may need this very core.
-            std::thread::yield_now();
-            self.last_look = Instant::now();
-            self.shares_core = self.last_look - now > TAKEN_YIELD;
+            CORE.set(Core {
+                busy_at: Some(now),
+                ..core
+            });
         }
+        // A thread that naps on this worker would leave its other ones waiting.
+        let idle_since = core
+            .busy_at
+            .filter(|_| core.wary_until.is_some())
+            .map_or(self.idle_since, |at| at.max(self.idle_since));
+        self.has_paused = !has_moved && spinning && now - idle_since >= patience;
+        self.presence.note(if self.has_paused {
+            now + LONGEST_PAUSE
+        } else {
+            now
+        });
         let is_due = self
             .last_sweep
             .is_none_or(|last| now - last >= SWEEP_PERIOD);
-        is_due.then(|| *self.last_sweep.insert(self.last_look))
+        (
+            is_due.then(|| *self.last_sweep.insert(now)),
+            self.has_paused,
+        )
     }
 
     /// After a sweep. A plugin's cheap interfaces stay hot for good, and so do the others while

@@ -103,6 +103,18 @@ impl Ifaces {
         }
     }
 
+    /// Whether the descriptor will become readable, or is, by the timer alone.
+    pub fn has_alarm(&self) -> bool {
+        self.sleep.set.as_ref().is_some_and(|set| set.timer_runs)
+    }
+
+    /// Makes the descriptor readable until the next alarm is set, if there is a descriptor.
+    pub fn fire(&mut self) {
+        if self.sleep.set.is_some() {
+            let _ = self.set_alarm(Some(Duration::from_nanos(1)));
+        }
+    }
+
     /// Has the descriptor become readable after `period` at the latest, or sooner if an interface
     /// cannot wake it.
     pub fn set_alarm(&mut self, period: Option<Duration>) -> Result<()> {

@@ -35,6 +35,7 @@ pub(crate) struct Tuning {
     pub idle_peers: u64,
     pub connect_timeout: Duration,
     pub yield_after: Duration,
+    pub background: bool,
 }
 
 impl From<&Config> for Tuning {
@@ -74,6 +75,7 @@ impl From<&Config> for Tuning {
             expected_peers: config.integer("peers.expected"),
             idle_peers: config.integer("peers.idle"),
             connect_timeout: config.duration("connect.timeout"),
+            background: config.bool("progress.background"),
             yield_after: config.duration("progress.yield_after"),
         }
     }

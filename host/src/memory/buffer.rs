@@ -4,6 +4,7 @@ use super::{Memory, shared};
 use crate::device::Staged;
 use crate::{Error, Result};
 use polyrail_loader::abi::{Bytes, MAX_PARTS};
+use std::mem::MaybeUninit;
 use std::ptr::{self, NonNull};
 
 /// Where a buffer lives. GPU memory carries the name of its module, such as `"cuda"` or `"rocm"`.
@@ -77,7 +78,8 @@ pub(crate) fn resize(bytes: &mut Vec<u8>, length: usize) -> Result<()> {
 /// The gather list of one frame.
 #[derive(Clone)]
 pub(crate) struct Parts {
-    parts: [Bytes; MAX_PARTS],
+    /// The first `count` are set.
+    parts: [MaybeUninit<Bytes>; MAX_PARTS],
     count: usize,
     length: usize,
 }
@@ -97,13 +99,17 @@ impl Parts {
     /// All its bytes, unless they are in several places.
     #[inline(always)]
     pub fn as_one(&self) -> Option<Span> {
-        (self.count <= 1).then(|| Span::new(self.parts[0].data.cast_mut(), self.length))
+        match self.as_slice() {
+            [] => Some(Span::EMPTY),
+            [only] => Some(Span::new(only.data.cast_mut(), only.length)),
+            _ => None,
+        }
     }
 
     #[inline(always)]
     pub fn new() -> Self {
         Self {
-            parts: [Bytes::of(&[]); MAX_PARTS],
+            parts: [MaybeUninit::uninit(); MAX_PARTS],
             count: 0,
             length: 0,
         }
@@ -113,7 +119,7 @@ impl Parts {
     #[inline(always)]
     pub fn push(&mut self, part: Bytes) {
         if part.length > 0 {
-            self.parts[self.count] = part;
+            self.parts[self.count].write(part);
             self.count += 1;
             self.length += part.length;
         }
@@ -121,7 +127,8 @@ impl Parts {
 
     #[inline(always)]
     pub fn as_slice(&self) -> &[Bytes] {
-        &self.parts[..self.count]
+        // SAFETY: that many are set.
+        unsafe { std::slice::from_raw_parts(self.parts.as_ptr().cast(), self.count) }
     }
 
     #[inline(always)]
@@ -416,7 +423,7 @@ impl Buffer {
         self.each_run(offset, bytes.len(), |done, run| {
             // SAFETY: the run lies in the buffer, which its maker lent for writing, and
             // `done + run.length` is within `bytes`.
-            unsafe { ptr::copy_nonoverlapping(bytes.as_ptr().add(done), run.data, run.length) }
+            unsafe { copy(bytes.as_ptr().add(done), run.data, run.length) }
         });
     }
 
@@ -439,10 +446,8 @@ impl Buffer {
     /// Copies the buffer's first bytes to `target`, as far as both go.
     #[inline(always)]
     pub(crate) fn read(&self, target: &mut [u8]) {
-        if self.staged().is_some() {
-            let whole = self.to_vec();
-            let length = whole.len().min(target.len());
-            return target[..length].copy_from_slice(&whole[..length]);
+        if let Some(staged) = self.staged() {
+            return staged.read(target);
         }
         self.each_run(0, target.len(), |done, run| {
             // SAFETY: the run lies in the buffer, and `done + run.length` is within `target`.
@@ -488,14 +493,6 @@ impl Buffer {
         self.each_run(0, self.len(), |done, run| unsafe {
             shared::copy(run.data, target.add(done), run.length)
         });
-    }
-
-    /// A copy of a short buffer's bytes.
-    pub(crate) fn to_vec(&self) -> Vec<u8> {
-        let mut bytes = vec![0; self.len()];
-        // SAFETY: they have the buffer's length.
-        unsafe { self.copy_to(bytes.as_mut_ptr()) };
-        bytes
     }
 
     #[inline(always)]

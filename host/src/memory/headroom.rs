@@ -6,8 +6,8 @@
 
 use crate::{Error, Result};
 
-/// What the small allocations that cannot fail may need.
-const SLACK: usize = 2 << 20;
+/// What the program's events may need, besides what a plugin leaves over.
+const SLACK: usize = 1 << 20;
 /// More than any record takes, with its places in queues and indexes, and its event.
 const RECORD: usize = 1 << 10;
 const FIRST_STEP: usize = 256;
@@ -15,11 +15,7 @@ const FIRST_STEP: usize = 256;
 /// Whether `bytes` more could be allocated now, and leave some over.
 #[cold]
 pub(crate) fn can_hold(bytes: usize) -> bool {
-    let mut trial = Vec::<u8>::new();
-    let fits = trial.try_reserve_exact(bytes.saturating_add(SLACK)).is_ok();
-    // Otherwise the compiler may leave the allocation out.
-    std::hint::black_box(&mut trial);
-    fits
+    polyrail_plugin_api::ensure_room(bytes.saturating_add(SLACK)).is_ok()
 }
 
 /// Guards the growth of one collection.

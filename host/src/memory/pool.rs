@@ -22,6 +22,19 @@ pub(crate) struct Block {
 }
 
 impl Block {
+    #[inline(always)]
+    pub fn capacity(&self) -> usize {
+        self.storage.len()
+    }
+
+    /// Changes its length if it has the room, and says whether it has.
+    #[inline(always)]
+    pub fn resize(&mut self, length: usize) -> bool {
+        let fits = length <= self.capacity();
+        self.length = if fits { length } else { self.length };
+        fits
+    }
+
     pub fn truncate(&mut self, length: usize) {
         self.length = self.length.min(length);
     }

@@ -114,6 +114,11 @@ pub(super) fn fail(rx: &mut Rx, id: OpId, reason: Refusal, error: Error) -> Step
 /// Ends operations at once, as far as devices and peers let go of their buffers. The others end
 /// with the same error when they have.
 pub(super) fn abandon(tx: &mut Tx, ids: &[OpId], error: &Error) {
+    end_early(tx, ids, error, true);
+}
+
+/// The peer is not told of each if its connections are about to end, which says it better.
+fn end_early(tx: &mut Tx, ids: &[OpId], error: &Error, is_peer_told: bool) {
     let mut held = FxHashSet::default();
     for &id in ids {
         let Some(op) = tx.rx.ops.get_mut(id) else {
@@ -124,7 +129,10 @@ pub(super) fn abandon(tx: &mut Tx, ids: &[OpId], error: &Error) {
             super::message::discard(tx.rx, message, Some(Refusal::Abandoned));
             tx.rx.finish(id, Err(error.clone()));
         } else if op.is_finished() || !(rndv::is_exposed(op) || rma::is_exposed(op)) {
-            fail(tx.rx, id, Refusal::Abandoned, error.clone());
+            match is_peer_told {
+                true => _ = fail(tx.rx, id, Refusal::Abandoned, error.clone()),
+                false => tx.rx.finish(id, Err(error.clone())),
+            }
         } else if !op.is_doomed() {
             op.doom(Some(error.clone()));
             (farewell(op, id, Refusal::Abandoned).into_iter())
@@ -223,23 +231,26 @@ pub(crate) fn close_by_force(tx: &mut Tx, endpoint: EndpointId) {
         return tx.rx.remove_endpoint(endpoint);
     };
     let error = Error::new(ErrorKind::Cancelled, "the endpoint was closed by force");
-    let is_last = tx.rx.endpoints.of(peer).iter().all(|&it| {
-        it == endpoint || tx.rx.endpoints.holder(it) == Some(crate::wireup::Holder::Nobody)
-    });
+    let is_last = tx.rx.endpoints.known(peer) <= 1;
     stream::discard(tx.rx, endpoint);
     let mut ids = tx.rx.ops.of_endpoint(endpoint).to_vec();
     ids.sort_unstable();
-    let closer = tx.rx.ops.of_peer(peer).iter().copied().find(|&id| matches!(tx.rx.ops[id].state, State::Flush(flush::State::Close(it)) if it == endpoint));
+    let closer = tx.rx.ops.closer(endpoint);
     let mut is_stuck =
         !tx.rx.ops.is_idle(endpoint) && abandon_unrecorded(tx, (endpoint, peer), &error);
-    abandon(tx, &ids, &error);
-    is_stuck |= ids.iter().any(|&id| tx.rx.ops.get(id).is_some());
+    end_early(tx, &ids, &error, tx.rx.peers[peer].session == 0);
+    // Cutting the connections would not keep a peer's GPU from a buffer that it has mapped.
+    let is_freed_by_a_cut =
+        |op: &Op| op.is_held() || (op.buffer.staged().is_none() || !op.leases.is_empty());
+    is_stuck |= ids
+        .iter()
+        .any(|&id| tx.rx.ops.get(id).is_some_and(is_freed_by_a_cut));
     closer
         .into_iter()
         .for_each(|id| tx.rx.finish(id, Err(error.clone())));
     tx.rx.remove_endpoint(endpoint);
     if tx.rx.peers[peer].session != 0 || (is_stuck && is_last) {
-        return tx.rx.deferred.push_back(Deferred::End(peer, error));
+        return tx.rx.deferred.push_back(Deferred::Cut(peer, error));
     }
     if is_last {
         let mut receives = tx.rx.ops.of_peer(peer).to_vec();
@@ -273,7 +284,7 @@ pub(crate) fn abandon_all(tx: &mut Tx, peer: PeerId, error: &Error) {
             .is_some_and(|op| !matches!(op.state, State::Flush(_)))
     });
     ids.sort_unstable();
-    abandon(tx, &ids, error);
+    end_early(tx, &ids, error, false);
 }
 
 /// Ends everything after a panic, trusting no record. What is under way is leaked, not freed.

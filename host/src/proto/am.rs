@@ -34,6 +34,21 @@ pub struct Held<'a> {
     pub data: &'a mut [u8],
 }
 
+/// A whole, short active message, as [`Engine::progress_taking`](crate::raw::Engine::progress_taking)
+/// offers it.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Offered<'a> {
+    /// The id it was sent to, which may have no handler.
+    pub id: u32,
+    /// The user header.
+    pub header: &'a [u8],
+    /// The payload.
+    pub data: &'a [u8],
+    /// The endpoint to answer on, if its sender asked for replies.
+    pub reply: Option<EndpointId>,
+}
+
 /// How to send an active message.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ActiveOptions {
@@ -207,28 +222,55 @@ pub(crate) fn send(
     message::submit(tx, (endpoint, place.0), outgoing, (header, buffer), cookie)
 }
 
-/// A whole active message.
+/// A whole active message. If no older event waits, `take` may have it in place of an event.
 #[inline(always)]
-pub(super) fn on_active(
+pub(crate) fn on_active(
     rx: &mut Rx,
     peer: PeerId,
-    label: u64,
-    channel: u64,
+    (label, channel): (u64, u64),
+    payload: &[u8],
+    take: impl FnOnce(Offered) -> bool,
+) -> Result<(), Fault> {
+    let account = &mut rx.peers[peer].receive_credit;
+    if !account.charge(cost(payload.len())) {
+        return Err(credit::OVERSPENT.into());
+    }
+    let (is_low, id) = (account.is_low(), label as u32);
+    let reply = (channel != NO_REPLY).then(|| rx.endpoints.find_known(peer, channel));
+    let is_taken = match payload.split_at_checked((label >> 32) as usize) {
+        Some((header, data)) if rx.events.is_empty() && reply != Some(None) => take(Offered {
+            id,
+            header,
+            data,
+            reply: reply.flatten(),
+        }),
+        _ => false,
+    };
+    if !is_taken {
+        hold(rx, peer, (label, channel), payload)?;
+    }
+    if is_low {
+        credit::refill(rx, peer);
+    }
+    Ok(())
+}
+
+#[inline(never)]
+fn hold(
+    rx: &mut Rx,
+    peer: PeerId,
+    (label, channel): (u64, u64),
     payload: &[u8],
 ) -> Result<(), Fault> {
     let heading = heading(peer, label, channel, payload.len())?;
-    credit::charge(rx, peer, cost(payload.len()))?;
     match rx.handlers.0.get(&(label as u32)) {
         Some(&alignment) => {
             let id = message::hold(rx, heading, payload.len(), alignment)?;
-            let message = &mut rx.messages[id];
-            crate::memory::copy_short(message.inline_mut(), payload);
-            message.is_whole = true;
+            rx.messages[id].complete(payload);
             rx.events.push_with(|| Event::Message(id));
         }
         None => rx.report.count_unhandled(label as u32),
     }
-    credit::replenish(rx, peer);
     Ok(())
 }
 
@@ -253,7 +295,10 @@ pub(crate) fn drop_unhandled(rx: &mut Rx, id: MessageId) {
 
 #[inline(always)]
 pub(crate) fn held(rx: &mut Rx, id: MessageId) -> Option<Held<'_>> {
-    let message = rx.messages.get_mut(id).filter(|message| message.is_whole)?;
+    let message = rx
+        .messages
+        .get_mut(id)
+        .filter(|it| it.is_whole && it.taker == super::held::Taker::Program)?;
     let heading = message.heading;
     let (header, data) = message
         .inline_mut()

@@ -221,7 +221,7 @@ pub(super) fn on_atomic(
     atomic: Option<Atomic>,
 ) -> Result<(), Fault> {
     let atomic = atomic.ok_or("it asked for an unknown atomic")?;
-    rx.ops.admit_reply(rx.peers[peer].outbox.replies())?;
+
     let earlier =
         rma::region(&mut rx.regions, &rx.context, region).and_then(|it| it.atomic(address, atomic));
     rma::answer(rx, peer, op, earlier);

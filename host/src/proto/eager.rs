@@ -96,13 +96,13 @@ fn after_frame(rx: &mut Rx, id: OpId, is_synchronous: bool, all_sent: Option<boo
     Step::Left
 }
 
-/// A whole tagged message. If it ends the oldest receive and no older event waits, `settle` may
-/// take that end in place of an event.
+/// A whole tagged message, whose send waits as `sender_op` if it is synchronous. If it ends the
+/// oldest receive and no older event waits, `settle` may take that end in place of an event.
 #[inline(always)]
 pub(crate) fn on_tag(
     rx: &mut Rx,
     id: PeerId,
-    tag: u64,
+    (tag, sender_op): (u64, Option<u64>),
     payload: &[u8],
     settle: impl FnOnce(u64, Outcome) -> bool,
 ) -> Result<(), Fault> {
@@ -111,11 +111,23 @@ pub(crate) fn on_tag(
         return Err(credit::OVERSPENT.into());
     }
     let is_low = account.is_low();
-    let Some((cookie, outcome)) = rx.tags.fill_oldest(tag, payload) else {
-        return on_other_tag(rx, tag::heading(id, tag, payload.len()), payload);
-    };
-    if !(rx.events.is_empty() && settle(cookie, outcome)) {
-        (rx.events).push_with(|| Event::Completed(Completion::new(cookie, outcome, None)));
+    if let Some((cookie, outcome)) = rx.tags.fill_oldest(tag, payload) {
+        if !(rx.events.is_empty() && settle(cookie, outcome)) {
+            (rx.events).push_with(|| Event::Completed(Completion::new(cookie, outcome, None)));
+        }
+        confirm_match(rx, id, sender_op);
+    } else if sender_op.is_none() && !rx.tags.has_receives() {
+        on_early_tag(rx, id, tag, payload)?;
+    } else {
+        let source = sender_op.map_or(Source::Inline, Source::Synchronous);
+        return on_other_tag(
+            rx,
+            Heading {
+                source,
+                ..tag::heading(id, tag, payload.len())
+            },
+            payload,
+        );
     }
     if is_low {
         credit::refill(rx, id);
@@ -123,20 +135,15 @@ pub(crate) fn on_tag(
     Ok(())
 }
 
-#[inline]
-pub(super) fn on_sync_tag(
-    rx: &mut Rx,
-    id: PeerId,
-    op: u64,
-    tag: u64,
-    payload: &[u8],
-) -> Result<(), Fault> {
-    credit::charge(rx, id, cost(payload.len()))?;
+#[inline(never)]
+fn on_early_tag(rx: &mut Rx, peer: PeerId, tag: u64, payload: &[u8]) -> Result<(), Fault> {
     let heading = Heading {
-        source: Source::Synchronous(op),
-        ..tag::heading(id, tag, payload.len())
+        sequence: rx.tags.count_arrival(),
+        ..tag::heading(peer, tag, payload.len())
     };
-    on_other_tag(rx, heading, payload)
+    let id = tag::hold(rx, heading, payload.len(), None)?;
+    rx.messages[id].complete(payload);
+    Ok(())
 }
 
 /// Any whole tagged message whose credit has been charged.
@@ -150,9 +157,7 @@ fn on_other_tag(rx: &mut Rx, mut heading: Heading, payload: &[u8]) -> Result<(),
         receive => {
             let is_matched = receive.is_some();
             let id = tag::hold(rx, heading, payload.len(), receive)?;
-            let message = &mut rx.messages[id];
-            crate::memory::copy_short(message.inline_mut(), payload);
-            message.is_whole = true;
+            rx.messages[id].complete(payload);
             if is_matched {
                 message::on_whole(rx, id);
             }

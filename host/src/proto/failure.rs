@@ -357,7 +357,7 @@ pub(crate) fn renew(rx: &mut Rx, id: PeerId, epoch: u32) {
     let peer = &mut rx.peers[id];
     (peer.route, peer.life) = (peer.route.renewed(), Life::new(epoch));
     (peer.order, peer.has_lost_frames) = (Order::default(), false);
-    peer.outbox.clear_replies();
+    peer.outbox.clear_replies(&mut rx.pool);
     peer.flushes.restart_round();
     peer.follow_life();
     peer.recovery
@@ -398,6 +398,7 @@ pub(crate) fn remove_peer(
     entries.for_each(|entry| discard(rx, entry, Some(error)));
     message::on_peer_gone(rx, id, error);
     credit::forget(rx, id);
+    rx.peers[id].outbox.clear_replies(&mut rx.pool);
     rx.peers.remove(id);
     endpoints
         .iter()

@@ -89,7 +89,7 @@ impl Flushes {
     }
 
     #[inline(always)]
-    fn has_flushes(&self) -> bool {
+    pub fn has_flushes(&self) -> bool {
         !self.waiting.is_empty() || !self.confirming.is_empty()
     }
 
@@ -139,6 +139,13 @@ pub(super) fn confirm_writes(rx: &mut Rx, id: PeerId, writes: u64) -> bool {
         rx.peers.tell(id, Frame::Flush { writes });
     }
     has_applied
+}
+
+/// Has the writes confirmed that a forced close left behind, and drops any refusal of them.
+pub(crate) fn settle_unwatched(rx: &mut Rx, id: PeerId) {
+    if rx.ops.of_peer(id).is_empty() && confirm_writes(rx, id, rx.peers[id].order.writes()) {
+        rx.peers[id].order.take_refusal();
+    }
 }
 
 /// Whether frames that matter have yet to be handed to a connection.

@@ -50,7 +50,7 @@ impl Gpus {
     /// Whether copies are under way, whose end wakes no sleeper.
     #[inline(always)]
     pub fn is_copying(&self) -> bool {
-        !self.waiting.is_empty() || !self.requests.is_empty()
+        !self.waiting.is_empty() | !self.requests.is_empty()
     }
 
     /// Waits for no copy any more.
@@ -231,7 +231,6 @@ pub(super) fn poll_copies(rx: &mut Rx) -> bool {
 }
 
 /// Whether an operation's last bytes are in place. If so, it takes on their outcome.
-#[cold]
 pub(super) fn copies_have_ended(rx: &mut Rx, id: OpId) -> bool {
     let op = &mut rx.ops[id];
     let Some(staged) = op.buffer.staged() else {

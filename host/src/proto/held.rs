@@ -4,7 +4,7 @@ use crate::ids::{MessageId, OpId, PeerId};
 use crate::memory::{Block, Headroom, Pool, Span};
 use crate::wire::Class;
 use crate::{Error, Result};
-use slotmap::SlotMap;
+use slotmap::Key;
 use std::ops::{Index, IndexMut, Range};
 
 /// What a message says about itself.
@@ -81,6 +81,8 @@ pub(super) struct Message {
     pub error: Option<Error>,
     /// What it counts for in the budget.
     pub cost: u64,
+    /// Null while the record is vacant.
+    id: MessageId,
     bytes: Block,
     /// Where the inline bytes are, after the padding that aligns the payload.
     inline: Range<usize>,
@@ -90,6 +92,13 @@ impl Message {
     #[inline(always)]
     pub fn inline_mut(&mut self) -> &mut [u8] {
         &mut self.bytes[self.inline.clone()]
+    }
+
+    /// Takes all its inline bytes at once.
+    #[inline(always)]
+    pub fn complete(&mut self, bytes: &[u8]) {
+        crate::memory::copy_short(self.inline_mut(), bytes);
+        self.is_whole = true;
     }
 
     /// What follows the user header: the offer if the payload waits, or else the payload.
@@ -108,16 +117,16 @@ impl Message {
         std::mem::forget(std::mem::take(&mut self.bytes));
         (self.inline, self.heading.header_length) = (0..0, 0);
     }
-
-    #[inline(always)]
-    pub fn into_block(self) -> Block {
-        self.bytes
-    }
 }
+
+/// So many records keep a short block while they are vacant, which spares two visits to the pool.
+const FURNISHED: (usize, usize) = (64, 1 << 10);
 
 #[derive(Default)]
 pub(super) struct Messages {
-    all: SlotMap<MessageId, Message>,
+    all: Vec<Message>,
+    /// The id that each vacant record will have next: its index, below a count that stays odd.
+    vacant: Vec<u64>,
     headroom: Headroom,
 }
 
@@ -130,54 +139,89 @@ impl Messages {
         heading: Heading,
         (stored, alignment): (usize, usize),
     ) -> Result<(MessageId, &mut Message)> {
-        self.headroom.admit(self.all.len())?;
         // An active message always gets a byte after its data, so that the data's address can name it.
-        let (padding, taker) = match heading.class {
-            Class::Tagged => (0, Taker::Matching),
-            Class::Active => (alignment, Taker::Program),
+        let (length, taker) = match heading.class {
+            Class::Tagged => (stored, Taker::Matching),
+            Class::Active => (stored.saturating_add(alignment), Taker::Program),
         };
-        let bytes = pool.take(stored.saturating_add(padding))?;
-        let body = bytes.as_ptr().addr() + usize::from(heading.header_length);
+        let fits = |&bits: &u64| self.all[bits as u32 as usize].bytes.resize(length);
+        if !self.vacant.last().is_some_and(fits) {
+            self.furnish(pool, heading, length)?;
+        }
+        let bits = self.vacant.pop().unwrap_or_default();
+        let message = &mut self.all[bits as u32 as usize];
+        let body = message.bytes.as_ptr().addr() + usize::from(heading.header_length);
         let start = body.wrapping_neg() & (alignment - 1);
-        let id = self.all.insert(Message {
-            heading,
-            taker,
-            is_whole: false,
-            error: None,
-            cost: 0,
-            bytes,
-            inline: start..start + stored,
-        });
-        Ok((id, &mut self.all[id]))
+        (message.id, message.heading, message.taker) = (MessageId::from_bits(bits), heading, taker);
+        (message.is_whole, message.cost, message.inline) = (false, 0, start..start + stored);
+        Ok((message.id, message))
+    }
+
+    /// Sees to it that the next vacant record has a block of this length.
+    #[inline(never)]
+    fn furnish(&mut self, pool: &mut Pool, heading: Heading, length: usize) -> Result<()> {
+        if self.vacant.is_empty() {
+            self.headroom.admit(self.all.len())?;
+            self.vacant.push(1 << 32 | self.all.len() as u64);
+            self.all.push(Message {
+                heading,
+                taker: Taker::Nobody,
+                is_whole: false,
+                error: None,
+                cost: 0,
+                id: MessageId::null(),
+                bytes: Block::default(),
+                inline: 0..0,
+            });
+        }
+        let (index, block) = (
+            self.vacant[self.vacant.len() - 1] as u32,
+            pool.take(length)?,
+        );
+        pool.give(std::mem::replace(
+            &mut self.all[index as usize].bytes,
+            block,
+        ));
+        Ok(())
     }
 
     #[inline(always)]
     pub fn get(&self, id: MessageId) -> Option<&Message> {
-        self.all.get(id)
+        self.all
+            .get(id.to_bits() as u32 as usize)
+            .filter(|it| it.id == id)
     }
 
     #[inline(always)]
     pub fn get_mut(&mut self, id: MessageId) -> Option<&mut Message> {
-        self.all.get_mut(id)
+        self.all
+            .get_mut(id.to_bits() as u32 as usize)
+            .filter(|it| it.id == id)
     }
 
     /// No more of any message will come.
     pub fn cut_off_all(&mut self, error: &Error) {
-        for message in self
-            .all
-            .values_mut()
-            .filter(|it| !it.is_whole || it.heading.source.waits())
-        {
+        for message in self.all.iter_mut().filter(|it| !it.id.is_null()) {
             if !message.is_whole {
                 message.leak();
             }
-            (message.is_whole, message.error) = (true, Some(error.clone()));
+            if !std::mem::replace(&mut message.is_whole, true) || message.heading.source.waits() {
+                message.error = Some(error.clone());
+            }
         }
     }
 
+    /// Gives what the message said of itself, and its cost.
     #[inline(always)]
-    pub fn remove(&mut self, id: MessageId) -> Option<Message> {
-        self.all.remove(id)
+    pub fn remove(&mut self, pool: &mut Pool, id: MessageId) -> Option<(&Heading, u64)> {
+        let (bits, index) = (id.to_bits(), id.to_bits() as u32 as usize);
+        let message = self.all.get_mut(index).filter(|it| it.id == id)?;
+        (message.id, message.error) = (MessageId::null(), None);
+        if index >= FURNISHED.0 || message.bytes.capacity() > FURNISHED.1 {
+            pool.give(std::mem::take(&mut message.bytes));
+        }
+        self.vacant.push(bits.wrapping_add(2 << 32));
+        Some((&message.heading, message.cost))
     }
 }
 
@@ -186,14 +230,14 @@ impl Index<MessageId> for Messages {
 
     #[inline(always)]
     fn index(&self, id: MessageId) -> &Message {
-        &self.all[id]
+        self.get(id).expect("a message that is in use is held")
     }
 }
 
 impl IndexMut<MessageId> for Messages {
     #[inline(always)]
     fn index_mut(&mut self, id: MessageId) -> &mut Message {
-        &mut self.all[id]
+        self.get_mut(id).expect("a message that is in use is held")
     }
 }
 

@@ -19,9 +19,13 @@ pub(crate) fn on_frame(
     payload: &[u8],
 ) -> Result<(), Fault> {
     match frame {
-        Frame::Tag { tag } => eager::on_tag(rx, peer, tag, payload, |_, _| false)?,
-        Frame::SyncTag { op, tag } => eager::on_sync_tag(rx, peer, op, tag, payload)?,
-        Frame::Active { label, channel } => am::on_active(rx, peer, label, channel, payload)?,
+        Frame::Tag { tag } => eager::on_tag(rx, peer, (tag, None), payload, |_, _| false)?,
+        Frame::SyncTag { op, tag } => {
+            eager::on_tag(rx, peer, (tag, Some(op)), payload, |_, _| false)?
+        }
+        Frame::Active { label, channel } => {
+            am::on_active(rx, peer, (label, channel), payload, |_| false)?
+        }
         Frame::Rts { unasked: true, .. } => rndv::on_unasked(rx, heading(peer, frame, 0)?)?,
         Frame::Eager { .. } | Frame::Rts { .. } => {
             message::begin(rx, heading(peer, frame, 0)?)?;
@@ -42,8 +46,8 @@ pub(crate) fn on_frame(
             }
         }
         Frame::Fin { op, value } => on_fin(rx, peer, op, value)?,
-        Frame::Refused { op, reason } => on_refused(rx, peer, op, reason),
-        Frame::Withdraw { op, forced } => message::on_withdraw(rx, peer, op, forced),
+        Frame::Refused { op, reason } => on_refused(rx, peer, op, reason)?,
+        Frame::Withdraw { op, forced } => message::on_withdraw(rx, peer, op, forced)?,
         Frame::Stream { channel } => stream::on_stream(rx, peer, channel, payload)?,
         Frame::Put { address, region } => rma::on_put(rx, peer, (region, address), 0, payload),
         Frame::LongPut {
@@ -194,12 +198,25 @@ fn on_fin(rx: &mut Rx, peer: PeerId, op: u64, value: u64) -> Result<(), Fault> {
 }
 
 #[cold]
-fn on_refused(rx: &mut Rx, peer: PeerId, op: u64, reason: Refusal) {
+fn on_refused(rx: &mut Rx, peer: PeerId, op: u64, reason: Refusal) -> Result<(), Fault> {
     if op == 0 {
         rx.peers[peer].order.on_refused(reason.into());
     } else if let Some(id) = rx.ops.named_by(peer, op) {
+        let awaits_peer = match &rx.ops[id].state {
+            State::Eager(eager::State::Unmatched) | State::Atomic(atomic::State::Asked) => true,
+            State::Rndv(state) => !matches!(state, rndv::State::Announcing { .. }),
+            State::Rma(state) => matches!(
+                state,
+                rma::State::Moving(_) | rma::State::Asked | rma::State::Copying(_)
+            ),
+            _ => false,
+        };
+        if !awaits_peer {
+            return Err("it refused an operation that asked nothing".into());
+        }
         rx.finish(id, Err(reason.into()));
     }
+    Ok(())
 }
 
 /// Says where a plugin should write the `length` bytes after a header, and what their arrival will

@@ -45,6 +45,8 @@ struct Reassembly {
     target: Target,
     filled: usize,
     total: usize,
+    /// A plugin is writing the next bytes, so no other connection may touch the message.
+    is_placing: bool,
 }
 
 /// The messages of one peer that have come and are not done with.
@@ -196,6 +198,7 @@ pub(super) fn begin(rx: &mut Rx, mut heading: Heading) -> Result<(), Fault> {
         target,
         filled: 0,
         total,
+        is_placing: false,
     });
     credit::replenish(rx, peer);
     Ok(())
@@ -228,26 +231,25 @@ pub(super) fn hold(
 /// Frees a whole message, and returns its credit.
 #[inline(always)]
 pub(super) fn free(rx: &mut Rx, id: MessageId) {
-    let Some(message) = rx.messages.remove(id) else {
+    let Some((heading, cost)) = rx.messages.remove(&mut rx.pool, id) else {
         return;
     };
-    let (heading, cost) = (message.heading, message.cost);
-    rx.pool.give(message.into_block());
-    if (heading.source != Source::Inline || am::is_answerable(&heading))
-        && let Some(peer) = rx.peers.get_mut(heading.peer)
+    let sender = heading.peer;
+    if (heading.source != Source::Inline || am::is_answerable(heading))
+        && let Some(peer) = rx.peers.get_mut(sender)
     {
         heading
             .source
             .sender_op()
             .map(|op| peer.inbox.awaited.remove(&op));
-        peer.inbox.answerable -= usize::from(am::is_answerable(&heading));
+        peer.inbox.answerable -= usize::from(am::is_answerable(heading));
     }
-    credit::release(rx, heading.peer, cost);
+    credit::release(rx, sender, cost);
 }
 
 fn reassembly(rx: &Rx, peer: PeerId, length: usize) -> Result<Reassembly, Fault> {
     let found = rx.peers[peer].inbox.reassembly;
-    (found.filter(|it| length <= it.total - it.filled))
+    (found.filter(|it| !it.is_placing && length <= it.total - it.filled))
         .ok_or_else(|| "it sent bytes that belong to no message".into())
 }
 
@@ -286,8 +288,20 @@ pub(super) fn locate(
         },
         Target::Held(id) => (Some(rx.messages[id].span(filled, length)), None),
     };
+    set_placing(rx, peer, span.is_some());
     let offset = filled;
     Ok(span.map(|span| (span, Purpose::Fragment { op, offset, length })))
+}
+
+/// Notes that a plugin has begun or ceased to write a peer's message.
+pub(super) fn set_placing(rx: &mut Rx, peer: PeerId, is_placing: bool) {
+    if let Some(reassembly) = rx
+        .peers
+        .get_mut(peer)
+        .and_then(|it| it.inbox.reassembly.as_mut())
+    {
+        reassembly.is_placing = is_placing;
+    }
 }
 
 /// Counts inline bytes that are in place.
@@ -324,13 +338,15 @@ pub(super) fn abandon_unfinished(rx: &mut Rx, peer: PeerId, error: Error, withdr
 }
 
 /// The sender takes back a message that waits for a receive.
-pub(super) fn on_withdraw(rx: &mut Rx, peer: PeerId, op: u64, forced: bool) {
+pub(super) fn on_withdraw(rx: &mut Rx, peer: PeerId, op: u64, forced: bool) -> Result<(), Fault> {
     if op == 0 {
-        return abandon_unfinished(rx, peer, Refusal::Abandoned.into(), true);
+        reassembly(rx, peer, 0)?;
+        abandon_unfinished(rx, peer, Refusal::Abandoned.into(), true);
+        return Ok(());
     }
     let awaited = rx.peers[peer].inbox.awaited.get(&op).copied();
     let Some(id) = awaited.filter(|&id| rx.messages[id].is_whole) else {
-        return;
+        return Ok(());
     };
     if tag::withdraw(rx, id) {
         free(rx, id);
@@ -338,10 +354,11 @@ pub(super) fn on_withdraw(rx: &mut Rx, peer: PeerId, op: u64, forced: bool) {
         rx.peers[peer].inbox.awaited.remove(&op);
         cut_off(rx, id, &Refusal::Abandoned.into());
     } else {
-        return;
+        return Ok(());
     }
     let reason = Refusal::Abandoned;
     rx.peers.tell(peer, Frame::Refused { op, reason });
+    Ok(())
 }
 
 /// A held message's sender will not answer any more.
@@ -401,6 +418,9 @@ pub(crate) fn release(rx: &mut Rx, id: MessageId, refusal: Option<i32>) {
     let Some(message) = rx.messages.get(id).filter(|it| it.taker == Taker::Program) else {
         return;
     };
+    if message.is_whole && message.heading.source == Source::Inline {
+        return free(rx, id);
+    }
     // An active message was delivered even if its payload was not wanted.
     let unwanted = (message.heading.class == Class::Tagged).then_some(Refusal::Abandoned);
     discard(rx, id, refusal.map(Refusal::ByHandler).or(unwanted));

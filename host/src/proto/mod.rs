@@ -61,6 +61,8 @@ pub(crate) enum Deferred {
     Release(PeerId),
     /// The peer must go at once.
     End(PeerId, Error),
+    /// The same, once what has arrived from it is read.
+    Cut(PeerId, Error),
     /// The connection is broken.
     Disconnect(ConnectionId),
     /// A client has sent its whole address.
@@ -163,9 +165,9 @@ impl Rx {
     #[inline(always)]
     pub fn has_work(&self) -> bool {
         self.peers.has_busy()
-            || !self.deferred.is_empty()
-            || self.connections.has_backlog()
-            || self.gpus.is_copying()
+            | !self.deferred.is_empty()
+            | self.connections.has_backlog()
+            | self.gpus.is_copying()
     }
 
     /// Whether a GPU's copies are under way, whose end wakes no sleeper.

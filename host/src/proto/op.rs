@@ -10,7 +10,6 @@ use crate::event::{Completion, Event, Operation, Outcome, Started, Waiting};
 use crate::ids::{EndpointId, MessageId, OpId, PeerId};
 use crate::memory::{Block, Buffer, Headroom, Lease, Use};
 use crate::{Error, Result};
-use slab::Slab;
 use slotmap::{Key, SecondaryMap};
 use std::ops::{Index, IndexMut};
 
@@ -48,7 +47,8 @@ pub(super) struct Op {
     pub fills: Option<tag::Refill>,
     /// Set if the caller packs or unpacks the bytes piece by piece.
     pub pieces: Option<Box<Pieces>>,
-    id: OpId,
+    /// `None` while the record is vacant.
+    id: Option<OpId>,
     /// `None` for the engine's own operations, which end in silence.
     cookie: Option<u64>,
     /// Null if it is the peer's alone.
@@ -64,6 +64,46 @@ pub(super) struct Op {
 }
 
 impl Op {
+    fn vacant() -> Self {
+        Self {
+            state: State::Claiming(MessageId::null()),
+            peer: PeerId::null(),
+            leases: Vec::new(),
+            buffer: Buffer::empty(),
+            prefix: Block::default(),
+            transfer: Transfer::of(0),
+            outcome: Outcome::default(),
+            segment: None,
+            overtakable: None,
+            posted: 0,
+            fills: None,
+            pieces: None,
+            id: None,
+            cookie: None,
+            endpoint: EndpointId::null(),
+            place: 0,
+            holds: 0,
+            error: None,
+            is_finished: false,
+            is_starting: false,
+            is_buffer_lost: false,
+        }
+    }
+
+    /// Whether it has anything to drop or to undo that most operations have not.
+    #[inline(always)]
+    fn has_belongings(&self) -> bool {
+        let has_memory =
+            !self.buffer.is_bare() || self.leases.capacity() > 0 || !self.prefix.is_empty();
+        let has_parts =
+            self.transfer.remote.is_some() || self.fills.is_some() || self.pieces.is_some();
+        has_memory
+            || has_parts
+            || self.posted != 0
+            || self.is_buffer_lost
+            || matches!(self.state, State::Rma(rma::State::Serving(_)))
+    }
+
     #[inline(always)]
     pub fn is_held(&self) -> bool {
         self.holds > 0
@@ -124,7 +164,9 @@ struct Group {
 
 #[derive(Default)]
 pub(super) struct Ops {
-    all: Slab<Op>,
+    /// A record stays in place when its operation ends, and owns nothing until it is used again.
+    all: Vec<Op>,
+    vacant: Vec<u32>,
     /// Each operation is listed once, so that a close or a failure looks only at its own.
     by_endpoint: SecondaryMap<EndpointId, Group>,
     by_peer: SecondaryMap<PeerId, Vec<OpId>>,
@@ -163,59 +205,63 @@ impl Owner {
 
 impl Ops {
     pub fn len(&self) -> usize {
-        self.all.len()
+        self.all.len() - self.vacant.len()
     }
 
     /// Checks that there is room for one more of the program's or a peer's.
     #[inline(always)]
     pub fn admit(&mut self) -> Result<()> {
-        if self.all.len() >= OpId::MOST / 2 {
-            return Err(too_many());
+        match self.all.len() {
+            _ if !self.vacant.is_empty() => Ok(()),
+            count if count >= OpId::MOST / 2 => Err(too_many()),
+            count => self.headroom.admit(count),
         }
-        self.headroom.admit(self.all.len())
     }
 
-    /// The same for an answer to a peer that has so many waiting to be sent.
+    /// Checks that there is room for an answer to a peer that has so many waiting to be sent.
     #[inline(always)]
     pub fn admit_reply(&mut self, queued: usize) -> Result<()> {
-        self.admit().and_then(|()| self.headroom.admit(queued))
+        self.headroom.admit(queued)
     }
 
     /// The id of the next record.
     #[inline(always)]
     pub fn next_id(&self) -> OpId {
-        OpId::new(self.serial + 1, self.all.vacant_key())
+        OpId::new(
+            self.serial + 1,
+            self.vacant
+                .last()
+                .map_or(self.all.len(), |&index| index as usize),
+        )
     }
 
     #[inline(always)]
     pub fn insert(&mut self, owner: Owner, state: State, buffer: Buffer) -> (OpId, &mut Op) {
         self.serial += 1;
-        let id = OpId::new(self.serial, self.all.vacant_key());
+        let index = self
+            .vacant
+            .pop()
+            .map_or_else(|| self.grow(), |index| index as usize);
+        let id = OpId::new(self.serial, index);
         let place = self.list(owner.endpoint, owner.peer, id);
-        let op = self.all.vacant_entry().insert(Op {
-            state,
-            peer: owner.peer,
-            leases: Vec::new(),
-            transfer: Transfer::of(buffer.len()),
-            buffer,
-            prefix: Block::default(),
-            outcome: Outcome::default(),
-            segment: None,
-            overtakable: None,
-            posted: 0,
-            fills: None,
-            pieces: None,
-            id,
-            cookie: owner.cookie,
-            endpoint: owner.endpoint,
-            place,
-            holds: 0,
-            error: None,
-            is_finished: false,
-            is_starting: false,
-            is_buffer_lost: false,
-        });
+        let op = &mut self.all[index];
+        // A vacant record has nothing to drop.
+        std::mem::forget(std::mem::replace(
+            &mut op.transfer,
+            Transfer::of(buffer.len()),
+        ));
+        std::mem::forget(std::mem::replace(&mut op.state, state));
+        std::mem::forget(std::mem::replace(&mut op.buffer, buffer));
+        (op.id, op.peer, op.cookie, op.endpoint, op.place) =
+            (Some(id), owner.peer, owner.cookie, owner.endpoint, place);
+        (op.outcome, op.is_finished, op.is_starting) = (Outcome::default(), false, false);
         (id, op)
+    }
+
+    #[inline(never)]
+    fn grow(&mut self) -> usize {
+        self.all.push(Op::vacant());
+        self.all.len() - 1
     }
 
     /// Leaves the report of an operation's end to the call that is starting it.
@@ -227,12 +273,12 @@ impl Ops {
 
     #[inline(always)]
     pub fn get(&self, id: OpId) -> Option<&Op> {
-        self.all.get(id.index()).filter(|op| op.id == id)
+        self.all.get(id.index()).filter(|op| op.id == Some(id))
     }
 
     #[inline(always)]
     pub fn get_mut(&mut self, id: OpId) -> Option<&mut Op> {
-        self.all.get_mut(id.index()).filter(|op| op.id == id)
+        self.all.get_mut(id.index()).filter(|op| op.id == Some(id))
     }
 
     /// An operation that has not finished.
@@ -245,7 +291,8 @@ impl Ops {
     #[inline(always)]
     pub fn named_by(&self, peer: PeerId, wire: u64) -> Option<OpId> {
         let op = self.all.get(OpId::index_in(wire))?;
-        (op.id.to_wire() == wire && op.peer == peer && !op.is_finished).then_some(op.id)
+        op.id
+            .filter(|id| id.to_wire() == wire && op.peer == peer && !op.is_finished)
     }
 
     pub fn of_endpoint(&self, endpoint: EndpointId) -> &[OpId] {
@@ -276,6 +323,10 @@ impl Ops {
         self.by_endpoint.get(endpoint).is_none_or(Group::is_idle)
     }
 
+    pub fn closer(&self, endpoint: EndpointId) -> Option<OpId> {
+        self.by_endpoint.get(endpoint)?.closer
+    }
+
     /// Has a close wait for an endpoint that is not idle.
     pub fn set_closer(&mut self, endpoint: EndpointId, closer: OpId) {
         self.by_endpoint[endpoint].closer = Some(closer);
@@ -296,15 +347,15 @@ impl Ops {
     /// The cookies of all that the program waits for, which stop being reported.
     pub fn take_cookies(&mut self) -> Vec<u64> {
         let ops = self.all.iter_mut();
-        Vec::from_iter(ops.filter_map(|(_, op)| op.cookie.take().filter(|_| !op.is_starting)))
+        Vec::from_iter(ops.filter_map(|op| op.id.and(op.cookie.take()).filter(|_| !op.is_starting)))
     }
 
     #[inline(always)]
     fn list(&mut self, endpoint: EndpointId, peer: PeerId, id: OpId) -> u32 {
-        let list = match self.by_endpoint.entry(endpoint) {
-            Some(group) => &mut group.or_default().ops,
-            None => match self.by_peer.entry(peer) {
-                Some(list) => list.or_default(),
+        let list = match self.by_endpoint.get_mut(endpoint) {
+            Some(group) => &mut group.ops,
+            None => match self.new_list(endpoint, peer) {
+                Some(list) => list,
                 None => return u32::MAX,
             },
         };
@@ -312,10 +363,21 @@ impl Ops {
         list.len() as u32 - 1
     }
 
-    /// Takes an operation off its list, and gives the close that waited for no more than that.
+    #[inline(never)]
+    fn new_list(&mut self, endpoint: EndpointId, peer: PeerId) -> Option<&mut Vec<OpId>> {
+        match self.by_endpoint.entry(endpoint) {
+            Some(group) => Some(&mut group.or_default().ops),
+            None => Some(self.by_peer.entry(peer)?.or_default()),
+        }
+    }
+
+    /// Makes an operation's record vacant, and gives the close that waited for no more than that.
     #[inline(always)]
-    fn unlist(&mut self, id: OpId) -> Option<OpId> {
-        let (endpoint, peer, place) = (self[id].endpoint, self[id].peer, self[id].place);
+    fn vacate(&mut self, id: OpId) -> Option<OpId> {
+        let op = &mut self.all[id.index()];
+        let (endpoint, peer, place) = (op.endpoint, op.peer, op.place);
+        op.id = None;
+        self.vacant.push(id.index() as u32);
         let mut group = self.by_endpoint.get_mut(endpoint);
         let list = match &mut group {
             Some(group) => &mut group.ops,
@@ -373,7 +435,7 @@ impl IndexMut<OpId> for Ops {
 
 impl Rx {
     /// Decides how an operation ends. The first failure stands.
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish(&mut self, id: OpId, result: Result<()>) {
         let Some(op) = self.ops.get_mut(id) else {
             return;
@@ -388,7 +450,7 @@ impl Rx {
     }
 
     /// Reports an operation if it has finished and nothing holds it.
-    #[inline]
+    #[inline(never)]
     pub(super) fn report_if_free(&mut self, id: OpId) {
         if self.ops.get(id).is_some_and(|op| !op.is_starting)
             && let Some(completion) = self.remove_if_free(id)
@@ -407,60 +469,99 @@ impl Rx {
             return started;
         };
         op.is_starting = false;
-        match (op.is_finished, &op.pieces) {
-            (false, _) => started,
-            (true, None) => self.remove_if_free(id).map_or(started, Started::Ended),
-            // Its end must come after the events of its pieces.
-            (true, Some(_)) => {
-                self.report_if_free(id);
-                started
-            }
+        if op.is_finished {
+            self.end_in_call(id)
+        } else {
+            started
         }
     }
 
+    #[inline(never)]
+    fn end_in_call(&mut self, id: OpId) -> Started {
+        // Its end must come after the events of its pieces.
+        if self.ops[id].pieces.is_some() {
+            self.report_if_free(id);
+            return Started::pending(id);
+        }
+        self.remove_if_free(id)
+            .map_or(Started::pending(id), Started::Ended)
+    }
+
+    #[inline(always)]
     fn remove_if_free(&mut self, id: OpId) -> Option<Completion> {
         let op = self.ops.get(id).filter(|op| !op.is_held())?;
-        if op.fills.is_some() {
-            tag::free_buffer_if_due(self, id);
-        }
-        let op = self.ops.get(id).filter(|op| op.is_finished)?;
-        if op.buffer.staged().is_some() && !gpu::copies_have_ended(self, id) {
+        let has_belongings = op.has_belongings();
+        if !(if has_belongings {
+            self.may_let_go(id)
+        } else {
+            op.is_finished
+        }) {
             return None;
         }
-        let closer = self.ops.unlist(id);
-        let mut op = self.ops.all.remove(id.index());
-        if let Some(access) = op.overtakable
-            && let Some(peer) = self.peers.get_mut(op.peer)
+        let closer = self.ops.vacate(id);
+        let op = &mut self.ops.all[id.index()];
+        let (peer, cookie, segment) = (op.peer, op.cookie, op.segment.take());
+        let (outcome, error, buffer_lost) = (op.outcome, op.error.take(), op.is_buffer_lost);
+        let flush = if let State::Flush(state) = op.state {
+            Some(state)
+        } else {
+            None
+        };
+        if let Some(access) = op.overtakable.take()
+            && let Some(peer) = self.peers.get_mut(peer)
         {
             peer.order.on_end(id, access);
             peer.outbox.set_writing(peer.order.is_writing());
         }
-        if let Some(segment) = op.segment {
-            flush::untrack(self, op.peer, segment);
+        if has_belongings {
+            self.let_go(id, &error);
+        }
+        if let Some(segment) = segment {
+            flush::untrack(self, peer, segment);
         }
         if let Some(closer) = closer {
             flush::confirm_close(self, closer);
         }
+        if let Some(state) = flush {
+            flush::on_end(self, state, peer, &error);
+        }
+        Some(Completion {
+            cookie: cookie?,
+            outcome,
+            error,
+            buffer_lost,
+        })
+    }
+
+    #[inline(never)]
+    fn may_let_go(&mut self, id: OpId) -> bool {
+        if self.ops[id].fills.is_some() {
+            tag::free_buffer_if_due(self, id);
+        }
+        self.ops[id].is_finished && gpu::copies_have_ended(self, id)
+    }
+
+    /// Empties a record that has just become vacant.
+    #[inline(never)]
+    fn let_go(&mut self, id: OpId, error: &Option<Error>) {
+        let mut op = std::mem::replace(&mut self.ops.all[id.index()], Op::vacant());
+        let (refill, is_buffer_lost) = (op.fills.take(), op.is_buffer_lost);
         if op.posted != 0 {
             self.tags.forget_matched(op.posted);
         }
-        if let Some(refill) = op.fills.take() {
-            tag::on_refilled(self, refill, op.error.take(), op.is_buffer_lost);
+        if is_buffer_lost {
+            std::mem::forget(op);
+        } else {
+            self.pool.give(std::mem::take(&mut op.prefix));
+            op.pieces
+                .take()
+                .into_iter()
+                .for_each(|it| it.recycle(&mut self.pool));
+            drop(op);
         }
-        if let State::Flush(state) = op.state {
-            flush::on_end(self, state, op.peer, &op.error);
+        if let Some(refill) = refill {
+            tag::on_refilled(self, refill, error.clone(), is_buffer_lost);
         }
-        let completion = op.cookie.map(|cookie| Completion {
-            cookie,
-            outcome: op.outcome,
-            error: op.error.take(),
-            buffer_lost: op.is_buffer_lost,
-        });
-        match op.is_buffer_lost {
-            true => std::mem::forget(op),
-            false => self.pool.give(std::mem::take(&mut op.prefix)),
-        }
-        completion
     }
 }
 
@@ -474,18 +575,12 @@ mod tests {
         ops.insert(owner, state, Buffer::empty()).0
     }
 
-    fn remove(ops: &mut Ops, id: OpId) -> Option<OpId> {
-        let closer = ops.unlist(id);
-        ops.all.remove(id.index());
-        closer
-    }
-
     #[test]
     fn neither_an_old_id_nor_another_peer_finds_a_record() {
         let (mut ops, mut peers) = (Ops::default(), SlotMap::with_key());
         let [peer, other] = [(); 2].map(|()| peers.insert(()));
         let old = add(&mut ops, Owner::peer(peer, None));
-        remove(&mut ops, old);
+        ops.vacate(old);
         let new = add(&mut ops, Owner::peer(peer, None));
         assert!(old < new && old.index() == new.index() && ops.get(old).is_none());
         let asks = [
@@ -512,10 +607,10 @@ mod tests {
         let closer = add(&mut ops, Owner::peer(peer, None));
         ops.add_unrecorded(endpoint);
         ops.set_closer(endpoint, closer);
-        assert_eq!(remove(&mut ops, first), None);
+        assert_eq!(ops.vacate(first), None);
         assert_eq!(ops.of_endpoint(endpoint), [second]);
         assert_eq!(ops.remove_unrecorded(endpoint), None);
-        assert_eq!(remove(&mut ops, second), Some(closer));
+        assert_eq!(ops.vacate(second), Some(closer));
         assert_eq!(ops.of_peer(peer), [closer]);
     }
 }

@@ -1,7 +1,7 @@
 //! What waits to be sent to one peer.
 
 use crate::ids::OpId;
-use crate::memory::Block;
+use crate::memory::{Block, Pool};
 use crate::wire::Frame;
 use std::collections::VecDeque;
 
@@ -96,13 +96,28 @@ impl Outbox {
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.replies.is_empty() && self.queues.iter().all(VecDeque::is_empty)
+        !self.has_replies() && !self.has_operations()
     }
 
     #[inline(always)]
     pub fn push_reply(&mut self, frame: Frame, payload: Block) {
         self.gate |= gate::QUEUED;
         self.replies.push_back((frame, payload));
+    }
+
+    #[inline(always)]
+    pub fn has_replies(&self) -> bool {
+        !self.replies.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn has_operations(&self) -> bool {
+        self.queues.iter().fold(0, |all, queue| all | queue.len()) != 0
+    }
+
+    #[inline(always)]
+    pub fn first_reply(&self) -> Option<&(Frame, Block)> {
+        self.replies.front()
     }
 
     #[inline(always)]
@@ -125,8 +140,10 @@ impl Outbox {
         self.replies.iter().any(|reply| !reply.0.is_bookkeeping())
     }
 
-    pub fn clear_replies(&mut self) {
-        self.replies.clear();
+    pub fn clear_replies(&mut self, pool: &mut Pool) {
+        self.replies
+            .drain(..)
+            .for_each(|(_, payload)| pool.give(payload));
     }
 
     #[inline(always)]

@@ -160,7 +160,7 @@ impl Peers {
     }
 
     /// Queues a frame of the engine's own.
-    #[inline]
+    #[inline(always)]
     pub fn tell(&mut self, id: PeerId, frame: Frame) {
         self.tell_with(id, frame, Block::default());
     }
@@ -169,7 +169,10 @@ impl Peers {
     pub(super) fn tell_with(&mut self, id: PeerId, frame: Frame, payload: Block) {
         if let Some(peer) = self.all.get_mut(id) {
             peer.outbox.push_reply(frame, payload);
-            self.wake(id);
+            self.woken = Some(id);
+            if !std::mem::replace(&mut peer.is_busy, true) {
+                self.busy.push(id);
+            }
         }
     }
 

@@ -7,6 +7,7 @@ use crate::ids::{ConnectionId, OpId, PeerId};
 use crate::iface::Batching;
 
 /// Sends what is queued for every busy peer, and says whether anything moved.
+#[inline(always)]
 pub(crate) fn progress_all(tx: &mut Tx) -> bool {
     let mut moved = tx.rx.gpus.is_copying() && gpu::poll_copies(tx.rx);
     let mut place = 0;
@@ -30,52 +31,77 @@ pub(crate) fn progress_woken(tx: &mut Tx) {
     }
 }
 
+#[inline(always)]
 fn progress(tx: &mut Tx, id: PeerId) -> bool {
     let Some(peer) = tx.rx.peers.get(id) else {
         return false;
     };
-    let mut moved = false;
+    let (has_operations, has_flushes) = (peer.outbox.has_operations(), peer.flushes.has_flushes());
     let Some(lane) = peer.route.lane() else {
-        if !peer.outbox.is_empty() {
-            tx.rx.connect(id);
-        }
-        return flush::progress(tx, id);
+        return await_lane(tx, id);
     };
-    if !peer.outbox.is_empty() {
-        moved = send_replies(tx, id, lane);
-        let outbox = &tx.rx.peers[id].outbox;
-        if outbox.replies() == 0 && !outbox.is_paused() && outbox.operations() > 0 {
-            moved |= drain(tx, id, lane, Queue::Ordered);
-            moved |= drain(tx, id, lane, Queue::Streams);
-        }
-        if !tx.rx.peers[id].outbox.queue(Queue::Bulk).is_empty() {
-            moved |= bulk::progress(tx, id);
-        }
+    let mut moved = peer.outbox.has_replies() && send_replies(tx, id, lane);
+    if has_operations {
+        moved |= send_operations(tx, id, lane);
     }
-    moved |= flush::progress(tx, id);
-    moved |= send_replies(tx, id, lane);
-    tx.rx.peers[id].outbox.settle();
+    if has_operations || has_flushes {
+        moved |= flush::progress(tx, id);
+        moved |= tx.rx.peers[id].outbox.has_replies() && send_replies(tx, id, lane);
+        tx.rx.peers[id].outbox.settle();
+    }
     moved
 }
 
+#[cold]
+fn await_lane(tx: &mut Tx, id: PeerId) -> bool {
+    if !tx.rx.peers[id].outbox.is_empty() {
+        tx.rx.connect(id);
+    }
+    flush::progress(tx, id)
+}
+
+#[inline(never)]
+fn send_operations(tx: &mut Tx, id: PeerId, lane: ConnectionId) -> bool {
+    let (outbox, mut moved) = (&tx.rx.peers[id].outbox, false);
+    if !outbox.has_replies() && !outbox.is_paused() {
+        moved |= drain(tx, id, lane, Queue::Ordered);
+        moved |= drain(tx, id, lane, Queue::Streams);
+    }
+    moved | (!tx.rx.peers[id].outbox.queue(Queue::Bulk).is_empty() && bulk::progress(tx, id))
+}
+
 /// Sends the engine's own frames to a peer, as far as a connection takes them.
-#[inline]
+#[inline(never)]
 pub(crate) fn send_replies(tx: &mut Tx, id: PeerId, connection: ConnectionId) -> bool {
     let mut moved = false;
-    while let outbox = &mut tx.rx.peers[id].outbox
-        && let Some((frame, payload)) = outbox.pop_reply()
+    while tx
+        .inject_reply(id, connection)
+        .or_else(|| post_reply(tx, id, connection))
+        == Some(true)
     {
-        let batching = Batching::from(outbox.replies() > 0);
-        if !frame.is_bookkeeping() {
-            tx.rx.peers.mark_unflushed(id);
-        }
-        if let Err(payload) = tx.post_own(connection, frame, payload, batching) {
-            tx.rx.peers[id].outbox.unpop_reply(frame, payload);
-            break;
-        }
         moved = true;
     }
     moved
+}
+
+/// Says whether the oldest reply has left.
+#[inline(never)]
+fn post_reply(tx: &mut Tx, id: PeerId, connection: ConnectionId) -> Option<bool> {
+    let outbox = &mut tx.rx.peers[id].outbox;
+    let (frame, payload) = outbox.pop_reply()?;
+    let (queued, batching) = (outbox.replies(), Batching::from(outbox.has_replies()));
+    if !frame.is_bookkeeping() {
+        tx.rx.peers.mark_unflushed(id);
+    }
+    let Err(payload) = tx.post_own(connection, frame, payload, batching) else {
+        return Some(true);
+    };
+    tx.rx.peers[id].outbox.unpop_reply(frame, payload);
+    // A peer that asks and never reads must not use memory up.
+    if let Err(error) = tx.rx.ops.admit_reply(queued) {
+        super::failure::on_fault(tx.rx, connection, error.into());
+    }
+    Some(false)
 }
 
 fn drain(tx: &mut Tx, id: PeerId, lane: ConnectionId, queue: Queue) -> bool {

@@ -34,6 +34,15 @@ pub(super) struct Pieces {
     paused: Option<u64>,
 }
 
+impl Pieces {
+    pub fn recycle(self, pool: &mut crate::memory::Pool) {
+        self.ready
+            .into_iter()
+            .chain([self.window])
+            .for_each(|block| pool.give(block));
+    }
+}
+
 /// Has the caller pack so many bytes of an operation or, if they are not `is_packed`, unpack them.
 pub(super) fn attach(op: &mut Op, total: usize, is_packed: bool) {
     op.transfer.length = total;

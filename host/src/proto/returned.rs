@@ -36,6 +36,9 @@ pub(crate) fn on_token(
             staged.take_back(token, result.is_ok());
         }
     }
+    if let Purpose::Fragment { .. } = purpose {
+        message::set_placing(rx, rx.connections[id].peer().unwrap_or_default(), false);
+    }
     match result {
         // The peer hears what the connection got, and this is not among it.
         Ok(_) if purpose.is_placement() && rx.connections[id].is_broken() => recycle(rx, purpose),

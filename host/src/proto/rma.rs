@@ -37,15 +37,33 @@ pub(super) enum State {
 
 /// The regions that peers have used, which spares a look into the context's shared map.
 #[derive(Default)]
-pub(super) struct Regions(FxHashMap<u64, Arc<Region>>);
+pub(super) struct Regions {
+    last: Option<(u64, Arc<Region>)>,
+    known: FxHashMap<u64, Arc<Region>>,
+}
 
-#[inline]
+#[inline(always)]
 pub(super) fn region<'a>(
     regions: &'a mut Regions,
     context: &crate::Context,
     id: u64,
 ) -> Result<&'a Arc<Region>, Refusal> {
-    let known = &mut regions.0;
+    if regions.last.as_ref().is_none_or(|last| last.0 != id) {
+        regions.last = Some((id, find_region(&mut regions.known, context, id)?.clone()));
+    }
+    regions
+        .last
+        .as_ref()
+        .map(|last| &last.1)
+        .ok_or(Refusal::Released)
+}
+
+#[inline(never)]
+fn find_region<'a>(
+    known: &'a mut FxHashMap<u64, Arc<Region>>,
+    context: &crate::Context,
+    id: u64,
+) -> Result<&'a Arc<Region>, Refusal> {
     if known.len() == known.capacity() && !known.contains_key(&id) {
         known.retain(|_, region| !region.is_released());
     }
@@ -476,9 +494,6 @@ pub(super) fn on_put(
 #[inline]
 pub(super) fn on_get(rx: &mut Rx, peer: PeerId, (id, address): (u64, u64), length: u64, op: u64) {
     let served = region(&mut rx.regions, &rx.context, id).and_then(|region| {
-        rx.ops
-            .admit_reply(rx.peers[peer].outbox.replies())
-            .map_err(|_| Refusal::OutOfMemory)?;
         if length > MIN_PAYLOAD as u64 || region.resident.is_some() {
             return region.source(address, length).map(Some);
         }
@@ -510,6 +525,7 @@ fn serve(
     op: u64,
     (mut buffer, backing): (Buffer, Arc<Backing>),
 ) -> Result<(), Refusal> {
+    rx.ops.admit().map_err(|_| Refusal::OutOfMemory)?;
     gpu::admit_source(rx, &mut buffer)?;
     if buffer.is_empty() {
         return Err(Refusal::OutOfBounds);

@@ -85,10 +85,15 @@ pub(super) struct Streams {
 impl Streams {
     #[inline(always)]
     fn of(&mut self, id: EndpointId) -> &mut Stream {
-        self.all
-            .entry(id)
-            .expect("the endpoint exists")
-            .or_default()
+        if !self.all.contains_key(id) {
+            self.add(id);
+        }
+        &mut self.all[id]
+    }
+
+    #[cold]
+    fn add(&mut self, id: EndpointId) {
+        self.all.insert(id, Stream::default());
     }
 
     pub fn has_bytes(&self, id: EndpointId) -> bool {
@@ -210,8 +215,9 @@ pub(super) fn on_stream(
             .map(|()| rx.endpoints.on_channel(peer, channel, Holder::Nobody))?,
     };
     // Straight into waiting receives, where no earlier bytes are ahead and none can be left over.
-    while let stream = rx.streams.of(id)
-        && let (Some(&op), 0, [_, ..]) = (stream.receives.front(), stream.buffered, payload)
+    while !payload.is_empty()
+        && let stream = rx.streams.of(id)
+        && let (Some(&op), 0) = (stream.receives.front(), stream.buffered)
         && let Any::Stream(State::Receiving { unit: 1, .. }) = rx.ops[op].state
     {
         let taken = append(&mut rx.ops[op], stream.arrived, payload);
@@ -261,9 +267,11 @@ fn keep(rx: &mut Rx, id: EndpointId, chunk: Chunk) {
 fn append(op: &mut super::op::Op, offset: u64, bytes: &[u8]) -> usize {
     let filled = op.outcome.length;
     let taken = bytes.len().min(op.buffer.len() - filled);
-    op.buffer.write(filled, &bytes[..taken]);
     if filled == 0 {
+        op.buffer.fill(&bytes[..taken]);
         op.outcome.sequence = offset;
+    } else {
+        op.buffer.write(filled, &bytes[..taken]);
     }
     op.outcome.length += taken;
     taken

@@ -2,9 +2,9 @@
 
 use super::held::{Heading, Source, Taker};
 use super::message::{self, Outgoing};
-use super::op::State;
+use super::op::{Owner, State};
 use super::tx::Shot;
-use super::{Fault, Peer, Rx, Tx, abort, gpu, rndv};
+use super::{Fault, Peer, Rx, Tx, abort, eager, gpu, rndv};
 use crate::event::{Completion, Event, Operation, Outcome, Started, Waiting};
 use crate::flow::cost;
 use crate::ids::{EndpointId, MessageId, OpId, PeerId};
@@ -107,12 +107,22 @@ impl Tags {
         ))
     }
 
+    #[inline(always)]
+    pub fn has_receives(&self) -> bool {
+        !self.posted.is_empty()
+    }
+
     /// Gives a message its place in the order of arrival, and takes the receive that it matches.
     #[inline(always)]
     pub fn match_arrival(&mut self, heading: &mut Heading) -> Option<(u64, Receive)> {
-        self.arrivals += 1;
-        heading.sequence = self.arrivals;
+        heading.sequence = self.count_arrival();
         self.posted.take(heading.key)
+    }
+
+    #[inline(always)]
+    pub fn count_arrival(&mut self) -> u64 {
+        self.arrivals += 1;
+        self.arrivals
     }
 
     pub fn matched(&self, posted: u64) -> Option<OpId> {
@@ -181,6 +191,7 @@ pub(crate) fn try_send(tx: &mut Tx, endpoint: EndpointId, tag: u64, buffer: &Buf
         .map(drop)
 }
 
+#[inline(always)]
 pub(crate) fn send(
     tx: &mut Tx,
     endpoint: EndpointId,
@@ -194,6 +205,29 @@ pub(crate) fn send(
         Ok((peer, _)) => peer,
         Err(error) => return Started::failed(cookie, error),
     };
+    if is_synchronous && let Some(payload) = buffer.contiguous().filter(|_| buffer.is_bare()) {
+        let frame = Frame::SyncTag {
+            op: tx.rx.ops.next_id().to_wire(),
+            tag,
+        };
+        if tx.rx.ops.admit().is_ok()
+            && tx
+                .inject(
+                    Shot {
+                        frame,
+                        ..shot(peer, tag, payload.length)
+                    },
+                    payload,
+                )
+                .is_some()
+        {
+            let (owner, state) = (
+                Owner::program(peer, endpoint, cookie),
+                State::Eager(eager::State::Unmatched),
+            );
+            return Started::pending(tx.rx.ops.insert(owner, state, Buffer::empty()).0);
+        }
+    }
     if !is_synchronous
         && let Some(started) =
             tx.attempt(shot(peer, tag, buffer.len()), &buffer, (endpoint, cookie))
@@ -225,6 +259,25 @@ pub(crate) fn try_receive(
     }
     let order = tags.posted.push(tag, mask, Receive { buffer, cookie });
     Ok(Operation(Waiting::Receive { order, tag, mask }))
+}
+
+/// Does a whole [`receive`] if the oldest message matches, and a copy is all that it takes.
+#[inline(always)]
+pub(crate) fn try_take(rx: &mut Rx, [tag, mask]: [u64; 2], buffer: &Buffer) -> Option<Outcome> {
+    let is_here = |id| {
+        let message = &rx.messages[id];
+        message.is_whole
+            && message.heading.source == Source::Inline
+            && message.error.is_none()
+            && message.heading.length <= buffer.len()
+    };
+    (buffer.is_bare() && gpu::is_host(rx, buffer)).then_some(())?;
+    let id = rx.tags.unexpected.take_oldest(tag, mask, is_here)?;
+    let message = &rx.messages[id];
+    let outcome = message::outcome(&message.heading);
+    buffer.fill(message.body());
+    message::free(rx, id);
+    Some(outcome)
 }
 
 #[inline]

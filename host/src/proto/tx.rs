@@ -61,6 +61,38 @@ impl Tx<'_> {
         Some(peer)
     }
 
+    /// Sends a peer's oldest reply as a short message, and says whether there was one. `None` if it
+    /// must go another way.
+    #[inline(always)]
+    pub(super) fn inject_reply(&mut self, id: PeerId, connection: ConnectionId) -> Option<bool> {
+        let outbox = &mut self.rx.peers[id].outbox;
+        let Some((frame, payload)) = outbox.first_reply() else {
+            outbox.settle();
+            return Some(false);
+        };
+        let span = Span::new(payload.as_ptr().cast_mut(), payload.len());
+        // Each arm encodes only its own kind.
+        let is_sent = match *frame {
+            _ if outbox.is_flushed() => false,
+            Frame::Fin { op, value } => {
+                wire!(self).send_short(connection, Frame::Fin { op, value }, span)
+            }
+            Frame::Data { op, offset } => {
+                wire!(self).send_short(connection, Frame::Data { op, offset }, span)
+            }
+            Frame::Flush { writes } => {
+                wire!(self).send_short(connection, Frame::Flush { writes }, span)
+            }
+            Frame::Flushed { writes } => {
+                wire!(self).send_short(connection, Frame::Flushed { writes }, span)
+            }
+            _ => false,
+        };
+        let (_, payload) = is_sent.then(|| outbox.pop_reply())??;
+        self.rx.pool.give(payload);
+        Some(true)
+    }
+
     /// A header and the bytes of a host buffer as one run, if they are short enough to be copied.
     #[inline(always)]
     pub(super) fn join(&mut self, header: &[u8], buffer: &Buffer) -> Option<Span> {

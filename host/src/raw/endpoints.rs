@@ -48,23 +48,26 @@ impl Engine {
 
     /// The local and remote socket addresses of an endpoint made by them, once it is connected.
     pub fn socket_addresses(&self, endpoint: EndpointId) -> Option<(SocketAddr, SocketAddr)> {
-        self.look(|worker| worker.rx.endpoints.ends(endpoint))
+        self.look(|worker| worker.rx.endpoints.ends(endpoint), |_| None)
     }
 
     /// Whether the endpoint can still be used, and if not, why.
     pub fn status(&self, endpoint: EndpointId) -> Result<()> {
-        self.look(|worker| worker.rx.endpoints.require_open(endpoint).map(drop))
+        self.look(
+            |worker| worker.rx.endpoints.require_open(endpoint).map(drop),
+            Err,
+        )
     }
 
     /// The endpoint's lanes and protocols for host memory, and why each other candidate lost.
     pub fn lanes(&self, endpoint: EndpointId) -> Result<Lanes> {
-        self.look(|worker| worker.lanes(endpoint, None))
+        self.look(|worker| worker.lanes(endpoint, None), Err)
     }
 
     /// As [`lanes`](Self::lanes), for the memory of a GPU. GPUs count from 0 in their driver's order,
     /// one module after another.
     pub fn gpu_lanes(&self, endpoint: EndpointId, gpu: usize) -> Result<Lanes> {
-        self.look(|worker| worker.lanes(endpoint, Some(gpu)))
+        self.look(|worker| worker.lanes(endpoint, Some(gpu)), Err)
     }
 
     /// Ends when the endpoint is connected, all that was started on it has ended, the peer's side

@@ -1,6 +1,8 @@
 //! Tagged messages, active messages and streams.
 
-use super::{Buffer, Completion, EndpointId, Engine, Held, MessageId, Operation, Probed, Started};
+use super::{
+    Buffer, Completion, EndpointId, Engine, Held, MessageId, Operation, Outcome, Probed, Started,
+};
 use crate::proto::{am, message, stream, tag};
 use crate::{ActiveOptions, Result, StreamChunk};
 
@@ -18,6 +20,7 @@ impl Engine {
     #[inline(always)]
     pub fn try_send(&mut self, endpoint: EndpointId, tag: u64, buffer: &Buffer) -> bool {
         self.enter(
+            #[inline(always)]
             |worker| tag::try_send(&mut worker.tx(), endpoint, tag, buffer).is_some(),
             |_| false,
         )
@@ -63,15 +66,28 @@ impl Engine {
         buffer: Buffer,
         cookie: u64,
     ) -> Result<Operation, Buffer> {
-        self.enter(
+        self.look(
+            #[inline(always)]
             |worker| tag::try_receive(&mut worker.rx, [tag, mask], buffer, cookie),
             |_| Err(Buffer::empty()),
         )
     }
 
+    /// Receives the oldest message of all if it matches, is whole and fits, and gives its outcome.
+    #[inline(always)]
+    pub fn try_take(&mut self, tag: u64, mask: u64, buffer: &Buffer) -> Option<Outcome> {
+        self.call(
+            #[inline(always)]
+            |worker| tag::try_take(&mut worker.rx, [tag, mask], buffer),
+        )
+    }
+
     #[inline(never)]
     fn receive_any(&mut self, pattern: [u64; 2], buffer: Buffer, cookie: u64) -> Started {
-        self.start(cookie, |tx| tag::receive(tx.rx, pattern, buffer, cookie))
+        match self.try_take(pattern[0], pattern[1], &buffer) {
+            Some(outcome) => Started::with(cookie, outcome),
+            None => self.start(cookie, |tx| tag::receive(tx.rx, pattern, buffer, cookie)),
+        }
     }
 
     /// Undoes a tagged receive that has ended: the message that it put in `buffer` matches again, in
@@ -84,7 +100,7 @@ impl Engine {
     /// matches it again, and it must be fetched or released.
     #[inline]
     pub fn probe(&mut self, tag: u64, mask: u64, remove: bool) -> Option<Probed> {
-        self.enter(
+        self.look(
             |worker| tag::probe(&mut worker.rx, tag, mask, remove),
             |_| None,
         )
@@ -161,6 +177,7 @@ impl Engine {
         options: ActiveOptions,
     ) -> bool {
         self.enter(
+            #[inline(always)]
             |worker| {
                 am::try_send(&mut worker.tx(), endpoint, (id, options), (header, buffer)).is_some()
             },
@@ -171,7 +188,15 @@ impl Engine {
     /// Looks at a held active message.
     #[inline(always)]
     pub fn held(&mut self, message: MessageId) -> Option<Held<'_>> {
-        am::held(&mut self.worker.rx, message)
+        self.look(
+            |worker| {
+                let held = am::held(&mut worker.rx, message)?;
+                // SAFETY: a message that the program was given keeps its bytes in place, and
+                // untouched by the background thread, until a call that needs `self` again.
+                Some(unsafe { std::mem::transmute::<Held<'_>, Held<'_>>(held) })
+            },
+            |_| None,
+        )
     }
 
     /// The endpoint to answer an active message on, if its sender asked for replies. It pairs with
@@ -179,7 +204,7 @@ impl Engine {
     /// gave or will give. If the sender has gone, it is that endpoint, which has failed, or none.
     #[inline]
     pub fn reply_endpoint(&mut self, message: MessageId) -> Option<EndpointId> {
-        self.enter(
+        self.look(
             |worker| am::reply_endpoint(&mut worker.rx, message),
             |_| None,
         )
@@ -198,6 +223,7 @@ impl Engine {
     #[inline(always)]
     pub fn try_send_stream(&mut self, endpoint: EndpointId, buffer: &Buffer) -> bool {
         self.enter(
+            #[inline(always)]
             |worker| stream::try_send(&mut worker.tx(), endpoint, buffer).is_some(),
             |_| false,
         )

@@ -14,57 +14,107 @@ mod messages;
 mod one_sided;
 mod progress;
 
-pub use crate::event::{Completion, Event, Operation, Outcome, Piece, Started};
+pub use crate::event::{Completion, Event, Operation, Outcome, Piece, Progress, Started, Taker};
 pub use crate::ids::{EndpointId, ListenerId, MessageId};
+pub use crate::iface::Pause;
 pub use crate::memory::Buffer;
-pub use crate::proto::am::Held;
+pub use crate::proto::am::{Held, Offered};
 pub use crate::proto::tag::Probed;
+pub use crate::sync::{Lock, LockGuard};
 
+use crate::background::{Background, Call, Seat};
 use crate::proto::{Tx, report};
 use crate::worker::Worker;
 use crate::{Address, Context, Counters, Error, Result, Signal};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{cell::Cell, marker::PhantomData, os::fd::OwnedFd, sync::Arc};
 
-/// A worker with no locks, callbacks or ownership of buffers.
+/// A worker with no callbacks or ownership of buffers, for one thread at a time.
 ///
 /// Each operation takes a cookie, and either ends in the call or later yields an [`Event`] with
 /// that cookie. Call [`progress`](Self::progress), then [`next_event`](Self::next_event) until it
-/// gives `None`. No other call is needed between events, so they may start new operations.
+/// gives `None`. No other call is needed between events, so they may start new operations. While
+/// nobody calls `progress`, a thread of the library's does the same and leaves the events waiting.
 ///
 /// A panic inside it does not reach the caller. It fails every endpoint and operation instead.
 pub struct Engine {
-    worker: Worker,
+    seat: Arc<Seat>,
+    /// Set if the caller takes the pauses, with the one that is due.
+    pauses: Option<Option<Pause>>,
+    context: Context,
+    address: Address,
+    signal: Signal,
+    descriptor: Option<Arc<OwnedFd>>,
+    /// Even calls that change nothing must not overlap.
+    _one_thread_at_a_time: PhantomData<Cell<()>>,
 }
 
 impl Engine {
     /// Opens an interface on each of the context's best devices.
     pub fn new(context: &Context) -> Result<Self> {
-        Worker::new(context).map(|worker| Self { worker })
+        let worker = Worker::new(context)?;
+        Ok(Self {
+            pauses: None,
+            context: context.clone(),
+            address: worker.address().clone(),
+            signal: worker.ifaces.signal().clone(),
+            descriptor: None,
+            seat: Seat::new(worker, context.background().and_then(Background::station)),
+            _one_thread_at_a_time: PhantomData,
+        })
     }
 
     /// The context that it was made from.
     pub fn context(&self) -> &Context {
-        &self.worker.rx.context
+        &self.context
     }
 
     /// What a peer needs to reach this worker.
     pub fn address(&self) -> &Address {
-        self.worker.address()
+        &self.address
     }
 
     /// A handle that wakes this worker from any thread.
     pub fn signal(&self) -> Signal {
-        self.worker.ifaces.signal().clone()
+        self.signal.clone()
     }
 
     /// Counts of what it has seen.
     pub fn counters(&self) -> Counters {
-        self.look(|worker| report::counters(&worker.rx))
+        self.look(
+            |worker| report::counters(&worker.rx),
+            |_| Counters::default(),
+        )
     }
 
+    /// The one way to the worker. After a panic, `failed` gives the result.
     #[inline(always)]
-    fn look<R>(&self, run: impl FnOnce(&Worker) -> R) -> R {
-        run(&self.worker)
+    fn visit<R>(
+        &self,
+        run: impl FnOnce(&mut Worker) -> R,
+        failed: impl FnOnce(Error) -> R,
+        kind: impl FnOnce(&R) -> Call,
+    ) -> R {
+        // SAFETY: this is the seat's one owner, one thread at a time has it, and no closure can reach it.
+        unsafe {
+            self.seat.call(
+                #[inline(always)]
+                |worker| match catch_unwind(AssertUnwindSafe(
+                    #[inline(always)]
+                    || run(worker),
+                )) {
+                    Ok(result) => result,
+                    Err(panic) => failed(worker.collapse(&*panic)),
+                },
+                kind,
+            )
+        }
+    }
+
+    /// Runs a call that gives the worker no work.
+    #[inline(always)]
+    fn look<R>(&self, run: impl FnOnce(&mut Worker) -> R, failed: impl FnOnce(Error) -> R) -> R {
+        self.visit(run, failed, |_| Call::Inert)
     }
 
     /// Runs a call that leaves nothing to be sent.
@@ -74,15 +124,17 @@ impl Engine {
         run: impl FnOnce(&mut Worker) -> R,
         failed: impl FnOnce(Error) -> R,
     ) -> R {
-        let worker = &mut self.worker;
-        catch_unwind(AssertUnwindSafe(|| run(worker)))
-            .unwrap_or_else(|panic| failed(worker.collapse(&*panic)))
+        self.visit(run, failed, |_| Call::Other)
     }
 
     /// Runs a call that has a plain answer for a worker that has failed, and sends what it queued.
     #[inline(always)]
     fn call<R: Default>(&mut self, run: impl FnOnce(&mut Worker) -> R) -> R {
-        self.attempt(|worker| Ok(run(worker))).unwrap_or_default()
+        self.enter(
+            #[inline(always)]
+            |worker| (run(worker), worker.finish_call()).0,
+            |_| R::default(),
+        )
     }
 
     /// Runs a call that can fail, and sends what it queued.
@@ -99,16 +151,26 @@ impl Engine {
     /// Runs a call that starts an operation.
     #[inline(always)]
     fn start(&mut self, cookie: u64, run: impl FnOnce(&mut Tx) -> Started) -> Started {
-        let whole = |worker: &mut Worker| {
-            let started = run(&mut worker.tx());
-            worker.finish_call();
-            worker.rx.conclude(started)
-        };
-        self.enter(whole, |error| {
-            Started::Ended(Completion {
-                buffer_lost: true,
-                ..Completion::failed(cookie, error)
-            })
+        let mut panic = None;
+        let started = self.enter(
+            #[inline(always)]
+            |worker| {
+                let started = run(&mut worker.tx());
+                worker.finish_call();
+                worker.rx.conclude(started)
+            },
+            |error| Started::ended(cookie, Err(panic.insert(error).clone())),
+        );
+        panic.map_or(started, |error| self.fail_start(cookie, error))
+    }
+
+    /// The operation may have got as far as a record, whose end must not be reported twice.
+    #[cold]
+    fn fail_start(&mut self, cookie: u64, error: Error) -> Started {
+        self.take_completion(cookie);
+        Started::Ended(Completion {
+            buffer_lost: true,
+            ..Completion::failed(cookie, error)
         })
     }
 }
@@ -116,6 +178,8 @@ impl Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         self.stop();
+        // SAFETY: as in `visit`, and this is the last call.
+        unsafe { self.seat.close() }
     }
 }
 

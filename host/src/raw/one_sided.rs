@@ -46,6 +46,7 @@ impl Engine {
         key: &RemoteKey,
     ) -> bool {
         self.enter(
+            #[inline(always)]
             |worker| rma::try_put(&mut worker.tx(), endpoint, buffer, address, key).is_some(),
             |_| false,
         )
@@ -79,6 +80,7 @@ impl Engine {
         key: &RemoteKey,
     ) -> bool {
         self.enter(
+            #[inline(always)]
             |worker| rma::try_get(&mut worker.rx, endpoint, buffer, address, key).is_some(),
             |_| false,
         )
@@ -114,6 +116,7 @@ impl Engine {
         key: &RemoteKey,
     ) -> Option<u64> {
         self.enter(
+            #[inline(always)]
             |worker| atomic::try_apply(&mut worker.rx, endpoint, atomic, address, key),
             |_| None,
         )

@@ -1,10 +1,14 @@
 //! Progress, events, cancelling, sleeping and stopping.
 
-use super::{Completion, Engine, Event, Operation, Outcome, Piece, Started};
+use super::{
+    Completion, Engine, Event, Operation, Outcome, Pause, Piece, Progress, Started, Taker,
+};
 use crate::Result;
+use crate::background::Call;
 use crate::event::Waiting;
 use crate::iface::wait_readable;
 use crate::proto::{abort, pieces};
+use crate::worker::Worker;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,33 +20,74 @@ impl Engine {
     /// Moves whatever can move without waiting, and says whether anything did or an event waits.
     #[inline]
     pub fn progress(&mut self) -> bool {
-        self.progress_with(|_, _| false)
+        self.progress_taking(&mut ()) != Progress::Idle
     }
 
-    /// As [`progress`](Self::progress). While no older event waits, `settle` is offered the cookie
-    /// and outcome of each tagged receive that a short message ends. If it gives `true`, that
-    /// receive gets no event.
+    /// As [`progress`](Self::progress), with a closure for [`Taker::received`].
     #[inline(always)]
     pub fn progress_with(&mut self, settle: impl FnMut(u64, Outcome) -> bool) -> bool {
-        self.enter(|worker| worker.progress(settle), |_| true)
+        struct Settle<F>(F);
+        impl<F: FnMut(u64, Outcome) -> bool> Taker for Settle<F> {
+            #[inline(always)]
+            fn received(&mut self, cookie: u64, outcome: Outcome) -> bool {
+                self.0(cookie, outcome)
+            }
+        }
+        self.progress_taking(&mut Settle(settle)) != Progress::Idle
+    }
+
+    /// As [`progress`](Self::progress), and `taker` may take what short messages bring.
+    #[inline(always)]
+    pub fn progress_taking(&mut self, taker: &mut impl Taker) -> Progress {
+        let found = self.visit(
+            #[inline(always)]
+            |worker| worker.progress(taker),
+            |_| Some(Progress::Events),
+            |found| Call::Progress(found.is_some_and(|it| it != Progress::Idle)),
+        );
+        found.unwrap_or_else(|| {
+            self.pause();
+            Progress::Idle
+        })
+    }
+
+    #[cold]
+    fn pause(&mut self) {
+        let pause = self.look(Worker::pause, |_| None);
+        match &mut self.pauses {
+            Some(due) => *due = pause,
+            None => pause.into_iter().for_each(Pause::take),
+        }
+    }
+
+    /// A progress call that has long found nothing lets other threads use its core. A caller that
+    /// holds a lock around it calls this once, and then takes those pauses itself, without the lock.
+    pub fn defer_pauses(&mut self) {
+        self.pauses = Some(None);
+    }
+
+    /// The pause that the last progress call asked for, after [`defer_pauses`](Self::defer_pauses).
+    #[inline(always)]
+    pub fn due_pause(&mut self) -> Option<Pause> {
+        self.pauses.as_mut()?.take()
     }
 
     /// The oldest event not yet taken. Any call can add events, not only progress.
     #[inline]
     pub fn next_event(&mut self) -> Option<Event> {
-        self.enter(|worker| worker.rx.events.pop_front(), |_| None)
+        self.look(|worker| worker.rx.events.pop_front(), |_| None)
     }
 
     /// Whether [`next_event`](Self::next_event) has anything to give.
     #[inline(always)]
     pub fn has_events(&self) -> bool {
-        self.look(|worker| !worker.rx.events.is_empty())
+        self.events() > 0
     }
 
     /// Takes the oldest event if it is a success with a `wanted` cookie, and gives that and the outcome.
     #[inline(always)]
     pub fn next_success(&mut self, wanted: impl FnOnce(u64) -> bool) -> Option<(u64, Outcome)> {
-        let take = |worker: &mut super::Worker| {
+        let take = |worker: &mut Worker| {
             let Event::Completed(ended) = worker.rx.events.front()? else {
                 return None;
             };
@@ -52,7 +97,13 @@ impl Engine {
             std::mem::forget(worker.rx.events.pop_front());
             Some(success)
         };
-        self.enter(take, |_| None)
+        self.look(take, |_| None)
+    }
+
+    /// How many events wait.
+    #[inline(always)]
+    pub fn events(&self) -> usize {
+        self.look(|worker| worker.rx.events.len(), |_| 0)
     }
 
     /// Takes the end of one operation ahead of older events, if it has ended and none of its pieces waits.
@@ -79,7 +130,7 @@ impl Engine {
         let is_end = |event: &Event| matches!(event, Event::Completed(_));
         match started {
             Started::Ended(completion)
-                if self.look(|worker| worker.rx.events.iter().any(is_end)) =>
+                if self.look(|worker| worker.rx.events.iter().any(is_end), |_| false) =>
             {
                 self.call(|worker| worker.rx.events.push_back(Event::Completed(completion)));
                 Started::Pending(Operation(Waiting::Unrecorded))
@@ -118,33 +169,49 @@ impl Engine {
 
     /// The one descriptor to wait on after [`arm`](Self::arm), level- or edge-triggered.
     pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
-        self.worker.ifaces.descriptor().map(|it| it.as_fd())
+        let descriptor = self
+            .descriptor
+            .take()
+            .map_or_else(|| self.shared_descriptor(), Ok)?;
+        Ok((*self.descriptor.insert(descriptor)).as_fd())
     }
 
     /// The same, to be kept beyond this borrow.
     pub fn shared_descriptor(&mut self) -> Result<Arc<OwnedFd>> {
-        self.enter(|worker| worker.ifaces.descriptor().cloned(), Err)
+        self.look(|worker| worker.ifaces.descriptor().cloned(), Err)
     }
 
-    /// Prepares to sleep. After `true`, the descriptor becomes readable when there is work, until
-    /// the next call on this engine. After `false`, there is work or a signal now: progress first.
+    /// Prepares to sleep. After `true`, the descriptor becomes readable when there is work, even if
+    /// other calls follow. After `false`, there is work or a signal now: progress first.
     pub fn arm(&mut self) -> Result<bool> {
-        Ok(!self.take_signal() && self.arm_interfaces()?)
+        Ok(!self.take_signal() && self.arm_lastingly()?)
+    }
+
+    /// The second half of [`arm`](Self::arm).
+    pub fn arm_lastingly(&mut self) -> Result<bool> {
+        let arm = |worker: &mut Worker| {
+            worker.arm().inspect(|&is_armed| {
+                if is_armed {
+                    self.seat.note_armed(worker)
+                }
+            })
+        };
+        self.look(arm, |_| Ok(false))
     }
 
     /// The first half of [`arm`](Self::arm): says whether the signal was raised, and lowers it.
     pub fn take_signal(&mut self) -> bool {
-        self.enter(|worker| worker.take_signal(), |_| false)
+        self.look(|worker| worker.take_signal(), |_| false)
     }
 
-    /// The second half of [`arm`](Self::arm).
+    /// The same for a caller that arms again after any other call, which then costs no more.
     pub fn arm_interfaces(&mut self) -> Result<bool> {
-        self.enter(|worker| worker.arm(), |_| Ok(false))
+        self.look(|worker| worker.arm(), |_| Ok(false))
     }
 
     /// Sleeps until there may be work, a [`Signal`](crate::Signal) is raised or the time passes.
     pub fn wait(&mut self, timeout: Option<Duration>) -> Result<()> {
-        if self.arm()? {
+        if !self.take_signal() && self.arm_interfaces()? {
             self.sleep(timeout)?;
         }
         Ok(())

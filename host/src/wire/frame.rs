@@ -19,8 +19,9 @@ pub(crate) const MAX_FRAGMENT: usize = 4 << 20;
 
 /// The flag that asks for an `Ack`.
 const WANTS_ACK: u64 = 1 << 8;
-/// The first word of the commonest frame.
+/// The kinds of the two commonest frames.
 const TAG: u64 = 16;
+const ACTIVE: u16 = 18;
 
 /// An encoded frame.
 #[derive(Clone, Copy)]
@@ -326,13 +327,24 @@ impl Frame {
         self.weight() == Weight::Bookkeeping
     }
 
-    /// The tag, if this is a `Tag` frame with no flag: one comparison for the commonest case.
+    /// Whether a header has come in two parts, so that its frame has no payload.
     #[inline(always)]
-    pub fn decode_tag(mut header: &[u8]) -> Option<u64> {
-        if header.len() < SHORT_HEADER || u64::read(&mut header)? != TAG {
-            return None;
+    pub fn goes_on_in_payload(header: &[u8]) -> bool {
+        header.len() == SHORT_HEADER && matches!(header[0], 19 | 20 | 22 | 26 | 29..=32)
+    }
+
+    /// Reads the two commonest frames with a comparison each, if they have no flag.
+    #[inline(always)]
+    pub fn decode_message(mut header: &[u8]) -> Option<Self> {
+        let (word, second) = (u64::read(&mut header)?, u64::read(&mut header)?);
+        match word {
+            TAG => Some(Self::Tag { tag: second }),
+            _ if word as u16 == ACTIVE => Some(Self::Active {
+                label: word >> 16,
+                channel: second,
+            }),
+            _ => None,
         }
-        u64::read(&mut header)
     }
 }
 
@@ -341,9 +353,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_tag_shortcut_agrees_with_the_table() {
-        let header = Frame::Tag { tag: 0x0102 }.encode(false);
-        assert_eq!(Frame::decode_tag(header.as_bytes()), Some(0x0102));
+    fn the_short_way_to_read_a_message_agrees_with_the_table() {
+        for frame in [
+            Frame::Tag { tag: 0x0102 },
+            Frame::Active {
+                label: 3,
+                channel: 4,
+            },
+        ] {
+            let read = [false, true]
+                .map(|wants_ack| Frame::decode_message(frame.encode(wants_ack).as_bytes()));
+            assert_eq!(read, [Some(frame), None]);
+        }
     }
 
     #[test]

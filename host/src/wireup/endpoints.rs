@@ -44,6 +44,8 @@ struct Endpoint {
 struct Channels {
     endpoints: FxHashMap<u64, EndpointId>,
     next: u64,
+    /// How many of them the program knows of, and how many it owns.
+    known: usize,
     owned: usize,
 }
 
@@ -97,6 +99,7 @@ impl Endpoints {
         });
         let known = &mut self.all[id].holder;
         channels.owned += usize::from(*known < Holder::Owner && holder == Holder::Owner);
+        channels.known += usize::from(*known == Holder::Nobody && holder > Holder::Nobody);
         *known = holder.max(*known);
         id
     }
@@ -104,6 +107,13 @@ impl Endpoints {
     #[inline]
     pub fn find(&self, peer: PeerId, channel: u64) -> Option<EndpointId> {
         self.channels.get(peer)?.endpoints.get(&channel).copied()
+    }
+
+    /// The same, if the program knows of it.
+    #[inline]
+    pub fn find_known(&self, peer: PeerId, channel: u64) -> Option<EndpointId> {
+        self.find(peer, channel)
+            .filter(|&id| self.all[id].holder > Holder::Nobody)
     }
 
     /// The endpoint that was on a channel when its peer went, unless it has been closed.
@@ -128,6 +138,11 @@ impl Endpoints {
     pub fn count(&self, peer: PeerId) -> (usize, usize) {
         let channels = &self.channels[peer];
         (channels.endpoints.len(), channels.owned)
+    }
+
+    /// How many of a peer's endpoints the program knows of.
+    pub fn known(&self, peer: PeerId) -> usize {
+        self.channels[peer].known
     }
 
     /// The peer and channel of an endpoint that is open.
@@ -245,6 +260,7 @@ impl Endpoints {
             && let Some(channels) = self.channels.get_mut(endpoint.peer)
         {
             channels.endpoints.remove(&endpoint.channel);
+            channels.known -= usize::from(endpoint.holder > Holder::Nobody);
             channels.owned -= usize::from(endpoint.holder == Holder::Owner);
         }
     }

@@ -53,7 +53,14 @@ impl Lobby {
     }
 
     pub fn is_crowded(&self) -> bool {
-        self.len() > CROWD
+        self.len() > CROWD && self.unauthenticated() > CROWD
+    }
+
+    pub fn unauthenticated(&self) -> usize {
+        self.waiting
+            .values()
+            .filter(|it| matches!(it, Stage::Unauthenticated(..)))
+            .count()
     }
 
     pub fn has_room(&self, expected_peers: u64) -> bool {

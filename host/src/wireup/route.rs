@@ -223,6 +223,14 @@ impl Route {
         self.members.iter().map(|member| member.id)
     }
 
+    /// The connections on which the peer has proved itself, or that this end has opened.
+    pub fn proven(&self) -> impl Iterator<Item = ConnectionId> + '_ {
+        let members = self.members.iter();
+        members
+            .filter(|it| matches!(it.phase, Phase::Open { .. } | Phase::Greeted { .. }))
+            .map(|it| it.id)
+    }
+
     /// The same by place, for a caller that changes the worker between two of them.
     #[inline(always)]
     pub fn connection(&self, place: usize) -> Option<ConnectionId> {

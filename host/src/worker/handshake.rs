@@ -199,6 +199,16 @@ impl Handshake<'_> {
                 }
             }
         };
+        if self.rx.peers[peer].life.is_parting() {
+            let (received, listening) = (0, true);
+            self.rx.connections.tell(
+                self.id,
+                Control::Goodbye {
+                    received,
+                    listening,
+                },
+            );
+        }
         self.lobby.remove(self.id);
         self.rx.peers[peer].worker = sender;
         let (connection, leads) = (self.id, self.rx.identity.worker < sender);

@@ -9,12 +9,19 @@ use crate::wireup::{Action, Ending, RouteEvent};
 use crate::{Error, ErrorKind};
 use polyrail_loader::abi::DeviceFlags;
 
+/// A connection is empty after so many polls in a row that bring nothing.
+const QUIET_POLLS: u32 = 8;
+const MOST_LAST_POLLS: u32 = 100_000;
+
 impl Worker {
     /// Says whether there was anything to do.
+    #[inline(always)]
     pub(super) fn do_deferred(&mut self) -> bool {
-        if self.rx.deferred.is_empty() {
-            return false;
-        }
+        !self.rx.deferred.is_empty() && self.do_all_deferred()
+    }
+
+    #[cold]
+    fn do_all_deferred(&mut self) -> bool {
         self.tick();
         while let Some(deferred) = self.rx.deferred.pop_front() {
             match deferred {
@@ -31,6 +38,7 @@ impl Worker {
                 | Deferred::Review(id)
                 | Deferred::Release(id)
                 | Deferred::End(id, _)
+                | Deferred::Cut(id, _)
                     if self.rx.peers.get(id).is_none() => {}
                 Deferred::Connect(id) => {
                     _ = self.rx.tell_route(id, RouteEvent::Wanted);
@@ -41,6 +49,10 @@ impl Worker {
                 Deferred::Closed(id) | Deferred::Review(id) => self.review(id),
                 Deferred::Release(id) => self.answer_release(id),
                 Deferred::End(id, error) => self.cut(id, &error),
+                Deferred::Cut(id, error) => {
+                    self.read_what_has_come(id);
+                    self.rx.deferred.push_front(Deferred::End(id, error));
+                }
             }
         }
         true
@@ -235,7 +247,8 @@ impl Worker {
             pending::send_replies(&mut self.tx(), id, lane);
         }
         self.rx.peers[id].route.halt();
-        for &connection in &open {
+        // The peer may have chosen a connection that this end has only greeted.
+        for connection in Vec::from_iter(self.rx.peers[id].route.proven()) {
             let received = self.rx.connections[connection].ledger.received();
             self.rx.connections.tell(
                 connection,
@@ -258,6 +271,26 @@ impl Worker {
                     id,
                     &Error::new(ErrorKind::Closed, "the endpoint was closed"),
                 ),
+            }
+        }
+    }
+
+    /// The peer may have been told that its messages were delivered, though they are still unread.
+    fn read_what_has_come(&mut self, id: PeerId) {
+        let heard = |worker: &Self| -> u64 {
+            let connections = worker.rx.peers[id].route.connections();
+            connections
+                .map(|it| worker.rx.connections[it].ledger.received())
+                .sum()
+        };
+        let mut quiet = 0;
+        // It ends, since the peer gets no more credit meanwhile, unless that sends puts for ever.
+        for _ in 0..MOST_LAST_POLLS {
+            let before = heard(self);
+            self.poll_all();
+            quiet = if heard(self) == before { quiet + 1 } else { 0 };
+            if quiet == QUIET_POLLS {
+                break;
             }
         }
     }

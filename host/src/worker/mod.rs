@@ -11,7 +11,9 @@ mod progress;
 mod sink;
 mod stop;
 mod upkeep;
+mod wakeup;
 
+pub(crate) use progress::Rest;
 pub(crate) use stop::stopped;
 
 use crate::context::random_id;
@@ -36,6 +38,9 @@ pub(crate) struct Worker {
     address: Address,
     /// Why the context's other devices have no interface.
     unopened: Vec<Rejection>,
+    wakeup: wakeup::Wakeup,
+    /// The background thread has moved something that no progress call has reported.
+    has_news: bool,
     stage: stop::Stage,
     /// A forked child shares the parent's connections, and must leave them alone.
     process: u32,
@@ -62,6 +67,8 @@ impl Worker {
             upkeep: upkeep::Upkeep::new(),
             listeners: slab::Slab::new(),
             unopened,
+            wakeup: wakeup::Wakeup::default(),
+            has_news: false,
             stage: stop::Stage::Running,
             process: std::process::id(),
         })

@@ -2,7 +2,8 @@
 
 use super::{Sink, Worker};
 use crate::Result;
-use crate::event::Outcome;
+use crate::event::{Progress, Taker};
+use crate::iface::{Pause, is_wary};
 use crate::proto::{failure, pending, report, tag};
 use polyrail_loader::abi::MAX_RUN;
 use polyrail_loader::driver::{self, Next};
@@ -16,23 +17,41 @@ const URGENT_SWEEPS: usize = 5;
 /// How many of the latest backlogs a call tries that is not a progress call.
 const FRESH_BACKLOGS: usize = 4;
 
+/// How long the background thread waits for more after something has moved.
+const LINGER: Duration = Duration::from_micros(30);
+
+/// How long the background thread may leave a worker alone, unless an interface wakes it.
+pub(crate) enum Rest {
+    None,
+    Until(Option<Duration>),
+}
+
 impl Worker {
-    /// `settle` may take the end of a tagged receive in place of an event.
+    /// `None` if it has been idle for so long that other threads should have the core.
     #[inline(always)]
-    pub fn progress(&mut self, settle: impl FnMut(u64, Outcome) -> bool) -> bool {
+    pub fn progress(&mut self, taker: &mut impl Taker) -> Option<Progress> {
         let mut moved = self
-            .take_short(settle)
+            .take_short(taker)
             .unwrap_or_else(|| self.poll_primary());
-        if self.ifaces.schedule.count_call() || self.rx.has_work() {
-            moved |= self.do_the_rest();
+        if self.ifaces.schedule.count_call() {
+            moved |= match self.do_the_rest() {
+                None if !moved && self.rx.events.is_empty() => return None,
+                rest => rest == Some(true),
+            };
+        } else if self.rx.has_work() {
+            moved |= self.work();
         }
-        moved || !self.rx.events.is_empty()
+        Some(match (self.rx.events.is_empty(), moved) {
+            (true, false) => Progress::Idle,
+            (true, true) => Progress::Moved,
+            (false, _) => Progress::Events,
+        })
     }
 
     /// Takes the primary interface's short messages, and says whether there were any. `None` if it
     /// has something else, for a poll.
     #[inline(always)]
-    fn take_short(&mut self, mut settle: impl FnMut(u64, Outcome) -> bool) -> Option<bool> {
+    fn take_short(&mut self, taker: &mut impl Taker) -> Option<bool> {
         let (primary, mut run) = (self.ifaces.primary(), MaybeUninit::uninit());
         // After a look that found nothing, only one is asked for: a look beyond it can miss the
         // cache, and so delay a lone message. A tagged message with no receive costs a second copy.
@@ -55,7 +74,7 @@ impl Worker {
             primary,
         );
         self.appetite = loop {
-            let was_tag = sink.deliver(id, next.0, next.1, &mut settle);
+            let was_tag = sink.deliver(id, next.0, next.1, taker);
             match rest.next() {
                 Some(message) => next = message,
                 None => break if was_tag { 0 } else { MAX_RUN },
@@ -81,25 +100,62 @@ impl Worker {
     }
 
     #[inline(never)]
-    fn do_the_rest(&mut self) -> bool {
-        let mut moved = false;
-        if let Some(now) = self.ifaces.schedule.sweep_is_due() {
-            moved = self.sweep(now);
+    fn do_the_rest(&mut self) -> Option<bool> {
+        let schedule = &mut self.ifaces.schedule;
+        let (sweep, is_weary) = if schedule.look_is_due() {
+            schedule.look_at_clock()
         } else {
-            let mut place = 0;
-            while let Some(iface) = self.ifaces.schedule.hot(place) {
-                moved |= self.poll(iface, false);
-                place += 1;
-            }
-        }
-        if self.rx.has_work() {
-            moved |= self.work();
+            (None, false)
+        };
+        let mut moved = match sweep {
+            Some(now) => self.sweep(now),
+            None => self.poll_hot(),
+        };
+        moved |= self.rx.has_work() && self.work();
+        (moved || !is_weary).then_some(moved)
+    }
+
+    #[inline(always)]
+    fn poll_hot(&mut self) -> bool {
+        let (mut moved, mut place) = (false, 0);
+        while let Some(iface) = self.ifaces.schedule.hot(place) {
+            moved |= self.poll(iface, false);
+            place += 1;
         }
         moved
     }
 
+    /// The background thread's progress, which goes on while it `may_stay`. Says whether anything moved.
+    pub fn serve(&mut self, may_stay: impl Fn() -> bool) -> (bool, Rest) {
+        let (mut moved_at, mut is_thorough) = (None, true);
+        let rest = loop {
+            if self.require_running().is_err() {
+                break Rest::Until(None);
+            }
+            let moved = if is_thorough {
+                self.poll_and_keep_up()
+            } else {
+                self.poll_primary() | self.poll_hot()
+            };
+            if moved | (self.rx.has_work() && self.work()) {
+                moved_at = Some(Instant::now());
+            }
+            is_thorough = moved_at.is_none_or(|at| at.elapsed() > LINGER);
+            if is_thorough && self.arm_plugins() {
+                break Rest::Until(self.next_alarm());
+            } else if !may_stay() {
+                break Rest::None;
+            }
+        };
+        if moved_at.is_some() || !self.rx.events.is_empty() {
+            self.has_news = true;
+            self.wake_program();
+        }
+        (moved_at.is_some(), rest)
+    }
+
     /// Does what was deferred and sends what is queued; says whether anything moved.
-    #[inline]
+    #[inline(never)]
     fn work(&mut self) -> bool {
         let mut moved = false;
         loop {
@@ -139,15 +195,16 @@ impl Worker {
         }
     }
 
+    pub(super) fn poll_all(&mut self) -> bool {
+        (0..self.ifaces.len()).fold(false, |moved, iface| self.poll(iface, true) | moved)
+    }
+
     /// Polls every interface, then does what depends on time or silence.
-    #[cold]
-    fn sweep(&mut self, now: Instant) -> bool {
+    fn poll_and_keep_up(&mut self) -> bool {
         let (mut moved, mut left) = (false, 1);
         self.tick();
         for done in 0..2 * URGENT_SWEEPS {
-            for iface in 0..self.ifaces.len() {
-                moved |= self.poll(iface, true);
-            }
+            moved |= self.poll_all();
             moved |= self.do_deferred();
             self.keep_up();
             left = if self.upkeep.take_urgency() && done < URGENT_SWEEPS {
@@ -159,6 +216,12 @@ impl Worker {
                 break;
             }
         }
+        moved
+    }
+
+    #[cold]
+    fn sweep(&mut self, now: Instant) -> bool {
+        let moved = self.poll_and_keep_up() | std::mem::take(&mut self.has_news);
         self.publish(false);
         self.rx.context.registrations().tidy();
         self.rx.context.look_for_gpu_runtimes();
@@ -198,36 +261,47 @@ impl Worker {
     /// Has the descriptor become readable when there is work; `false` if there is some now.
     pub fn arm(&mut self) -> Result<bool> {
         self.ifaces.descriptor()?;
-        if self.work()
-            || !self.rx.events.is_empty()
-            || self.rx.is_copying()
-            || self.upkeep.is_urgent()
-        {
+        if self.work() || self.has_news || !self.rx.events.is_empty() || !self.arm_plugins() {
             return Ok(false);
         }
-        for iface in 0..self.ifaces.len() {
-            if !self
-                .ifaces
-                .arm(iface)
-                .inspect_err(|error| self.fail_iface(iface, error))
-                .unwrap_or(false)
-            {
-                return Ok(false);
-            }
-        }
+        self.ifaces.set_alarm(self.next_alarm())?;
+        self.note_stilled();
+        self.publish(true);
+        Ok(true)
+    }
+
+    fn arm_plugins(&mut self) -> bool {
+        let is_quiet = !self.rx.is_copying() && !self.upkeep.is_urgent();
+        is_quiet
+            && (0..self.ifaces.len()).all(|iface| {
+                self.ifaces
+                    .arm(iface)
+                    .inspect_err(|error| self.fail_iface(iface, error))
+                    .unwrap_or(false)
+            })
+    }
+
+    fn next_alarm(&self) -> Option<Duration> {
         let mut busy = self
             .rx
             .peers
             .busy()
             .iter()
             .filter_map(|&id| self.rx.peers.get(id));
-        let polls = busy.any(|peer| peer.polls_delivery());
-        self.ifaces.set_alarm(if polls {
+        if busy.any(|peer| peer.polls_delivery()) {
             Some(DELIVERY_ALARM)
         } else {
             self.alarm()
-        })?;
-        self.publish(true);
-        Ok(true)
+        }
+    }
+
+    /// The wait for a worker that is weary.
+    pub fn pause(&mut self) -> Option<Pause> {
+        if !is_wary() {
+            return Some(Pause(None));
+        }
+        self.ifaces.schedule.hurry();
+        let is_armed = self.arm().ok()?;
+        is_armed.then(|| Pause(self.ifaces.descriptor().ok().cloned()))
     }
 }

@@ -1,11 +1,11 @@
 //! Hearing what one interface's plugin reports.
 
 use super::handshake::Handshake;
-use crate::event::Outcome;
+use crate::event::Taker;
 use crate::ids::{ConnectionId, ListenerId};
 use crate::iface::{NOWHERE, Placing, Purpose};
 use crate::memory::Span;
-use crate::proto::{Fault, Rx, eager, failure, inbound, returned, tag};
+use crate::proto::{Fault, Rx, am, eager, failure, inbound, returned, tag};
 use crate::wire::{Control, Frame, Header, MAX_FRAGMENT};
 use crate::wireup::{Directory, Lobby};
 use polyrail_loader::abi::{self, Flow, MIN_PAYLOAD, Placement, Token};
@@ -56,48 +56,75 @@ impl<'a> Sink<'a> {
         })
     }
 
-    /// Handles a whole frame, and says whether it was a `Tag`. `settle` is as in [`eager::on_tag`].
+    /// Handles a whole frame, and says whether it was a `Tag`.
     #[inline(always)]
     pub fn deliver(
         &mut self,
         id: ConnectionId,
         header: &[u8],
         payload: &[u8],
-        settle: impl FnOnce(u64, Outcome) -> bool,
+        taker: &mut impl Taker,
     ) -> bool {
-        if let Some(tag) = Frame::decode_tag(header)
-            && let Some(peer) = self
-                .rx
+        let frame = Frame::decode_message(header);
+        let peer = frame.and_then(|_| {
+            self.rx
                 .connections
                 .count_traffic(self.iface, id, payload.len())
-        {
-            if let Err(fault) = eager::on_tag(self.rx, peer, tag, payload, settle) {
-                failure::on_fault(self.rx, id, fault);
-            }
-            return true;
-        }
-        self.deliver_any(id, header, payload);
-        false
-    }
-
-    #[inline(never)]
-    fn deliver_any(&mut self, id: ConnectionId, header: &[u8], payload: &[u8]) {
-        let mut rest = payload;
-        let handled = if let Some(frame) = Frame::decode(header, &mut rest)
-            && let Some(peer) = self
-                .rx
-                .connections
-                .count_traffic(self.iface, id, rest.len())
-        {
-            if Header::wants_ack(header) {
-                self.rx.connections.acknowledge(id);
-            }
-            inbound::on_frame(self.rx, peer, frame, rest)
-        } else {
-            self.deliver_control(id, header, payload)
+        });
+        let (handled, is_tag) = match (frame, peer) {
+            (Some(Frame::Tag { tag }), Some(peer)) => (
+                eager::on_tag(
+                    self.rx,
+                    peer,
+                    (tag, None),
+                    payload,
+                    #[inline(always)]
+                    |cookie, outcome| taker.received(cookie, outcome),
+                ),
+                true,
+            ),
+            (Some(Frame::Active { label, channel }), Some(peer)) => (
+                am::on_active(
+                    self.rx,
+                    peer,
+                    (label, channel),
+                    payload,
+                    #[inline(always)]
+                    |message| taker.active(message),
+                ),
+                false,
+            ),
+            _ => (self.deliver_any(id, header, payload), false),
         };
         if let Err(fault) = handled {
             failure::on_fault(self.rx, id, fault);
+        }
+        is_tag
+    }
+
+    #[inline(never)]
+    fn deliver_any(
+        &mut self,
+        id: ConnectionId,
+        header: &[u8],
+        mut payload: &[u8],
+    ) -> Result<(), Fault> {
+        let carried = if Frame::goes_on_in_payload(header) {
+            0
+        } else {
+            payload.len()
+        };
+        let counted = (!Control::is_control(header))
+            .then(|| self.rx.connections.count_traffic(self.iface, id, carried));
+        let Some(peer) = counted.flatten() else {
+            return self.deliver_control(id, header, payload);
+        };
+        if Header::wants_ack(header) {
+            self.rx.connections.acknowledge(id);
+        }
+        match Frame::decode(header, &mut payload) {
+            Some(frame) => inbound::on_frame(self.rx, peer, frame, payload),
+            None => Err("it sent a header that cannot be read".into()),
         }
     }
 
@@ -200,7 +227,7 @@ unsafe impl Handler for Sink<'_> {
     #[inline(always)]
     fn message(&mut self, id: ConnectionId, header: &[u8], payload: &[u8]) -> Flow {
         self.guard(Flow::ENOUGH, |sink| {
-            match sink.deliver(id, header, payload, |_, _| false) {
+            match sink.deliver(id, header, payload, &mut ()) {
                 true => tag::appetite(sink.rx),
                 false => Flow::MORE,
             }

@@ -40,7 +40,7 @@ impl Worker {
             Stage::Stopped(_) => return true,
             Stage::Stopping(since) => {
                 self.ifaces.schedule.hurry();
-                self.progress(|_, _| false);
+                self.progress(&mut ());
                 since
             }
             Stage::Running => {
@@ -132,6 +132,7 @@ impl Worker {
             super::upkeep::Upkeep::new(),
         );
         abort::collapse(&mut self.rx, &error);
+        self.ifaces.fire();
         error
     }
 }

@@ -77,13 +77,17 @@ impl Worker {
     /// How soon a sleeper must wake though nothing happens.
     pub(super) fn alarm(&self) -> Option<Duration> {
         let is_timed = self.lobby.is_crowded() || !self.upkeep.draining.is_empty();
+        let is_awaited = (self.lobby.unauthenticated() > 0).then_some(Duration::MAX);
         let patiences = self
             .upkeep
             .watched
             .iter()
             .filter_map(|&id| self.patience(id));
-        (patiences.chain(is_timed.then_some(Duration::ZERO)).min())
-            .map(|it| it.clamp(ALARMS.0, ALARMS.1))
+        (patiences
+            .chain(is_timed.then_some(Duration::ZERO))
+            .chain(is_awaited)
+            .min())
+        .map(|it| it.clamp(ALARMS.0, ALARMS.1))
     }
 
     /// Call it just after polling every interface, so that silence is real.
@@ -196,6 +200,7 @@ impl Worker {
             return;
         }
         if !failure::is_idle(&self.rx, id) {
+            flush::settle_unwatched(&mut self.rx, id);
             self.upkeep.unreviewed.insert(id);
         } else if !is_connected {
             self.end(id, Ending::Released);

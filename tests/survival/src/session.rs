@@ -33,6 +33,8 @@ const ROUNDS: usize = 12;
 thread_local! {
     static CONTEXT: Context = {
         let mut config = Config::defaults();
+        // A session is replayed frame by frame, on a board that belongs to this thread.
+        config.set("progress.background", "false").unwrap();
         for (key, value) in [("modules", "wires"), ("log", "error"), ("rendezvous.threshold", "2k")] {
             config.set(key, value).unwrap();
         }

@@ -20,6 +20,7 @@ pub struct Setup {
     pub cuts: bool,
     pub deaths: bool,
     pub reconnects: bool,
+    pub background: bool,
 }
 
 impl Setup {
@@ -35,6 +36,7 @@ impl Setup {
             cuts: false,
             deaths: false,
             reconnects: false,
+            background: false,
         }
     }
 
@@ -78,6 +80,7 @@ impl Setup {
             cuts: rng.bool(),
             deaths: rng.u8(..3) == 0,
             reconnects: rng.bool(),
+            background: rng.bool(),
         }
     }
 
@@ -88,6 +91,8 @@ impl Setup {
         config.note_module("simrdma");
         let mut set = |key: &str, value: &str| config.set(key, value).unwrap();
         set("modules", self.transport);
+        // The simulation plays that thread itself, so that a seed repeats.
+        set("progress.background", "false");
         set(
             "log",
             &std::env::var("POLYRAIL_LOG").unwrap_or("error".to_owned()),

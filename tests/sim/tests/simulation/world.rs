@@ -293,7 +293,12 @@ impl World {
         if !self.nodes[node].alive {
             self.progress(node);
         }
-        if !self.nodes[node].alive || self.nodes[node].computing_until > self.steps {
+        let is_computing = self.nodes[node].computing_until > self.steps;
+        // The background thread moves the work of a program that computes, and leaves its events.
+        if self.nodes[node].alive && is_computing && self.setup.background && self.rng.bool() {
+            self.nodes[node].engine.progress();
+        }
+        if !self.nodes[node].alive || is_computing {
             return;
         }
         let pair = (node, self.rng.usize(..self.nodes.len()));

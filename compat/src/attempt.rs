@@ -1,4 +1,5 @@
-//! The commonest form of the commonest calls. Each gives `None`, having done nothing, for any other.
+//! The engine's `try_` calls, for a plain buffer in host memory and before any request is set up.
+//! Each gives `None`, having done nothing, where the full call is needed.
 
 use crate::abi::*;
 use crate::barrier::unlikely;
@@ -6,20 +7,20 @@ use crate::datatype::{MIN_REGISTERED, element_size};
 use crate::endpoint::Endpoint;
 use crate::operation::Call;
 use crate::pointer::{Data, Handle};
-use crate::request::{Kind, Request};
+use crate::request::{Ending, Kind, Request};
 use crate::worker::Worker;
 use polyrail::raw::{Buffer, EndpointId, Engine};
 use polyrail::{Atomic, AtomicOp, RemoteKey};
 use std::mem::ManuallyDrop;
 
-/// A buffer of bytes in host memory, for a worker that needs no lock.
+/// A buffer of bytes in host memory.
 #[inline(always)]
 fn bare(worker: &Worker, data: Data, count: usize, call: Call) -> Option<ManuallyDrop<Buffer>> {
     let length = match call.datatype().get() {
         Some(datatype) => element_size(datatype)?.checked_mul(count)?,
         None => count,
     };
-    if data.0.is_null() || worker.is_shared() {
+    if data.0.is_null() {
         return None;
     }
     if call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) || call.memh().is_present() {
@@ -51,19 +52,18 @@ fn open<'a>(endpoint: &'a Handle<Endpoint>, call: Call) -> Option<(&'a Worker, E
     (!call.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)).then_some((worker, endpoint.id))
 }
 
+/// A send, a put or a get that `attempt` may do whole.
 #[inline(always)]
 pub fn send(
-    endpoint: Handle<Endpoint>,
-    data: Data,
-    count: usize,
-    tag: u64,
+    endpoint: &Handle<Endpoint>,
+    (data, count): (Data, usize),
     call: Call,
+    attempt: impl FnOnce(&mut Engine, EndpointId, &Buffer) -> bool,
 ) -> Option<Request> {
-    let (worker, id) = open(&endpoint, call.given()?)?;
+    let (worker, id) = open(endpoint, call.given()?)?;
     let buffer = bare(worker, data, count, call)?;
-    (worker.try_engine()?)
-        .try_send(id, tag, &buffer)
-        .then_some(Request::DONE)
+    let _lock = worker.lock();
+    attempt(&mut *worker.try_engine()?, id, &buffer).then_some(Request::DONE)
 }
 
 #[inline(always)]
@@ -76,26 +76,45 @@ pub fn receive(
 ) -> Option<Request> {
     let worker = worker.optional()?;
     let buffer = ManuallyDrop::into_inner(bare(worker, data, count, call.given()?)?);
+    let _lock = worker.lock();
     let request = call.request().get().or(worker.requests.first())?;
     let posted = (worker.try_engine()?).try_receive(tag, mask, buffer, request.cookie());
-    let operation = posted.map_err(std::mem::forget).ok()?;
-    worker.claim(request, Kind::Tag, call);
-    request.wait_for(operation, None);
-    Some(request)
+    match posted {
+        Ok(operation) => {
+            worker.claim(request, Kind::Tag, call);
+            request.wait_for(operation, None);
+            Some(request)
+        }
+        Err(buffer) => take(
+            worker,
+            &ManuallyDrop::new(buffer),
+            [tag, mask],
+            (request, call),
+        ),
+    }
 }
 
-/// A put or get that `access` does with plain instructions.
-#[inline(always)]
-pub fn copy(
-    endpoint: Handle<Endpoint>,
-    (data, count): (Data, usize),
-    key: Handle<RemoteKey>,
-    call: Call,
-    access: impl FnOnce(&mut Engine, EndpointId, &Buffer, &RemoteKey) -> bool,
+/// A receive of a message that came first.
+#[inline(never)]
+fn take(
+    worker: &Worker,
+    buffer: &Buffer,
+    [tag, mask]: [u64; 2],
+    (request, call): (Request, Call),
 ) -> Option<Request> {
-    let (worker, id) = open(&endpoint, call.given()?)?;
-    let buffer = bare(worker, data, count, call)?;
-    access(&mut *worker.try_engine()?, id, &buffer, key.optional()?).then_some(Request::DONE)
+    let ending = Ending::from(worker.try_engine()?.try_take(tag, mask, buffer)?);
+    if call.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
+        worker.claim(request, Kind::Tag, call);
+        request.announce(ending);
+        return Some(request);
+    }
+    if call.request().is_present() {
+        worker.claim(request, Kind::Tag, call);
+        request.record(ending);
+    }
+    // SAFETY: for a tagged receive, the field points to a `ucp_tag_recv_info_t`.
+    unsafe { call.recv_info().or(Data::NULL).out() }.put_if_wanted(ending.info);
+    Some(Request::DONE)
 }
 
 /// An addition to a 64-bit word, with both of the program's words in host memory.
@@ -113,13 +132,14 @@ pub fn add(
         && !call.request().is_present()
         && !operand.0.is_null()
         && reply.is_none_or(|reply| !reply.0.is_null());
-    if !is_usual || worker.gpus.is_some() || worker.is_shared() {
+    if !is_usual || worker.gpus.is_some() {
         return None;
     }
     // SAFETY: the program gave one such element.
     let atomic = Atomic::u64(AtomicOp::Add, unsafe {
         operand.0.cast::<u64>().read_unaligned()
     });
+    let _lock = worker.lock();
     let earlier = (worker.try_engine()?).try_atomic(id, atomic, address, key.optional()?)?;
     // SAFETY: a reply buffer has the atomic's width.
     unsafe { reply.unwrap_or(Data::NULL).out() }.put_if_wanted(earlier);

@@ -1,0 +1,227 @@
+//! One worker, and its hand-over between its owner and the thread.
+//!
+//! The thread looks in seldom, so that a program which polls does not feel it. After a visit that
+//! moved something long before the program came back, it looks in again very soon, and then ever
+//! more seldom. So a program that alternates computing and communicating is served at once.
+
+use super::{Station, fork};
+use crate::iface::Presence;
+use crate::sync::Gate;
+use crate::worker::{Rest, Worker};
+use std::cell::UnsafeCell;
+use std::mem::ManuallyDrop;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+/// A program that has not polled for this long is elsewhere.
+const ABSENCE: Duration = Duration::from_micros(40);
+/// The least and the most time between two looks, in microseconds.
+const PERIODS: (u64, u64) = (50, 25_600);
+/// A visit was worth its cost if it moved something this long before the program came back.
+const WORTH: Duration = Duration::from_micros(250);
+/// The longest visit while other workers may be waiting.
+const TURN: Duration = Duration::from_micros(500);
+
+/// What one of the owner's calls was.
+#[derive(Clone, Copy)]
+pub(crate) enum Call {
+    /// A progress call, with whether it moved anything.
+    Progress(bool),
+    Other,
+    /// It left no work, or is itself about sleeping.
+    Inert,
+}
+
+pub(crate) struct Seat {
+    gate: Gate,
+    inside: UnsafeCell<Inside>,
+    presence: Arc<Presence>,
+    period: AtomicU64,
+    /// With this seat's number there.
+    station: Option<(Arc<Station>, u64)>,
+}
+
+struct Inside {
+    worker: ManuallyDrop<Worker>,
+    is_closed: bool,
+    /// Whether the thread has been here since the owner was, and when it first moved anything.
+    is_visited: bool,
+    served_at: Option<Instant>,
+}
+
+// SAFETY: the gate lets one thread at a time inside, and a worker may move between threads.
+unsafe impl Sync for Seat where Worker: Send {}
+
+impl Seat {
+    pub fn new(worker: Worker, station: Option<&Arc<Station>>) -> Arc<Self> {
+        let make = |station| {
+            Arc::new(Self {
+                gate: Gate::default(),
+                presence: worker.ifaces.schedule.presence().clone(),
+                inside: UnsafeCell::new(Inside {
+                    worker: ManuallyDrop::new(worker),
+                    is_closed: false,
+                    is_visited: false,
+                    served_at: None,
+                }),
+                period: AtomicU64::new(PERIODS.1),
+                station,
+            })
+        };
+        let seat = match station {
+            Some(station) => station.add(|number| make(Some((station.clone(), number)))),
+            None => make(None),
+        };
+        seat.look_again(1);
+        seat
+    }
+
+    /// Runs one of the owner's calls, which must not unwind. `kind` says what it was.
+    ///
+    /// # Safety
+    /// Only the one owner may call this, not from within `run`, and not after [`close`](Self::close).
+    #[inline(always)]
+    pub unsafe fn call<R>(
+        &self,
+        run: impl FnOnce(&mut Worker) -> R,
+        kind: impl FnOnce(&R) -> Call,
+    ) -> R {
+        if !self.gate.enter() {
+            // SAFETY: the caller's promise.
+            unsafe { self.arrive() };
+        }
+        // SAFETY: the owner is inside.
+        let worker = unsafe { &mut (*self.inside.get()).worker };
+        let result = run(worker);
+        let kind = kind(&result);
+        if !matches!(kind, Call::Inert) && self.gate.has_notice() {
+            self.depart(worker, kind);
+        }
+        self.gate.leave();
+        result
+    }
+
+    /// Has the owner's calls keep the descriptor's promise from now on. For a call that is inside.
+    pub fn note_armed(&self, worker: &mut Worker) {
+        worker.note_armed();
+        self.gate.set_notice(true);
+    }
+
+    /// # Safety
+    /// The owner must have begun to enter.
+    #[cold]
+    #[inline(never)]
+    unsafe fn arrive(&self) {
+        self.gate.finish_entering();
+        // SAFETY: the owner is inside now.
+        let inside = unsafe { &mut *self.inside.get() };
+        if std::mem::take(&mut inside.is_visited) {
+            inside.worker.ifaces.schedule.hurry();
+            let was_worth_it = inside
+                .served_at
+                .take()
+                .is_some_and(|at| at.elapsed() >= WORTH);
+            self.look_again(if was_worth_it { 0 } else { 4 });
+        }
+        inside.worker.before_armed_call();
+        self.gate.set_notice(inside.worker.is_relied_on());
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn depart(&self, worker: &mut Worker, call: Call) {
+        let moved = if let Call::Progress(moved) = call {
+            Some(moved)
+        } else {
+            None
+        };
+        guarded(worker, |worker| worker.after_armed_call(moved));
+        self.gate.set_notice(worker.is_relied_on());
+    }
+
+    /// Drops the worker, on its owner's thread.
+    ///
+    /// # Safety
+    /// As for [`call`](Self::call).
+    pub unsafe fn close(&self) {
+        self.gate.enter();
+        self.gate.finish_entering();
+        // SAFETY: the owner is inside, and nobody touches the worker once it is closed.
+        unsafe {
+            let inside = &mut *self.inside.get();
+            inside.is_closed = true;
+            self.station()
+                .into_iter()
+                .for_each(|(station, number)| station.remove(number));
+            ManuallyDrop::drop(&mut inside.worker);
+        }
+        self.gate.leave();
+    }
+
+    fn station(&self) -> Option<(&Station, u64)> {
+        let (station, number) = self.station.as_ref().filter(|it| it.0.is_here())?;
+        Some((station, *number))
+    }
+
+    /// Has the thread look in after the last period times `growth`.
+    fn look_again(&self, growth: u64) {
+        let period = (self.period.load(Relaxed) * growth).clamp(PERIODS.0, PERIODS.1);
+        self.period.store(period, Relaxed);
+        let when = match period == PERIODS.1 {
+            // The workers that are polled then share one wake-up.
+            true => Presence::next_multiple(Duration::from_micros(period)),
+            false => Instant::now() + Duration::from_micros(period),
+        };
+        self.station()
+            .into_iter()
+            .for_each(|(station, number)| station.schedule(number, Some(when)));
+    }
+
+    /// The thread's part: takes the worker over if its program is elsewhere.
+    pub(super) fn look_in(&self) {
+        let (start, no_fork) = (Instant::now(), fork::try_hold_off());
+        let is_free = no_fork.is_some() && self.presence.absence(start) >= ABSENCE;
+        let (Some(visit), Some((station, number))) = (
+            is_free.then(|| self.gate.try_visit()).flatten(),
+            self.station(),
+        ) else {
+            return self.look_again(2);
+        };
+        // SAFETY: the visitor is inside.
+        let inside = unsafe { &mut *self.inside.get() };
+        if inside.is_closed {
+            return;
+        }
+        inside.is_visited = true;
+        self.gate.set_notice(true);
+        let may_stay =
+            || !visit.is_owner_waiting() && !fork::is_awaited() && start.elapsed() < TURN;
+        let worker = &mut *inside.worker;
+        let (moved, rest) =
+            guarded(worker, |worker| worker.serve(may_stay)).unwrap_or((true, Rest::Until(None)));
+        inside.served_at = inside.served_at.or(moved.then_some(start));
+        let when = match rest {
+            Rest::None => Some(start),
+            Rest::Until(alarm) => {
+                let mut plugins = worker.ifaces.plugins().flatten();
+                let is_heard =
+                    plugins.all(|it| it.descriptor().is_some_and(|it| station.watch(number, it)));
+                let poll = (!is_heard).then_some(Duration::from_micros(PERIODS.1));
+                alarm
+                    .into_iter()
+                    .chain(poll)
+                    .min()
+                    .map(|pause| Instant::now() + pause)
+            }
+        };
+        station.schedule(number, when);
+    }
+}
+
+/// A panic fails the worker, and no more.
+fn guarded<R>(worker: &mut Worker, run: impl FnOnce(&mut Worker) -> R) -> Option<R> {
+    let result = catch_unwind(AssertUnwindSafe(|| run(worker)));
+    result.map_err(|panic| worker.collapse(&*panic)).ok()
+}

@@ -1,0 +1,62 @@
+//! Letting other threads use the core of a worker that spins with nothing to do.
+//!
+//! The peer that it waits for may need this very core, so it yields. But a yield to a thread that
+//! never yields back costs a whole time slice, and no message cuts that short. So yields are timed,
+//! and after a dear one the worker naps on its descriptor instead for a while.
+
+use super::wait_readable;
+use std::cell::Cell;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// A yield that takes this long has let another thread run.
+const TAKEN: Duration = Duration::from_micros(10);
+const DEAR: Duration = Duration::from_millis(1);
+/// How long naps stand in for yields after a dear one.
+const WARY: Duration = Duration::from_millis(200);
+/// The program may be waiting for something that does not wake this worker.
+const NAP: Duration = Duration::from_micros(200);
+
+/// What a thread has learnt of its core, whichever workers it polls.
+#[derive(Clone, Copy)]
+pub(super) struct Core {
+    /// When one of its workers last moved anything.
+    pub busy_at: Option<Instant>,
+    /// Whether the last yield let another thread run.
+    pub is_shared: bool,
+    pub wary_until: Option<Instant>,
+}
+
+thread_local! {
+    pub(super) static CORE: Cell<Core> = const { Cell::new(Core { busy_at: None, is_shared: false, wary_until: None }) };
+}
+
+/// Whether this thread should nap and not yield.
+pub(crate) fn is_wary() -> bool {
+    CORE.get()
+        .wary_until
+        .is_some_and(|until| Instant::now() < until)
+}
+
+/// A short wait that an idle worker asks for, to be taken with no lock held.
+#[derive(Debug)]
+#[must_use]
+pub struct Pause(pub(crate) Option<Arc<OwnedFd>>);
+
+impl Pause {
+    /// Yields, or sleeps for a fraction of a millisecond unless the worker gets work.
+    pub fn take(self) {
+        if let Some(descriptor) = self.0 {
+            return wait_readable(descriptor, Some(NAP));
+        }
+        let start = Instant::now();
+        std::thread::yield_now();
+        let took = start.elapsed();
+        CORE.set(Core {
+            is_shared: took > TAKEN,
+            wary_until: (took > DEAR).then(|| start + took + WARY),
+            ..CORE.get()
+        });
+    }
+}

@@ -26,7 +26,10 @@ extern "C" fn ucp_stream_send_nbx(
                 (data, count),
                 call,
                 #[inline(always)]
-                |engine, id, buffer| engine.try_send_stream(id, buffer),
+                |engine, _, buffer| {
+                    let own = endpoint.optional();
+                    own.is_some_and(|it| engine.try_send_stream(it.stream.get(), buffer))
+                },
             )
         },
         || send(endpoint, data, count, call),

@@ -3,12 +3,15 @@
 import time
 from pathlib import Path
 
+import dask
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 from distributed import Client, LocalCluster
 
 ROWS = 200_000
+# Seconds. Dask's own limits are too short for a loaded machine.
+PATIENCE = 300
 
 
 def libraries() -> list[str]:
@@ -24,12 +27,14 @@ def main() -> None:
     random = np.random.default_rng(1)
     left = pd.DataFrame({"key": random.integers(0, 5000, ROWS), "row": np.arange(ROWS)})
     right = pd.DataFrame({"key": np.arange(5000), "value": random.random(5000)})
+    timeouts = {"connect": PATIENCE, "tcp": PATIENCE}
+    dask.config.set({"distributed.comm.timeouts": timeouts, "distributed.scheduler.worker-ttl": None})
     start = time.monotonic()
     with (
         LocalCluster(
             protocol="ucx", host="127.0.0.1", n_workers=2, threads_per_worker=1, dashboard_address=None
         ) as cluster,
-        Client(cluster, timeout=300) as client,
+        Client(cluster, timeout=PATIENCE) as client,
     ):
         up = time.monotonic()
         parts = dd.from_pandas(left, npartitions=8)
@@ -40,6 +45,8 @@ def main() -> None:
         print(f"up in {up - start:.1f} s, computed in {time.monotonic() - up:.1f} s")
         for mapped in [libraries(), *client.run(libraries).values()]:
             print("mapped:", *mapped, flush=True)
+        for nanny in list(cluster.workers.values()):
+            cluster.sync(nanny.close, timeout=PATIENCE)
 
 
 if __name__ == "__main__":

@@ -49,8 +49,8 @@ pub fn deaths(fabric: &Fabric) {
     assert_eq!(survivor.answer(), "ok");
     let ends = kill("mid-transfer", &victim, &survivor);
     let ends = Vec::from_iter(ends.split(' '));
-    // The shm provider gets without its peer, so two requests may have ended before.
-    let needs_peer = |index: &usize| ![0, 4].contains(index) || ends[*index] != "succeeded";
+    // A device, or the shm provider, needs no running peer for the large receive, the get and the put.
+    let needs_peer = |index: &usize| ![0, 4, 6].contains(index) || ends[*index] != "succeeded";
     assert!(
         (0..8)
             .filter(needs_peer)

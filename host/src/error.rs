@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock};
 /// The result of a Polyrail call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What went wrong, for programs. [`Error`]'s text says it for people.
+/// What went wrong, for programs. [`Error`]'s text says it for people, and has an example.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -39,9 +39,18 @@ pub enum ErrorKind {
     Unsupported,
     /// A plugin, a device or the system failed.
     System,
+    /// The time that the program allowed has passed.
+    TimedOut,
 }
 
-/// A failure, with one line that names its cause.
+/// A failure, with one line that names its cause. It converts to an `io::Error` of the nearest kind,
+/// which keeps it as its inner error.
+///
+/// ```
+/// let error = polyrail::Address::from_bytes(b"nonsense").unwrap_err();
+/// assert_eq!(error.kind(), polyrail::ErrorKind::Malformed);
+/// assert_eq!(std::io::Error::from(error).kind(), std::io::ErrorKind::InvalidData);
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error(Arc<(ErrorKind, String, Option<i32>)>);
 
@@ -115,6 +124,31 @@ impl fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
+
+impl From<Error> for std::io::Error {
+    fn from(error: Error) -> Self {
+        use std::io::ErrorKind as Io;
+        let kind = match error.kind() {
+            ErrorKind::Config | ErrorKind::InvalidArgument => Io::InvalidInput,
+            ErrorKind::Malformed | ErrorKind::Truncated => Io::InvalidData,
+            // A plugin tells a closed port from a lost route only in words.
+            ErrorKind::Unreachable if error.0.1.contains("refused") => Io::ConnectionRefused,
+            ErrorKind::Unreachable => Io::HostUnreachable,
+            ErrorKind::Rejected => Io::ConnectionRefused,
+            ErrorKind::PeerFailed => Io::ConnectionReset,
+            ErrorKind::Closed => Io::BrokenPipe,
+            // Not `Interrupted`, which callers retry.
+            ErrorKind::Cancelled => Io::ConnectionAborted,
+            ErrorKind::AccessDenied => Io::PermissionDenied,
+            ErrorKind::AddressInUse => Io::AddrInUse,
+            ErrorKind::Exhausted => Io::OutOfMemory,
+            ErrorKind::Unsupported => Io::Unsupported,
+            ErrorKind::TimedOut => Io::TimedOut,
+            ErrorKind::System => Io::Other,
+        };
+        Self::new(kind, error)
+    }
+}
 
 impl From<polyrail_config::ConfigError> for Error {
     fn from(error: polyrail_config::ConfigError) -> Self {

@@ -22,7 +22,10 @@
 //! | Feature | Default | Effect |
 //! |---|---|---|
 //! | `builtin` | on | Links shm and tcp in, so that a program works with no plugin files |
-//! | `tokio` | off | Adds `Worker::drive_on_tokio` |
+//! | `tokio` | off | Adds `Worker::on_tokio` and `drive_on_tokio`, makes a [`ByteStream`] `AsyncRead` and `AsyncWrite`, and turns `futures` on |
+//! | `futures` | off | Makes a [`Listener`] and an [`Inbox`] `Stream`s |
+//! | `bytes` | off | Makes `Bytes` and `BytesMut` buffers |
+//! | `serde` | off | Serializes an [`Address`] and a [`PackedKey`] |
 
 mod api;
 mod background;
@@ -55,8 +58,9 @@ mod wireup;
 mod worker;
 
 pub use api::{
-    ActiveMessage, ClientOptions, Done, Endpoint, Failed, Holds, Listener, Local, Message, Mode,
-    Pack, Packed, Received, Request, Shared, Sink, Source, Unpack, Window, Worker,
+    ActiveMessage, ByteReader, ByteStream, ByteWriter, ClientOptions, Done, Endpoint, Failed,
+    Holds, Inbox, Listener, Local, Message, Mode, Pack, PackPieces, Packed, PackedKey, Plain,
+    Received, Request, Shared, Sink, Source, Streamed, Unpack, UnpackPieces, Window, Worker,
 };
 pub use context::Context;
 #[doc(hidden)]

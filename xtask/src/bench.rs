@@ -11,6 +11,7 @@ mod operations;
 mod pair;
 mod perftest;
 mod plot;
+mod rust;
 mod sweep;
 mod ucp;
 
@@ -79,6 +80,8 @@ enum Table {
     Ucp,
     /// The CPU time of each kind of operation, with both ends in one thread
     Operations,
+    /// The safe Rust API beside the C one, and an echo service beside tokio's TcpStream
+    Rust,
     /// ucx_perftest on both libraries, and polyrail perf
     Perftest,
     /// shm latency with every module loaded, and with shm alone
@@ -123,9 +126,10 @@ impl Args {
 /// Measures a table's chosen rows. The Markdown is empty if it has none.
 type Measure = fn(&Kit) -> Result<String>;
 
-const TABLES: [(Table, Measure); 8] = [
+const TABLES: [(Table, Measure); 9] = [
     (Table::Ucp, ucp::main_table),
     (Table::Operations, operations::table),
+    (Table::Rust, rust::tables),
     (Table::Perftest, perftest::table),
     (Table::Modules, ucp::modules_table),
     (Table::Crowd, ucp::crowd_table),

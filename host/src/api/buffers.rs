@@ -1,26 +1,92 @@
 //! What an operation can own while it runs. Moving any of these leaves its bytes in place.
 
-use crate::memory::{Buffer, MemoryType, Reservation, Use, overlap, resize};
-use crate::{Error, Memory, RemoteKey, Result};
+use super::pieces::Work;
+use crate::memory::{Reservation, Use, overlap};
+use crate::raw::Buffer;
+use crate::{Error, Memory, MemoryType, RemoteKey, Result};
 use std::{ops::Range, sync::Arc};
 
-/// Bytes to send: `Vec<u8>`, `String`, `Arc<[u8]>`, `&'static [u8]`, `&'static str`, a gather list
-/// `Vec<Vec<u8>>`, a [`Window`] or a [`Packed`].
+/// Bytes to send: `Vec<u8>`, `Box<[u8]>`, `String`, `Arc<[u8]>`, `&'static [u8]`, `&'static str`, a
+/// gather list `Vec<Vec<u8>>`, a [`Plain`], a [`Window`], a [`Packed`] or a
+/// [`Streamed`](crate::Streamed). The feature `bytes` adds `Bytes` and `BytesMut`.
+///
+/// ```
+/// # let context = polyrail::Context::new()?;
+/// # let worker = polyrail::Worker::new(&context)?;
+/// # let endpoint = worker.connect(worker.address())?;
+/// fn greet(endpoint: &polyrail::Endpoint, text: impl polyrail::Source) -> polyrail::Result<()> {
+///     endpoint.send(7, text).wait()?;
+///     Ok(())
+/// }
+/// greet(&endpoint, "hello")?;
+/// greet(&endpoint, vec![b"hel".to_vec(), b"lo".to_vec()])?;
+/// # Ok::<(), polyrail::Error>(())
+/// ```
 pub trait Source: Readable + Send + 'static {}
 impl<T: Readable + Send + 'static> Source for T {}
 
-/// Room to receive into: `Vec<u8>` up to its length, a scatter list `Vec<Vec<u8>>`, a [`Window`]
-/// or a [`Packed`].
+/// Room to receive into, up to its length: `Vec<u8>`, `Box<[u8]>`, a scatter list `Vec<Vec<u8>>`, a
+/// [`Plain`], a [`Window`], a [`Packed`] or a [`Streamed`](crate::Streamed). The feature `bytes` adds
+/// `BytesMut`.
+///
+/// ```
+/// # let context = polyrail::Context::new()?;
+/// # let worker = polyrail::Worker::new(&context)?;
+/// # let endpoint = worker.connect(worker.address())?;
+/// endpoint.send(7, "hello").wait()?;
+/// let done = worker.receive(7, u64::MAX, vec![vec![0; 3], vec![0; 2]]).wait()?;
+/// assert_eq!(done.buffer, [&b"hel"[..], b"lo"]);
+/// # Ok::<(), polyrail::Error>(())
+/// ```
 pub trait Sink: Writable + Send + 'static {}
 impl<T: Writable + Send + 'static> Sink for T {}
 
-/// An operation's bytes, and for a window what keeps the memory's other users off them.
-pub type Lent = (Buffer, Option<Reservation>);
+/// What the worker must keep for an operation, beside its buffer.
+pub enum Claim {
+    Nothing,
+    Bytes(Box<Reserved>),
+    Pieces(Work),
+}
+
+/// Keeps a memory's other users off a window.
+pub struct Reserved {
+    reservation: Option<Reservation>,
+    /// The window, if an operation writes it.
+    written: Option<Window>,
+}
+
+impl Reserved {
+    /// The operation has ended. What it wrote may now be read, but may yet have to be given back, so
+    /// it cannot be changed while this lives.
+    pub(super) fn on_end(&mut self, is_buffer_lost: bool) {
+        let reservation = self.reservation.take();
+        if is_buffer_lost {
+            return std::mem::forget(reservation);
+        }
+        drop(reservation);
+        let seal = |it: &Window| it.memory.reserve(it.bytes(), Use::Read).ok();
+        self.reservation = self.written.as_ref().and_then(seal);
+    }
+
+    /// For an operation that has nothing to give back.
+    pub(super) fn free_at_end(&mut self) {
+        self.written = None;
+    }
+}
 
 pub trait Readable {
+    /// Does all that takes the program's code.
+    #[inline(always)]
+    fn prepare(&mut self) -> Result<Claim> {
+        Ok(Claim::Nothing)
+    }
+
+    /// Runs none of the program's code, and gives the same bytes each time.
+    ///
     /// # Safety
-    /// `self` must live, and not be used, until the buffer's operation ends. So must the reservation.
-    unsafe fn lend(&mut self) -> Result<Lent>;
+    /// `self` must have been prepared. It must live, and not be used, until the buffer's operation
+    /// ends. So must the claim.
+    unsafe fn lend(&mut self) -> Result<Buffer>;
 
     #[inline(always)]
     fn as_window(&self) -> Option<&Window> {
@@ -29,11 +95,24 @@ pub trait Readable {
 }
 
 pub trait Writable {
+    /// As [`Readable::prepare`].
+    #[inline(always)]
+    fn prepare_mut(&mut self) -> Result<Claim> {
+        Ok(Claim::Nothing)
+    }
+
     /// # Safety
     /// As for [`Readable::lend`].
-    unsafe fn lend_mut(&mut self) -> Result<Lent>;
+    unsafe fn lend_mut(&mut self) -> Result<Buffer>;
 
+    #[inline(always)]
     fn filled(&mut self, _length: usize) {}
+
+    /// Whether what it has received can be read from it again.
+    #[inline(always)]
+    fn keeps_bytes(&self) -> bool {
+        true
+    }
 
     #[inline(always)]
     fn as_window(&self) -> Option<&Window> {
@@ -41,58 +120,132 @@ pub trait Writable {
     }
 }
 
+/// A vector of a length that the program or a peer chose.
+pub(super) fn zeroed(length: usize) -> Result<Vec<u8>> {
+    bytemuck::try_zeroed_vec(length).map_err(|()| cannot_allocate(length))
+}
+
+#[cold]
+fn cannot_allocate(length: usize) -> Error {
+    let cause = std::io::Error::from(std::io::ErrorKind::OutOfMemory);
+    Error::system(&format!("cannot allocate {length} bytes"), cause)
+}
+
 /// # Safety
 /// As for [`Buffer::new`].
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn host(data: *const u8, length: usize) -> Buffer {
     // SAFETY: the caller's promise.
-    unsafe { Buffer::new(data, length) }.of_type(MemoryType::Host)
+    unsafe { Buffer::on_host(data, length) }
 }
 
 macro_rules! readable {
     ($($owner:ty),*) => {$(
         impl Readable for $owner {
             #[inline]
-            unsafe fn lend(&mut self) -> Result<Lent> {
+            unsafe fn lend(&mut self) -> Result<Buffer> {
                 // SAFETY: the caller keeps the owner, which keeps the bytes unchanged.
-                Ok((unsafe { host(self.as_ptr(), self.len()) }, None))
+                Ok(unsafe { host(self.as_ptr(), self.len()) })
             }
         }
     )*};
 }
 
-readable!(Vec<u8>, String, Arc<[u8]>, &'static [u8], &'static str);
+macro_rules! writable {
+    ($($owner:ty),*) => {$(
+        impl Writable for $owner {
+            #[inline]
+            unsafe fn lend_mut(&mut self) -> Result<Buffer> {
+                let length = self.len();
+                // SAFETY: the caller keeps the bytes' only owner.
+                Ok(unsafe { host(self.as_mut_ptr(), length) })
+            }
+        }
+    )*};
+}
 
-impl Writable for Vec<u8> {
+readable!(
+    Vec<u8>,
+    Box<[u8]>,
+    String,
+    Arc<[u8]>,
+    &'static [u8],
+    &'static str
+);
+writable!(Vec<u8>, Box<[u8]>);
+#[cfg(feature = "bytes")]
+readable!(bytes::Bytes, bytes::BytesMut);
+#[cfg(feature = "bytes")]
+writable!(bytes::BytesMut);
+
+/// Numbers, or any other `bytemuck::Pod` values, as the bytes that they are in memory. Lengths in
+/// results still count bytes.
+///
+/// ```
+/// # let context = polyrail::Context::new()?;
+/// # let worker = polyrail::Worker::new(&context)?;
+/// # let endpoint = worker.connect(worker.address())?;
+/// use polyrail::Plain;
+///
+/// endpoint.send(7, Plain(vec![1.5_f32, 2.5])).wait()?;
+/// let done = worker.receive(7, u64::MAX, Plain(vec![0.0_f32; 2])).wait()?;
+/// assert_eq!((done.buffer.0, done.length), (vec![1.5, 2.5], 8));
+/// # Ok::<(), polyrail::Error>(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Plain<T>(pub Vec<T>);
+
+impl<T: bytemuck::Pod> Readable for Plain<T> {
     #[inline]
-    unsafe fn lend_mut(&mut self) -> Result<Lent> {
-        // SAFETY: the caller keeps the vector, the bytes' only owner.
-        Ok((unsafe { host(self.as_mut_ptr(), self.len()) }, None))
+    unsafe fn lend(&mut self) -> Result<Buffer> {
+        // SAFETY: the caller's promise.
+        unsafe { self.lend_mut() }
+    }
+}
+
+impl<T: bytemuck::Pod> Writable for Plain<T> {
+    #[inline]
+    unsafe fn lend_mut(&mut self) -> Result<Buffer> {
+        let length = size_of_val(&self.0[..]);
+        // SAFETY: the caller keeps the vector, whose values have no padding and may be any bytes.
+        Ok(unsafe { host(self.0.as_mut_ptr().cast(), length) })
     }
 }
 
 impl Readable for Vec<Vec<u8>> {
-    unsafe fn lend(&mut self) -> Result<Lent> {
+    unsafe fn lend(&mut self) -> Result<Buffer> {
         // SAFETY: the caller's promise.
         unsafe { self.lend_mut() }
     }
 }
 
 impl Writable for Vec<Vec<u8>> {
-    unsafe fn lend_mut(&mut self) -> Result<Lent> {
+    unsafe fn lend_mut(&mut self) -> Result<Buffer> {
         let pieces = self
             .iter_mut()
             .map(|piece| (piece.as_mut_ptr().cast_const(), piece.len()));
         // SAFETY: the caller keeps the list, the pieces' only owner.
         let buffer = unsafe { Buffer::try_gather(pieces) }?;
-        Ok((buffer.of_type(MemoryType::Host), None))
+        Ok(buffer.of_type(MemoryType::Host))
     }
 }
 
 /// A part of a [`Memory`] as the buffer of an operation, which then needs no registration.
 ///
+/// ```
+/// # let context = polyrail::Context::new()?;
+/// # let worker = polyrail::Worker::new(&context)?;
+/// # let endpoint = worker.connect(worker.address())?;
+/// let memory = context.allocate(4096, polyrail::Permissions::READ_WRITE)?;
+/// memory.write(0, b"hello")?;
+/// endpoint.send(7, memory.window(0, 5)?).wait()?;
+/// assert_eq!(worker.receive(7, u64::MAX, memory.window(64, 5)?).wait()?.length, 5);
+/// # Ok::<(), polyrail::Error>(())
+/// ```
+///
 /// Any number of requests may read the same bytes at once. One that writes them needs them to itself
-/// from its start to its end, and a request that would break this rule fails at once.
+/// from its start to its end, and a request that would break this rule fails at once. What a receive got
+/// can be read from its end, and written once its request has said that it ended, or is dropped.
 #[derive(Clone, Debug)]
 pub struct Window {
     memory: Memory,
@@ -117,14 +270,11 @@ impl Window {
         self.offset..self.offset + self.length
     }
 
-    /// # Safety
-    /// As for [`Readable::lend`].
-    unsafe fn reserve(&self, access: Use) -> Result<Lent> {
-        let reservation = self.memory.reserve(self.bytes(), access)?;
-        let data = self.memory.as_ptr().wrapping_add(self.offset);
-        // SAFETY: the range was checked, and the caller keeps the memory and the reservation.
-        let buffer = unsafe { Buffer::new(data, self.length) };
-        Ok((buffer.within(&self.memory), Some(reservation)))
+    fn reserve(&self, access: Use) -> Result<Claim> {
+        Ok(Claim::Bytes(Box::new(Reserved {
+            reservation: Some(self.memory.reserve(self.bytes(), access)?),
+            written: (access == Use::Write).then(|| self.clone()),
+        })))
     }
 
     /// Refuses a put or get between this window and some of its own bytes.
@@ -144,9 +294,14 @@ impl Readable for Window {
         Some(self)
     }
 
-    unsafe fn lend(&mut self) -> Result<Lent> {
-        // SAFETY: the caller's promise.
-        unsafe { self.reserve(Use::Read) }
+    fn prepare(&mut self) -> Result<Claim> {
+        self.reserve(Use::Read)
+    }
+
+    unsafe fn lend(&mut self) -> Result<Buffer> {
+        let data = self.memory.as_ptr().wrapping_add(self.offset);
+        // SAFETY: the range was checked, and the caller keeps the memory and the reservation.
+        Ok(unsafe { Buffer::new(data, self.length) }.within(&self.memory))
     }
 }
 
@@ -155,19 +310,29 @@ impl Writable for Window {
         Some(self)
     }
 
-    unsafe fn lend_mut(&mut self) -> Result<Lent> {
+    fn prepare_mut(&mut self) -> Result<Claim> {
+        self.reserve(Use::Write)
+    }
+
+    unsafe fn lend_mut(&mut self) -> Result<Buffer> {
         // SAFETY: the caller's promise.
-        unsafe { self.reserve(Use::Write) }
+        unsafe { self.lend() }
     }
 }
 
-/// A value that can be sent in a [`Packed`].
+/// A value that can be sent in a [`Packed`], which has an example.
 pub trait Pack {
     /// Appends the value's bytes.
     fn pack(&self, bytes: &mut Vec<u8>);
+
+    /// How many bytes to reserve before [`pack`](Self::pack). If there is no memory for them the send
+    /// fails, whereas a vector that cannot grow inside `pack` aborts the process.
+    fn packed_size_hint(&self) -> usize {
+        0
+    }
 }
 
-/// A value that can be received into in a [`Packed`].
+/// A value that can be received into in a [`Packed`], which has an example.
 pub trait Unpack {
     /// The most bytes that it takes.
     fn capacity(&self) -> usize;
@@ -176,7 +341,36 @@ pub trait Unpack {
 }
 
 /// A value with its own wire form. It is packed whole when its operation starts, or unpacked when
-/// the result is taken.
+/// the result is taken. For a long one, see [`Streamed`](crate::Streamed).
+///
+/// ```
+/// # let context = polyrail::Context::new()?;
+/// # let worker = polyrail::Worker::new(&context)?;
+/// # let endpoint = worker.connect(worker.address())?;
+/// use polyrail::{Pack, Packed, Unpack};
+///
+/// struct Name(String);
+///
+/// impl Pack for Name {
+///     fn pack(&self, bytes: &mut Vec<u8>) {
+///         bytes.extend(self.0.bytes());
+///     }
+/// }
+///
+/// impl Unpack for Name {
+///     fn capacity(&self) -> usize {
+///         64
+///     }
+///     fn unpack(&mut self, bytes: &[u8]) {
+///         self.0 = String::from_utf8_lossy(bytes).into();
+///     }
+/// }
+///
+/// endpoint.send(7, Packed::new(Name("rail".into()))).wait()?;
+/// let done = worker.receive(7, u64::MAX, Packed::new(Name(String::new()))).wait()?;
+/// assert_eq!(done.buffer.into_inner().0, "rail");
+/// # Ok::<(), polyrail::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Packed<T> {
     value: T,
@@ -199,17 +393,26 @@ impl<T> Packed<T> {
 }
 
 impl<T: Pack> Readable for Packed<T> {
-    unsafe fn lend(&mut self) -> Result<Lent> {
+    fn prepare(&mut self) -> Result<Claim> {
+        let length = self.value.packed_size_hint();
         self.bytes.clear();
+        (self.bytes.try_reserve_exact(length)).map_err(|_| cannot_allocate(length))?;
         self.value.pack(&mut self.bytes);
+        Ok(Claim::Nothing)
+    }
+
+    unsafe fn lend(&mut self) -> Result<Buffer> {
         // SAFETY: the caller's promise.
         unsafe { self.bytes.lend() }
     }
 }
 
 impl<T: Unpack> Writable for Packed<T> {
-    unsafe fn lend_mut(&mut self) -> Result<Lent> {
-        resize(&mut self.bytes, self.value.capacity())?;
+    fn prepare_mut(&mut self) -> Result<Claim> {
+        crate::memory::resize(&mut self.bytes, self.value.capacity()).map(|()| Claim::Nothing)
+    }
+
+    unsafe fn lend_mut(&mut self) -> Result<Buffer> {
         // SAFETY: the caller's promise.
         unsafe { self.bytes.lend_mut() }
     }

@@ -5,10 +5,11 @@
 
 use super::handlers::Handlers;
 use super::mode::Mode;
+use super::pieces::Piecework;
+use super::slots::Slot;
 use super::watcher::{Wakers, Watcher};
-use crate::ConnectionRequest;
-use crate::memory::Reservation;
-use crate::raw::{Completion, Engine, Event, ListenerId};
+use crate::raw::{Completion, EndpointId, Engine, Event, ListenerId, MessageId};
+use crate::{ConnectionRequest, Error, ErrorKind};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 use std::{collections::VecDeque, task::Waker};
@@ -16,26 +17,34 @@ use std::{collections::VecDeque, task::Waker};
 /// The cookie of an operation that nobody waits for and that has no buffer.
 pub(super) const DETACHED: u64 = u64::MAX;
 
-/// A pending operation. Its index is the cookie.
-pub(super) enum Slot {
-    /// With the bytes that it has reserved, if its buffer is a window.
-    Waiting(Option<Waker>, Option<Box<Reservation>>),
-    Ended(Completion),
-    /// Its request was dropped, and left the buffer here.
-    Orphan(Box<dyn Send>),
-}
-
 /// What must wait until the core is no longer borrowed.
 pub(super) enum Later {
     Wake(Waker),
     Drop(#[expect(dead_code, reason = "held to be dropped")] Box<dyn Send>),
+    /// The operation with this cookie has pieces to pack or unpack.
+    Pieces(u64),
+    /// What a dropped receive had got could not be kept.
+    Warn(Error),
+}
+
+/// What a task can wait for, other than an operation.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Topic {
+    Failure(EndpointId),
+    Clients(ListenerId),
+    Messages(u32),
 }
 
 pub struct Core<M: Mode> {
     pub(super) engine: Engine,
     pub(super) slots: Slab<Slot>,
+    /// The operations that go in pieces, by cookie.
+    pub(super) piecework: FxHashMap<u64, Piecework>,
     pub(super) handlers: Handlers<M>,
     pub(super) listeners: FxHashMap<ListenerId, VecDeque<ConnectionRequest>>,
+    /// The active messages of the ids that have a queue in place of a handler.
+    pub(super) inboxes: FxHashMap<u32, VecDeque<MessageId>>,
+    subscribers: FxHashMap<Topic, Wakers>,
     pub(super) later: Vec<Later>,
     /// Counts the times that anything happened, and who wants to hear of the next.
     pub(super) moves: u64,
@@ -50,32 +59,9 @@ pub struct Core<M: Mode> {
     pub(super) closed: bool,
 }
 
-/// Records the end of an operation.
-#[inline]
-fn end(slots: &mut Slab<Slot>, later: &mut Vec<Later>, completion: Completion) {
-    let (index, buffer_lost) = (completion.cookie as usize, completion.buffer_lost);
-    let Some(slot) = slots.get_mut(index) else {
-        return;
-    };
-    match std::mem::replace(slot, Slot::Ended(completion)) {
-        Slot::Waiting(waker, reservation) => {
-            if let Some(waker) = waker {
-                later.push(Later::Wake(waker));
-            }
-            if buffer_lost {
-                std::mem::forget(reservation);
-            }
-        }
-        Slot::Orphan(buffer) => {
-            slots.remove(index);
-            if buffer_lost {
-                std::mem::forget(buffer)
-            } else {
-                later.push(Later::Drop(buffer))
-            }
-        }
-        Slot::Ended(_) => {}
-    }
+#[cold]
+pub(super) fn stopped() -> Error {
+    Error::new(ErrorKind::Closed, "the worker was closed")
 }
 
 impl<M: Mode> Core<M> {
@@ -83,8 +69,8 @@ impl<M: Mode> Core<M> {
     pub(super) fn progress(&mut self) -> bool {
         let (slots, later) = (&mut self.slots, &mut self.later);
         let settle = |cookie, outcome| {
-            end(slots, later, Completion::new(cookie, outcome, None));
-            true
+            let ended = Completion::new(cookie, outcome, None);
+            (slots.get_mut(cookie as usize)).is_some_and(|slot| slot.end(ended, later).is_none())
         };
         let moved = self.engine.progress_with(settle);
         if moved {
@@ -93,19 +79,48 @@ impl<M: Mode> Core<M> {
         moved
     }
 
+    #[inline]
     pub(super) fn take_events(&mut self) {
+        if self.engine.has_events() {
+            self.sort_events();
+        }
+        self.note_move();
+    }
+
+    fn sort_events(&mut self) {
         while let Some(event) = self.engine.next_event() {
             match event {
-                Event::Completed(completion) => self.complete(completion),
+                Event::Completed(ended) if self.piecework.is_empty() => self.complete(ended),
+                Event::Completed(ended) => self.complete_after_pieces(ended),
+                Event::Piece(piece) => self.queue_piece(*piece),
                 Event::ConnectionRequest(request) => {
+                    self.publish(Topic::Clients(request.listener()));
                     if let Some(queue) = self.listeners.get_mut(&request.listener()) {
                         queue.push_back(*request);
                     }
                 }
+                Event::Message(message) if self.queue_message(message) => {}
+                Event::EndpointFailed(endpoint, _) => {
+                    self.publish(Topic::Failure(endpoint));
+                    self.handlers.calls.push_back(event);
+                }
                 event => self.handlers.calls.push_back(event),
             }
         }
-        self.note_move();
+    }
+
+    /// Says whether the message's id has a queue.
+    #[inline]
+    fn queue_message(&mut self, message: MessageId) -> bool {
+        if !self.inboxes.is_empty()
+            && let Some(id) = self.engine.held(message).map(|held| held.id)
+            && let Some(inbox) = self.inboxes.get_mut(&id)
+        {
+            inbox.push_back(message);
+            self.publish(Topic::Messages(id));
+            return true;
+        }
+        false
     }
 
     #[inline]
@@ -116,39 +131,53 @@ impl<M: Mode> Core<M> {
         }
     }
 
-    #[inline]
-    pub(super) fn complete(&mut self, completion: Completion) {
-        end(&mut self.slots, &mut self.later, completion);
+    /// Has `waker` woken by the next news of `topic`.
+    pub(super) fn subscribe(&mut self, topic: Topic, waker: Option<&Waker>) {
+        if let Some(waker) = waker {
+            self.subscribers.entry(topic).or_default().add(waker);
+        }
     }
 
-    /// Frees an operation's slot if it has ended, or else leaves `waker` there.
-    #[inline]
-    pub(super) fn take_completion(
-        &mut self,
-        index: usize,
-        waker: Option<&Waker>,
-    ) -> Option<Completion> {
-        if let Slot::Waiting(known, _) = &mut self.slots[index] {
-            if let Some(waker) = waker
-                && let Some(earlier) = known.replace(waker.clone())
-                && !earlier.will_wake(waker)
-            {
-                self.later.push(Later::Wake(earlier));
+    pub(super) fn publish(&mut self, topic: Topic) {
+        if let Some(mut wakers) = self.subscribers.remove(&topic) {
+            self.later.extend(wakers.drain().map(Later::Wake));
+        }
+    }
+
+    /// Wakes every task that waits for anything.
+    pub(super) fn wake_all(&mut self) {
+        self.note_move();
+        for (_, mut wakers) in self.subscribers.drain() {
+            self.later.extend(wakers.drain().map(Later::Wake));
+        }
+        for (_, slot) in &mut self.slots {
+            if let Slot::Waiting(waker, _) = slot {
+                self.later.extend(waker.take().map(Later::Wake));
             }
-            return None;
         }
-        match self.slots.remove(index) {
-            Slot::Ended(completion) => Some(completion),
-            _ => None,
-        }
+    }
+
+    /// Closes every interface, after which no plugin touches any buffer.
+    pub(super) fn stop(&mut self) {
+        self.closed = true;
+        self.listeners.clear();
+        self.engine.stop();
+        self.take_events();
+        self.wake_all();
     }
 
     /// Wakes the tasks that sleep on the engine, since a call on it has undone its arming.
     #[inline]
     pub(super) fn disarm(&mut self) {
-        if std::mem::take(&mut self.armed)
-            && let Some(watcher) = &self.watcher
-        {
+        if self.armed {
+            self.wake_sleepers();
+        }
+    }
+
+    #[inline(never)]
+    fn wake_sleepers(&mut self) {
+        self.armed = false;
+        if let Some(watcher) = &self.watcher {
             self.later
                 .extend(watcher.take_sleepers().drain().map(Later::Wake));
         }
@@ -170,8 +199,11 @@ impl<M: Mode> Handle<M> {
         Self(M::wrap(Core {
             engine,
             slots: Slab::new(),
+            piecework: FxHashMap::default(),
             handlers: Handlers::default(),
             listeners: FxHashMap::default(),
+            inboxes: FxHashMap::default(),
+            subscribers: FxHashMap::default(),
             later: Vec::new(),
             moves: 0,
             curious: Wakers::default(),
@@ -195,19 +227,31 @@ impl<M: Mode> Handle<M> {
     /// Borrows the core for a call that leaves the engine as it is, or arms it again.
     #[inline(always)]
     pub fn peek<R>(&self, run: impl FnOnce(&mut Core<M>) -> R) -> R {
-        let (result, has_later) = M::enter(&self.0, |core| (run(core), !core.later.is_empty()));
+        let (result, has_later) = self.enter(|core| (run(core), !core.later.is_empty()));
         if has_later {
             self.do_later();
         }
         result
     }
 
+    /// Only borrows the core. The caller sees to what that leaves for later.
+    #[inline(always)]
+    pub fn enter<R>(&self, run: impl FnOnce(&mut Core<M>) -> R) -> R {
+        M::enter(&self.0, run)
+    }
+
+    /// A panic of the program's ends here, since the caller may have just lent a buffer.
     #[inline(never)]
     fn do_later(&self) {
-        while let Some(later) = M::enter(&self.0, |core| core.later.pop()) {
-            if let Later::Wake(waker) = later {
-                waker.wake();
-            }
+        while let Some(later) = self.enter(|core| core.later.pop()) {
+            super::handlers::contain("a waker or a buffer's destructor", || match later {
+                Later::Wake(waker) => waker.wake(),
+                Later::Drop(_) => drop(later),
+                Later::Pieces(cookie) => self.work_on_pieces(cookie),
+                Later::Warn(error) => {
+                    polyrail_log::warn!("what a dropped receive had got is lost: {error}");
+                }
+            });
         }
     }
 

@@ -2,16 +2,33 @@
 
 use super::Request;
 use super::buffers::{Sink, Source};
-use super::core::{DETACHED, Handle};
+use super::core::{DETACHED, Handle, Topic};
 use super::mode::{Handler, Holds, Local, Mode};
+use super::slots::Origin;
 use crate::raw::{EndpointId, Engine, Event};
 use crate::{ActiveOptions, Atomic, Error, Lanes, RemoteKey, Result, StreamChunk};
 use std::{fmt, net::SocketAddr};
 
 /// The way to one peer. Dropping it closes it in order, as the worker progresses.
+///
+/// ```
+/// # let context = polyrail::Context::new()?;
+/// # let worker = polyrail::Worker::new(&context)?;
+/// # let endpoint = worker.connect(worker.address())?;
+/// let memory = context.allocate(8, polyrail::Permissions::READ_WRITE)?;
+/// let key = worker.remote_key(&memory.packed_key())?;
+/// endpoint.put(&key, 0, 42_u64.to_ne_bytes().to_vec()).wait()?;
+/// endpoint.close().wait()?;
+/// assert_eq!(memory.load(0)?, 42);
+/// # Ok::<(), polyrail::Error>(())
+/// ```
+///
+/// A send that has ended arrives, unless a process dies or every path is lost, and then a
+/// [`flush`](Self::flush) or [`close`](Self::close) says so. [`Request`] says what dropping each kind
+/// of operation does.
 pub struct Endpoint<M: Mode = Local> {
-    core: Handle<M>,
-    id: EndpointId,
+    pub(super) core: Handle<M>,
+    pub(super) id: EndpointId,
     /// A reply endpoint, or one that a poll of streams names, is somebody else's to close.
     owned: bool,
 }
@@ -87,24 +104,32 @@ impl<M: Mode> Endpoint<M> {
     }
 
     /// Appends to the stream. Streams pair the nth endpoint that each side made to the other.
+    #[inline]
     pub fn send_stream<B: Source>(&self, buffer: B) -> Request<B, M> {
         self.core.start_from(buffer, |engine, buffer, cookie| {
             engine.send_stream(self.id, buffer, cookie)
         })
     }
 
-    /// Reads what the stream has, once that is at least a byte.
+    /// Reads what the stream has, once that is at least a byte. After the last byte of a peer that
+    /// has closed or shut its stream down, it fails with [`Closed`](crate::ErrorKind::Closed).
+    #[inline]
     pub fn receive_stream<B: Sink>(&self, buffer: B) -> Request<B, M> {
-        self.core.start_into(buffer, |engine, buffer, cookie| {
-            engine.receive_stream(self.id, buffer, false, 1, cookie)
-        })
+        self.core.start_into(
+            buffer,
+            Some(Origin::Stream(self.id)),
+            |engine, buffer, cookie| engine.receive_stream(self.id, buffer, false, 1, cookie),
+        )
     }
 
     /// Reads the stream until the buffer is full.
+    #[inline]
     pub fn receive_stream_exact<B: Sink>(&self, buffer: B) -> Request<B, M> {
-        self.core.start_into(buffer, |engine, buffer, cookie| {
-            engine.receive_stream(self.id, buffer, true, 1, cookie)
-        })
+        self.core.start_into(
+            buffer,
+            Some(Origin::Stream(self.id)),
+            |engine, buffer, cookie| engine.receive_stream(self.id, buffer, true, 1, cookie),
+        )
     }
 
     /// Takes the stream's next bytes without a copy, if any are here.
@@ -139,9 +164,10 @@ impl<M: Mode> Endpoint<M> {
         if let Some(Err(error)) = buffer.as_window().map(|it| it.check_apart(key, offset)) {
             return Request::refused(buffer, error);
         }
-        self.core.start_into(buffer, |engine, buffer, cookie| {
-            engine.get(self.id, buffer, remote_address(key, offset), key, cookie)
-        })
+        self.core
+            .start_into(buffer, None, |engine, buffer, cookie| {
+                engine.get(self.id, buffer, remote_address(key, offset), key, cookie)
+            })
     }
 
     /// As [`get`](Self::get), and waits.
@@ -184,8 +210,9 @@ impl<M: Mode> Endpoint<M> {
         })
     }
 
-    /// Ends when all that was started here has ended, and its puts and atomics are in place. It
-    /// does not wait for sends whose payloads wait for their receives.
+    /// Ends when the endpoint is connected, all that was started here has ended, the peer's side has
+    /// its messages, and its puts and atomics are in place. It does not wait for sends whose payloads
+    /// wait for their receives.
     #[inline]
     pub fn flush(&self) -> Request<(), M> {
         self.core
@@ -230,26 +257,34 @@ impl<M: Mode> Endpoint<M> {
         self.core.peek(|core| core.engine.socket_addresses(self.id))
     }
 
-    /// Flushes it, then closes it. Unless puts or atomics are unconfirmed, that needs no call by
-    /// the peer. Closing an endpoint that has failed succeeds.
+    /// Waits for all that was started here, sends that await their receives too, then flushes and
+    /// closes it. Receives from its stream are cancelled. Once the peer's ring or kernel has everything
+    /// and its puts are applied, that needs no call by the peer. It goes on if the request is dropped.
+    ///
+    /// On an endpoint that has failed, it fails only if completed sends may have been lost and no
+    /// flush has said so.
     pub fn close(mut self) -> Request<(), M> {
         self.disown();
         self.core
             .start(|engine, cookie| engine.close(self.id, cookie))
     }
 
-    /// Closes it at once and cancels its operations. Those under way go on only if other endpoints
-    /// to the same worker need the connections.
+    /// Closes it and cancels its operations at once. One whose buffer a device has, while other
+    /// endpoints need the connection, ends as soon as the device lets go.
     pub fn close_by_force(mut self) {
         self.disown();
-        self.core.with(|core| core.engine.close_by_force(self.id));
+        self.core.with(|core| {
+            core.engine.close_by_force(self.id);
+            core.take_events();
+        });
     }
 
     fn disown(&mut self) {
         self.owned = false;
-        let _handler = self
-            .core
-            .peek(|core| core.handlers.endpoints.remove(&self.id));
+        let _handler = self.core.peek(|core| {
+            core.publish(Topic::Failure(self.id));
+            core.handlers.endpoints.remove(&self.id)
+        });
     }
 }
 

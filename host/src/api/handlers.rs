@@ -7,6 +7,7 @@ use crate::Error;
 use crate::raw::{EndpointId, Event};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 type MessageHandler<M> = Handler<ActiveMessage<M>, M>;
 
@@ -42,45 +43,53 @@ enum Call<M: Mode> {
     Failure(Handler<Error, M>, Error),
 }
 
-/// The right to run handlers. It is given back, with the handler in use, even if that panics.
-struct Turn<'a, M: Mode> {
-    core: &'a Handle<M>,
-    in_use: Option<(u32, MessageHandler<M>)>,
-}
-
-impl<M: Mode> Drop for Turn<'_, M> {
-    fn drop(&mut self) {
-        self.core.peek(|core| {
-            // Otherwise it was replaced or removed meanwhile, and is dropped with the turn.
-            if let Some((id, _)) = &self.in_use
-                && let Some(place @ None) = core.handlers.messages.get_mut(id)
-            {
-                *place = self.in_use.take().map(|(_, handler)| handler);
-            }
-            core.handlers.running = false;
-            // Another thread may be waiting for what the handler did.
-            core.note_move();
-        });
-    }
+/// Runs the program's code. A panic in it is logged, and gives `None`.
+#[inline(always)]
+pub(super) fn contain<T>(what: &str, run: impl FnOnce() -> T) -> Option<T> {
+    let report = |panic: Box<dyn std::any::Any + Send>| {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(panic.downcast_ref().copied());
+        let text = text.unwrap_or("no message");
+        polyrail_log::error!("{what} panicked, and the worker goes on: {text}");
+    };
+    catch_unwind(AssertUnwindSafe(run)).map_err(report).ok()
 }
 
 impl<M: Mode> Handle<M> {
     #[inline(never)]
     pub fn run_handlers(&self) {
-        while let Some(call) = self.with(|core| self.next_call(core)) {
-            let mut turn = Turn {
-                core: self,
-                in_use: None,
-            };
-            match call {
-                Call::Message(handler, message) => {
-                    turn.in_use.insert((message.id(), handler)).1.call(message)
+        let mut next = self.with(|core| self.next_call(core));
+        while let Some(call) = next {
+            let mut used = match call {
+                Call::Message(mut handler, message) => {
+                    let id = message.id();
+                    contain("a handler of active messages", || handler.call(message));
+                    Some((id, handler))
                 }
-                Call::Failure(mut handler, error) => handler.call(error),
+                Call::Failure(mut handler, error) => {
+                    contain("a failure handler", move || handler.call(error));
+                    None
+                }
+            };
+            next = self.with(|core| {
+                // Otherwise it was replaced or removed meanwhile.
+                if let Some((id, _)) = &used
+                    && let Some(place @ None) = core.handlers.messages.get_mut(id)
+                {
+                    *place = used.take().map(|(_, handler)| handler);
+                }
+                core.handlers.running = false;
+                // Another thread may be waiting for what the handler did.
+                core.note_move();
+                self.next_call(core)
+            });
+            if let Some(removed) = used {
+                contain("a handler's destructor", || drop(removed));
             }
         }
     }
 
+    #[inline(always)]
     fn next_call(&self, core: &mut Core<M>) -> Option<Call<M>> {
         while core.handlers.are_due() {
             let call = match core.handlers.calls.pop_front()? {

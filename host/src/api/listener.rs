@@ -1,14 +1,26 @@
 //! Meeting by socket address.
 
-use super::core::{Core, Handle};
+use super::core::{Core, Handle, Topic, stopped};
 use super::mode::{Local, Mode};
-use super::waiting::{Patience, Poller};
+use super::waiting::Patience;
 use super::{Endpoint, Worker};
 use crate::raw::ListenerId;
 use crate::{ConnectionRequest, Result};
-use std::{fmt, future::poll_fn, net::SocketAddr, task::Waker};
+use std::task::{Context, Poll, Waker};
+use std::{fmt, future::poll_fn, net::SocketAddr};
 
 /// How a client presents itself.
+///
+/// ```
+/// # let context = polyrail::Context::new()?;
+/// # let worker = polyrail::Worker::new(&context)?;
+/// # let endpoint = worker.connect(worker.address())?;
+/// let listener = worker.bind("127.0.0.1:0")?;
+/// let options = polyrail::ClientOptions::default().client_id(42);
+/// let _client = worker.connect_to(listener.address(), options)?;
+/// assert_eq!(listener.next_blocking()?.client_id(), 42);
+/// # Ok::<(), polyrail::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ClientOptions {
     local: Option<SocketAddr>,
@@ -30,7 +42,19 @@ impl ClientOptions {
     }
 }
 
-/// Takes clients' requests. Dropping it rejects those not yet taken.
+/// Takes clients' requests. With the feature `futures` it is a `Stream` of them.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> polyrail::Result<()> {
+/// let worker = polyrail::Worker::on_tokio()?;
+/// let listener = worker.bind("127.0.0.1:0")?;
+/// let (client, server) = tokio::try_join!(worker.dial(listener.address()), listener.accept())?;
+/// client.close().await?;
+/// assert_eq!(server.closed().await.kind(), polyrail::ErrorKind::Closed);
+/// # Ok(()) }
+/// ```
+///
+/// A client waits until its request is accepted. Dropping the listener rejects those not yet taken.
 pub struct Listener<M: Mode = Local> {
     core: Handle<M>,
     id: ListenerId,
@@ -57,6 +81,7 @@ impl<M: Mode> Worker<M> {
     }
 
     /// Connects to a listener. Operations may start at once, and fail if the server rejects.
+    /// [`dial`](Self::dial) waits for its answer.
     pub fn connect_to(&self, server: SocketAddr, options: ClientOptions) -> Result<Endpoint<M>> {
         Endpoint::open(&self.core, |engine| {
             engine.connect_to(server, options.local, options.client_id)
@@ -81,13 +106,23 @@ impl<M: Mode> Listener<M> {
             Patience::ENDLESS,
             |core: &mut Core<M>, waker: Option<&Waker>| self.check(core, waker),
         );
-        next.unwrap_or_else(|| Err(crate::worker::stopped()))
+        next.unwrap_or_else(|| Err(stopped()))
     }
 
-    /// The next request.
+    /// The next request. Dropping the future loses none.
     pub async fn next(&self) -> Result<ConnectionRequest> {
+        poll_fn(|context| self.poll(context)).await
+    }
+
+    /// Accepts the next client on the listener's own worker. Dropping the future loses none.
+    pub async fn accept(&self) -> Result<Endpoint<M>> {
+        let request = self.next().await?;
+        Endpoint::open(&self.core, |engine| engine.accept(request))
+    }
+
+    fn poll(&self, context: &mut Context<'_>) -> Poll<Result<ConnectionRequest>> {
         let check = |core: &mut Core<M>, waker: Option<&Waker>| self.check(core, waker);
-        poll_fn(|context| self.core.poll(context.waker(), Poller::Request, check)).await
+        self.core.poll_fairly(context, check)
     }
 
     fn check(
@@ -96,13 +131,26 @@ impl<M: Mode> Listener<M> {
         waker: Option<&Waker>,
     ) -> Option<Result<ConnectionRequest>> {
         let Some(queue) = core.listeners.get_mut(&self.id) else {
-            return Some(Err(crate::worker::stopped()));
+            return Some(Err(stopped()));
         };
         let next = queue.pop_front();
         if next.is_none() {
-            core.wake_on_any_move(waker);
+            core.subscribe(Topic::Clients(self.id), waker);
         }
         next.map(Ok)
+    }
+}
+
+/// It ends when the worker has gone.
+#[cfg(feature = "futures")]
+impl<M: Mode> futures_core::Stream for Listener<M> {
+    type Item = ConnectionRequest;
+
+    fn poll_next(
+        self: std::pin::Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Self::Item>> {
+        self.poll(context).map(Result::ok)
     }
 }
 
@@ -110,6 +158,7 @@ impl<M: Mode> Drop for Listener<M> {
     fn drop(&mut self) {
         self.core.with(|core| {
             core.listeners.remove(&self.id);
+            core.publish(Topic::Clients(self.id));
             core.engine.stop_listening(self.id);
         });
     }

@@ -1,16 +1,28 @@
-//! Keeping a buffer alive for as long as the engine uses it.
+//! An operation in flight, and its result.
 
-use super::buffers::{Sink, Source, host};
-use super::core::{Core, Handle, Later, Slot};
+use super::buffers::{Reserved, Writable};
+use super::core::{Core, Handle};
+use super::fairness::fairly;
 use super::mode::{Local, Mode};
+use super::slots::{Left, Origin, Orphan};
 use super::waiting::{Patience, Poller};
-use crate::memory::Reservation;
-use crate::raw::{Buffer, Completion, Engine, Operation, Outcome, Started};
+
+use crate::raw::{Buffer, Completion, Operation, Outcome};
 use crate::{Error, Result};
 use std::task::{Context, Poll, Waker};
-use std::{fmt, pin::Pin, time::Duration};
+use std::{fmt, mem::MaybeUninit, pin::Pin, time::Duration};
 
 /// What a receive got.
+///
+/// ```
+/// # let context = polyrail::Context::new()?;
+/// # let worker = polyrail::Worker::new(&context)?;
+/// # let endpoint = worker.connect(worker.address())?;
+/// endpoint.send_blocking(7, b"hello")?;
+/// let received = worker.receive_blocking(0, 0, &mut [0; 64])?;
+/// assert_eq!((received.tag, received.length), (7, 5));
+/// # Ok::<(), polyrail::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Received {
@@ -31,6 +43,16 @@ impl From<Outcome> for Received {
 }
 
 /// A request that succeeded.
+///
+/// ```
+/// # let context = polyrail::Context::new()?;
+/// # let worker = polyrail::Worker::new(&context)?;
+/// # let endpoint = worker.connect(worker.address())?;
+/// endpoint.send(7, "hello").wait()?;
+/// let done = worker.receive(0, 0, vec![0; 64]).wait()?;
+/// assert_eq!((done.tag, &done.buffer[..done.length]), (7, &b"hello"[..]));
+/// # Ok::<(), polyrail::Error>(())
+/// ```
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Done<B> {
@@ -42,7 +64,18 @@ pub struct Done<B> {
     pub tag: u64,
 }
 
-/// A request that failed or was cancelled. `?` turns it into its [`Error`].
+/// A request that failed or was cancelled. `?` turns it into its [`Error`], or an `io::Error`.
+///
+/// ```
+/// # let context = polyrail::Context::new()?;
+/// # let worker = polyrail::Worker::new(&context)?;
+/// # let endpoint = worker.connect(worker.address())?;
+/// endpoint.send(7, "too long").wait()?;
+/// let failed = worker.receive(0, 0, vec![0; 3]).wait().unwrap_err();
+/// assert_eq!(failed.error.kind(), polyrail::ErrorKind::Truncated);
+/// assert_eq!((failed.received.length, failed.buffer), (8, Some(b"too".to_vec())));
+/// # Ok::<(), polyrail::Error>(())
+/// ```
 #[non_exhaustive]
 pub struct Failed<B> {
     /// The cause.
@@ -56,6 +89,12 @@ pub struct Failed<B> {
 impl<B> From<Failed<B>> for Error {
     fn from(failed: Failed<B>) -> Self {
         failed.error
+    }
+}
+
+impl<B> From<Failed<B>> for std::io::Error {
+    fn from(failed: Failed<B>) -> Self {
+        failed.error.into()
     }
 }
 
@@ -76,101 +115,210 @@ impl<B> fmt::Debug for Failed<B> {
 
 impl<B> std::error::Error for Failed<B> {}
 
-struct Pending<M: Mode> {
-    core: Handle<M>,
-    slot: usize,
-    operation: Operation,
-}
+/// A buffer whose bytes the engine may have. A panic leaks it and so cannot free them, and moving
+/// it does not assert that it is their only user, as moving a `Box` would.
+pub(super) struct Kept<B>(MaybeUninit<B>);
 
-impl<M: Mode> Pending<M> {
-    #[inline]
-    fn block(&self, patience: Patience) -> Option<Completion> {
-        self.core
-            .block(patience, |core: &mut Core<M>, waker: Option<&Waker>| {
-                core.take_completion(self.slot, waker)
-            })
+impl<B> Kept<B> {
+    #[inline(always)]
+    pub fn new(buffer: B) -> Self {
+        Self(MaybeUninit::new(buffer))
+    }
+
+    #[inline(always)]
+    pub fn get(&mut self) -> &mut B {
+        // SAFETY: `new` filled it.
+        unsafe { self.0.assume_init_mut() }
+    }
+
+    #[inline(always)]
+    pub fn into_inner(self) -> B {
+        // SAFETY: `new` filled it.
+        unsafe { self.0.assume_init() }
     }
 }
 
-enum Stage<M: Mode> {
-    Pending(Pending<M>),
+/// The buffer of a dropped request. The core drops it once the engine has let go.
+pub(super) struct Abandoned<B>(pub Kept<B>);
+
+impl<B> Drop for Abandoned<B> {
+    fn drop(&mut self) {
+        // SAFETY: `Kept::new` filled it, and nothing uses it after this.
+        unsafe { self.0.0.assume_init_drop() }
+    }
+}
+
+impl<B: Writable> Writable for Abandoned<B> {
+    unsafe fn lend_mut(&mut self) -> Result<Buffer> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.get().lend_mut() }
+    }
+}
+
+pub(super) enum Stage {
+    /// With its slot.
+    Pending(usize, Operation),
     Ended(Completion),
-    Taken,
+}
+
+/// What a request that brings something in does with its buffer.
+pub(super) struct Intake<B> {
+    pub fill: fn(&mut B, &mut Outcome),
+    /// Only for a sink.
+    pub leave: Option<fn(Abandoned<B>, Origin) -> Left>,
 }
 
 /// An operation in flight, which owns its buffer `B`. [`wait`](Self::wait) for it or await it.
 ///
-/// Dropping it cancels a receive that has not matched, and lets anything else finish unobserved.
+/// ```
+/// # let context = polyrail::Context::new()?;
+/// # let worker = polyrail::Worker::new(&context)?;
+/// # let endpoint = worker.connect(worker.address())?;
+/// let lost_race = worker.receive(7, u64::MAX, vec![0; 5]);
+/// endpoint.send(7, "hello").wait()?;
+/// drop(lost_race);
+/// assert_eq!(worker.receive(7, u64::MAX, vec![0; 5]).wait()?.buffer, b"hello");
+/// # Ok::<(), polyrail::Error>(())
+/// ```
+///
+/// Dropping a receive loses nothing, even if it has ended: its tagged message, or its bytes of a
+/// stream, go to the next receive in their old order. So it is safe in `select!` and under `timeout`.
+/// The exceptions are the payload of an active message, a [`Streamed`](crate::Streamed) that has
+/// matched, and a [`Window`](crate::Window) whose request has said that it [is done](Self::is_done).
+///
+/// Dropping a get cancels it. Anything else goes on unobserved, so a dropped send still arrives.
 #[must_use = "the buffer and the result are lost unless the request is waited for"]
 pub struct Request<B: Send + 'static = (), M: Mode = Local> {
-    stage: Stage<M>,
-    buffer: Option<B>,
-    /// Set for a request that brings something in.
-    fill: Option<fn(&mut B, &mut Outcome)>,
-    cancel_on_drop: bool,
+    /// Kept while it is pending, or has something to give back.
+    core: Option<Handle<M>>,
+    stage: Stage,
+    /// Until the result is taken.
+    buffer: Option<Kept<B>>,
+    pub(super) intake: Option<&'static Intake<B>>,
+    pub(super) origin: Option<Origin>,
+    pub(super) is_window: bool,
+    /// For a window whose receive ended in its call, until the program knows of that.
+    pub(super) reserved: Option<Box<Reserved>>,
 }
 
 impl<B: Send + 'static, M: Mode> Request<B, M> {
     /// Whether it has ended. This does not progress the worker.
     #[inline]
     pub fn is_done(&mut self) -> bool {
-        self.advance(|pending| {
-            pending
-                .core
-                .peek(|core| core.take_completion(pending.slot, None))
-        })
+        self.advance(|core, slot| core.peek(|core| core.take_completion(slot, None)))
     }
 
     /// Progresses the worker until it ends or the time passes, and says whether it ended.
     pub fn wait_at_most(&mut self, timeout: Duration) -> bool {
-        self.advance(|pending| pending.block(Patience::limited(Some(timeout))))
+        self.block(Patience::limited(Some(timeout)))
     }
 
     /// Progresses the worker until it ends: spinning at first, then sleeping.
-    #[inline]
+    #[inline(always)]
     pub fn wait(mut self) -> Result<Done<B>, Failed<B>> {
-        self.advance(|pending| pending.block(Patience::ENDLESS));
+        self.block(Patience::ENDLESS);
         self.take()
     }
 
-    /// Cancels a receive that has not matched, or a send of which nothing has left. Anything else
-    /// goes on. The result says which.
+    /// Asks for an early end, with [`Cancelled`](crate::ErrorKind::Cancelled). The result says
+    /// whether that came in time.
+    ///
+    /// A receive, a get or a flush ends at once, or as soon as no device has its buffer. What a
+    /// receive had begun to take goes to the next one. A send ends at once if nothing of it has left.
+    /// One that waits for its receive ends when the peer has answered, unless a receive had matched it.
+    /// Anything else goes on.
     pub fn cancel(&mut self) {
-        if let Stage::Pending(pending) = &self.stage {
-            pending.core.with(|core| core.cancel(pending.operation));
+        if let (Some(core), &Stage::Pending(_, operation)) = (&self.core, &self.stage) {
+            core.with(|core| core.cancel(operation));
         }
     }
 
+    #[inline(always)]
+    pub(super) fn new(core: Option<Handle<M>>, stage: Stage, buffer: Kept<B>) -> Self {
+        Self {
+            core,
+            stage,
+            buffer: Some(buffer),
+            intake: None,
+            origin: None,
+            is_window: false,
+            reserved: None,
+        }
+    }
+
+    /// One that could not start.
+    #[cold]
+    pub(super) fn refused(buffer: B, error: Error) -> Self {
+        let ended = Completion::failed(0, error);
+        Self::new(None, Stage::Ended(ended), Kept::new(buffer))
+    }
+
+    /// Its error, if it has been seen to fail.
+    #[cfg(feature = "tokio")]
+    pub(super) fn known_failure(&self) -> Option<&Error> {
+        match &self.stage {
+            Stage::Ended(ended) => ended.error.as_ref(),
+            Stage::Pending(..) => None,
+        }
+    }
+
+    #[inline(always)]
+    fn block(&mut self, patience: Patience) -> bool {
+        self.advance(|core, slot| {
+            core.block(patience, |core: &mut Core<M>, waker: Option<&Waker>| {
+                core.take_completion(slot, waker)
+            })
+        })
+    }
+
+    /// Polls it, whatever the task has done before.
     #[inline]
-    fn advance(&mut self, check: impl FnOnce(&Pending<M>) -> Option<Completion>) -> bool {
-        if let Stage::Pending(pending) = &self.stage {
-            let Some(completion) = check(pending) else {
+    pub(super) fn poll_end(&mut self, context: &Context<'_>) -> Poll<Result<Done<B>, Failed<B>>> {
+        let has_ended = self.advance(|core, slot| {
+            let ended =
+                |core: &mut Core<M>, waker: Option<&Waker>| core.take_completion(slot, waker);
+            match core.poll(context.waker(), Poller::Request, ended) {
+                Poll::Ready(completion) => Some(completion),
+                Poll::Pending => None,
+            }
+        });
+        match has_ended {
+            true => Poll::Ready(self.take()),
+            false => Poll::Pending,
+        }
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, check: impl FnOnce(&Handle<M>, usize) -> Option<Completion>) -> bool {
+        if let (&Stage::Pending(slot, _), Some(core)) = (&self.stage, &self.core) {
+            let Some(completion) = check(core, slot) else {
                 return false;
             };
             self.stage = Stage::Ended(completion);
         }
+        if self.is_window {
+            // The program knows that it can read the window, so its message counts as delivered.
+            (self.origin, self.reserved) = (None, None);
+        }
         true
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(&mut self) -> Result<Done<B>, Failed<B>> {
-        let (Stage::Ended(completion), Some(mut buffer)) = (
-            std::mem::replace(&mut self.stage, Stage::Taken),
-            self.buffer.take(),
-        ) else {
+        let (Stage::Ended(ended), Some(buffer)) = (&mut self.stage, self.buffer.take()) else {
             panic!("a request was polled after it gave its result");
         };
-        let mut outcome = completion.outcome;
-        if let Some(error) = completion.error {
-            let buffer = keep_unless(completion.buffer_lost, buffer);
+        let mut outcome = ended.outcome;
+        if let Some(error) = ended.error.take() {
             return Err(Failed {
                 error,
-                buffer,
+                buffer: (!ended.buffer_lost).then(|| buffer.into_inner()),
                 received: outcome.into(),
             });
         }
-        if let Some(fill) = self.fill {
-            fill(&mut buffer, &mut outcome);
+        let mut buffer = buffer.into_inner();
+        if let Some(intake) = self.intake {
+            (intake.fill)(&mut buffer, &mut outcome);
         }
         Ok(Done {
             buffer,
@@ -178,46 +326,35 @@ impl<B: Send + 'static, M: Mode> Request<B, M> {
             tag: outcome.value,
         })
     }
-}
 
-impl<B: Send + 'static, M: Mode> Request<B, M> {
-    /// One that could not start.
-    #[cold]
-    pub(super) fn refused(buffer: B, error: Error) -> Self {
-        Self {
-            stage: Stage::Ended(Completion::new(0, Outcome::default(), Some(error))),
-            buffer: Some(buffer),
-            fill: None,
-            cancel_on_drop: false,
-        }
-    }
-
-    /// Keeps a window's bytes reserved until the operation ends, observed or not.
-    #[inline(always)]
-    fn reserving(self, reservation: Option<Reservation>) -> Self {
-        match (&self.stage, reservation) {
-            (Stage::Pending(pending), Some(reservation)) => {
-                pending
-                    .core
-                    .peek(|core| match &mut core.slots[pending.slot] {
-                        Slot::Waiting(_, kept) => *kept = Some(Box::new(reservation)),
-                        Slot::Ended(ended) => drop(keep_unless(ended.buffer_lost, reservation)),
-                        Slot::Orphan(_) => {}
-                    });
+    #[inline(never)]
+    fn abandon(&mut self, buffer: Kept<B>) {
+        let Some(core) = &self.core else {
+            if matches!(&self.stage, Stage::Ended(ended) if !ended.buffer_lost) {
+                drop(buffer.into_inner());
             }
-            (Stage::Ended(ended), Some(it)) => drop(keep_unless(ended.buffer_lost, it)),
-            _ => {}
-        }
-        self
+            return;
+        };
+        let leave = self.intake.and_then(|intake| intake.leave);
+        let left = match leave.zip(self.origin) {
+            Some((leave, origin)) => leave(Abandoned(buffer), origin),
+            None => Left::Unwanted(Box::new(Abandoned(buffer))),
+        };
+        let orphan = Orphan::new(left, self.reserved.take());
+        core.with(|core| {
+            match &self.stage {
+                &Stage::Pending(slot, operation) => {
+                    core.orphan(slot, orphan);
+                    if leave.is_none() {
+                        return;
+                    }
+                    core.engine.cancel(operation);
+                }
+                Stage::Ended(ended) => core.dispose(orphan, ended),
+            }
+            core.take_events();
+        });
     }
-}
-
-fn keep_unless<B>(lost: bool, buffer: B) -> Option<B> {
-    if lost {
-        std::mem::forget(buffer);
-        return None;
-    }
-    Some(buffer)
 }
 
 impl<B: Send + 'static, M: Mode> Unpin for Request<B, M> {}
@@ -225,39 +362,17 @@ impl<B: Send + 'static, M: Mode> Unpin for Request<B, M> {}
 impl<B: Send + 'static, M: Mode> Future for Request<B, M> {
     type Output = Result<Done<B>, Failed<B>>;
 
+    #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let ended = self.advance(|pending| {
-            let ended = |core: &mut Core<M>, waker: Option<&Waker>| {
-                core.take_completion(pending.slot, waker)
-            };
-            match pending.core.poll(context.waker(), Poller::Request, ended) {
-                Poll::Ready(completion) => Some(completion),
-                Poll::Pending => None,
-            }
-        });
-        if ended {
-            Poll::Ready(self.take())
-        } else {
-            Poll::Pending
-        }
+        fairly(context, |context| self.poll_end(context))
     }
 }
 
 impl<B: Send + 'static, M: Mode> Drop for Request<B, M> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        let Some(buffer) = self.buffer.take() else {
-            return;
-        };
-        match &self.stage {
-            Stage::Pending(pending) => pending.core.with(|core| {
-                core.orphan(pending.slot, Box::new(buffer));
-                if self.cancel_on_drop {
-                    core.cancel(pending.operation);
-                }
-            }),
-            Stage::Ended(completion) => drop(keep_unless(completion.buffer_lost, buffer)),
-            Stage::Taken => {}
+        if let Some(buffer) = self.buffer.take() {
+            self.abandon(buffer);
         }
     }
 }
@@ -265,179 +380,5 @@ impl<B: Send + 'static, M: Mode> Drop for Request<B, M> {
 impl<B: Send + 'static, M: Mode> fmt::Debug for Request<B, M> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.debug_struct("Request").finish_non_exhaustive()
-    }
-}
-
-impl<M: Mode> Core<M> {
-    fn cancel(&mut self, operation: Operation) {
-        self.engine.cancel(operation);
-        self.take_events();
-    }
-
-    fn orphan(&mut self, slot: usize, mut buffer: Box<dyn Send>) {
-        if let Slot::Waiting(_, reservation @ Some(_)) = &mut self.slots[slot] {
-            buffer = Box::new((buffer, reservation.take()));
-        }
-        match std::mem::replace(&mut self.slots[slot], Slot::Orphan(buffer)) {
-            Slot::Ended(completion) => self.complete(completion),
-            Slot::Waiting(Some(waker), _) => self.later.push(Later::Drop(Box::new(waker))),
-            _ => {}
-        }
-    }
-}
-
-/// Ends an operation on borrowed memory if a handler's panic unwinds through its wait.
-struct Borrowing<M: Mode>(Option<Pending<M>>);
-
-impl<M: Mode> Drop for Borrowing<M> {
-    #[inline]
-    fn drop(&mut self) {
-        let Some(pending) = &self.0 else { return };
-        pending.core.with(|core| {
-            core.cancel(pending.operation);
-            if core.take_completion(pending.slot, None).is_none() {
-                core.orphan(pending.slot, Box::new(()));
-                core.engine.stop();
-                core.take_events();
-            }
-        });
-    }
-}
-
-impl<M: Mode> Handle<M> {
-    #[inline(always)]
-    fn begin(
-        &self,
-        start: impl FnOnce(&mut Engine, u64) -> Started,
-    ) -> Result<Completion, Pending<M>> {
-        self.with(|core| {
-            let slot = core.slots.vacant_key();
-            match start(&mut core.engine, slot as u64) {
-                Started::Ended(completion) => Ok(completion),
-                Started::Pending(operation) => {
-                    core.slots.insert(Slot::Waiting(None, None));
-                    Err(Pending {
-                        core: self.clone(),
-                        slot,
-                        operation,
-                    })
-                }
-            }
-        })
-    }
-
-    #[inline(always)]
-    fn request<B: Send>(
-        &self,
-        buffer: B,
-        fill: Option<fn(&mut B, &mut Outcome)>,
-        start: impl FnOnce(&mut Engine, u64) -> Started,
-    ) -> Request<B, M> {
-        let stage = self.begin(start).map_or_else(Stage::Pending, Stage::Ended);
-        Request {
-            stage,
-            buffer: Some(buffer),
-            fill,
-            cancel_on_drop: false,
-        }
-    }
-
-    /// Starts an operation that has no buffer.
-    #[inline]
-    pub fn start(&self, start: impl FnOnce(&mut Engine, u64) -> Started) -> Request<(), M> {
-        self.request((), None, start)
-    }
-
-    /// Starts an operation whose result is a word.
-    #[inline]
-    pub fn start_fetch(&self, start: impl FnOnce(&mut Engine, u64) -> Started) -> Request<u64, M> {
-        self.request(
-            0,
-            Some(|word, outcome| *word = std::mem::take(&mut outcome.value)),
-            start,
-        )
-    }
-
-    /// Starts an operation that reads `source`.
-    #[inline]
-    pub fn start_from<B: Source>(
-        &self,
-        mut source: B,
-        start: impl FnOnce(&mut Engine, Buffer, u64) -> Started,
-    ) -> Request<B, M> {
-        // SAFETY: the request keeps the source until the operation ends, or leaves it to the core.
-        let (buffer, reservation) = match unsafe { source.lend() } {
-            Ok(lent) => lent,
-            Err(error) => return Request::refused(source, error),
-        };
-        self.request(source, None, |engine, cookie| start(engine, buffer, cookie))
-            .reserving(reservation)
-    }
-
-    /// Starts an operation that writes `sink`.
-    #[inline]
-    pub fn start_into<B: Sink>(
-        &self,
-        mut sink: B,
-        start: impl FnOnce(&mut Engine, Buffer, u64) -> Started,
-    ) -> Request<B, M> {
-        // SAFETY: as in `start_from`.
-        let (buffer, reservation) = match unsafe { sink.lend_mut() } {
-            Ok(lent) => lent,
-            Err(error) => return Request::refused(sink, error),
-        };
-        let fill: fn(&mut B, &mut Outcome) = |sink, outcome| sink.filled(outcome.length);
-        let mut request = self.request(sink, Some(fill), |engine, cookie| {
-            start(engine, buffer, cookie)
-        });
-        request.cancel_on_drop = true;
-        request.reserving(reservation)
-    }
-
-    /// Runs an operation that reads `bytes` to its end.
-    #[inline]
-    pub fn run_from(
-        &self,
-        bytes: &[u8],
-        start: impl FnOnce(&mut Engine, Buffer, u64) -> Started,
-    ) -> Result<()> {
-        // SAFETY: the bytes are borrowed until `run` has seen the operation end.
-        self.run(unsafe { host(bytes.as_ptr(), bytes.len()) }, start)
-            .map(drop)
-    }
-
-    /// Runs an operation that writes `bytes` to its end.
-    #[inline]
-    pub fn run_into(
-        &self,
-        bytes: &mut [u8],
-        start: impl FnOnce(&mut Engine, Buffer, u64) -> Started,
-    ) -> Result<Received> {
-        // SAFETY: as in `run_from`.
-        self.run(unsafe { host(bytes.as_mut_ptr(), bytes.len()) }, start)
-    }
-
-    #[inline]
-    fn run(
-        &self,
-        buffer: Buffer,
-        start: impl FnOnce(&mut Engine, Buffer, u64) -> Started,
-    ) -> Result<Received> {
-        let completion = self
-            .begin(|engine, cookie| start(engine, buffer, cookie))
-            .unwrap_or_else(|pending| {
-                let mut borrowing = Borrowing(Some(pending));
-                loop {
-                    if let Some(completion) = borrowing
-                        .0
-                        .as_ref()
-                        .and_then(|pending| pending.block(Patience::ENDLESS))
-                    {
-                        borrowing.0 = None;
-                        break completion;
-                    }
-                }
-            });
-        completion.error.map_or(Ok(completion.outcome.into()), Err)
     }
 }

@@ -1,11 +1,12 @@
 //! Progressing a worker until something holds, as a blocking call or as a future.
 
 use super::core::{Core, Handle};
+use super::fairness::fairly;
 use super::mode::Mode;
 use super::watcher::Watcher;
 use crate::Result;
 use std::sync::Arc;
-use std::task::{Poll, Wake, Waker};
+use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
@@ -14,7 +15,7 @@ const SPIN: Duration = Duration::from_millis(2);
 /// Idle progress calls between two looks at the clock.
 const CALLS_PER_LOOK: u32 = 64;
 /// Progress calls in one poll, after which other tasks get their turn.
-const CALLS_PER_POLL: usize = 64;
+pub(super) const CALLS_PER_POLL: usize = 64;
 /// The pause of a worker that cannot sleep for lack of descriptors.
 const NAP: Duration = Duration::from_millis(1);
 
@@ -108,6 +109,18 @@ impl<M: Mode> Core<M> {
 }
 
 impl<M: Mode> Handle<M> {
+    /// Polls for a task, which then lets others run now and then.
+    #[inline]
+    pub fn poll_fairly<T>(
+        &self,
+        context: &mut Context<'_>,
+        condition: impl Condition<M, T>,
+    ) -> Poll<T> {
+        fairly(context, |context| {
+            self.poll(context.waker(), Poller::Request, condition)
+        })
+    }
+
     pub fn poll<T>(
         &self,
         waker: &Waker,
@@ -143,10 +156,27 @@ impl<M: Mode> Handle<M> {
     }
 
     /// Gives `None` only at the deadline.
-    #[inline]
+    #[inline(always)]
     pub fn block<T>(&self, patience: Patience, mut condition: impl Condition<M, T>) -> Option<T> {
-        self.spin(patience, false, &mut condition)
-            .or_else(|| self.sleep_until(patience, condition))
+        // Most waits are over by now, or after one call of progress.
+        let (value, has_calls) = self.peek(|core| {
+            if let found @ Some(_) = condition(core, None) {
+                return (found, false);
+            }
+            core.disarm();
+            core.progress();
+            (condition(core, None), core.handlers.are_due())
+        });
+        if has_calls {
+            self.run_handlers();
+        }
+        value.or_else(|| self.block_longer(patience, condition))
+    }
+
+    #[inline(never)]
+    fn block_longer<T>(&self, patience: Patience, mut wanted: impl Condition<M, T>) -> Option<T> {
+        self.spin(patience, false, &mut wanted)
+            .or_else(|| self.sleep_until(patience, wanted))
     }
 
     /// Progresses until nothing has moved for a while, or the deadline. After a sleep that ended

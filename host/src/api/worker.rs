@@ -1,22 +1,32 @@
 //! The owner of a set of connections, and of all that is matched on them.
 
 use super::buffers::Sink;
-use super::core::{Core, Handle};
+use super::core::{Core, Handle, stopped};
 use super::mode::{Handler, Holds, Local, Mode, Shared};
+use super::slots::Origin;
 use super::waiting::Patience;
-use super::{ActiveMessage, Endpoint, Message, Received, Request};
+use super::{ActiveMessage, Done, Endpoint, Message, Received, Request};
 use crate::raw::{Engine, Probed};
 use crate::{Address, Context, Counters, Memory, RemoteKey, Result, Signal};
 use std::os::fd::{AsFd, AsRawFd};
-use std::{fmt, task::Waker, time::Duration};
+use std::{fmt, future::poll_fn, task::Waker, time::Duration};
 
 /// How often a sleeper looks at a word, which a local peer can change without waking anybody.
 const WORD_NAP: Duration = Duration::from_micros(200);
 
 /// Sends and receives for one thread, or as `Worker<Shared>` for many. Workers share no lock.
 ///
-/// Nothing moves unless the program calls [`progress`](Self::progress) or waits. Dropping the worker
-/// closes its connections in order and ends its requests; sends that had completed still arrive.
+/// ```
+/// let worker = polyrail::Worker::new(&polyrail::Context::new()?)?;
+/// let endpoint = worker.connect(worker.address())?;
+/// endpoint.send_blocking(7, b"hello")?;
+/// assert_eq!(worker.receive(7, u64::MAX, vec![0; 5]).wait()?.buffer, b"hello");
+/// # Ok::<(), polyrail::Error>(())
+/// ```
+///
+/// Requests end and handlers run only while the program calls [`progress`](Self::progress) or waits.
+/// Dropping the worker closes its connections in order and ends its requests. That blocks until each
+/// living peer's side has the sends that had completed.
 pub struct Worker<M: Mode = Local> {
     pub(super) core: Handle<M>,
     address: Address,
@@ -78,9 +88,10 @@ impl<M: Mode> Worker<M> {
     /// Receives the oldest message, from any peer, whose tag equals `tag` in the bits of `mask`.
     #[inline]
     pub fn receive<B: Sink>(&self, tag: u64, mask: u64, buffer: B) -> Request<B, M> {
-        self.core.start_into(buffer, |engine, buffer, cookie| {
-            engine.receive(tag, mask, buffer, cookie)
-        })
+        self.core
+            .start_into(buffer, Some(Origin::Message), |engine, buffer, cookie| {
+                engine.receive(tag, mask, buffer, cookie)
+            })
     }
 
     /// As [`receive`](Self::receive), and waits.
@@ -89,6 +100,22 @@ impl<M: Mode> Worker<M> {
         self.core.run_into(bytes, |engine, buffer, cookie| {
             engine.receive(tag, mask, buffer, cookie)
         })
+    }
+
+    /// Waits for a message that no posted receive wants, and receives it into a vector of its own
+    /// length. One of over `limit` bytes is discarded, and gives
+    /// [`Truncated`](crate::ErrorKind::Truncated). Dropping the future loses no message.
+    pub async fn receive_vec(&self, tag: u64, mask: u64, limit: usize) -> Result<Done<Vec<u8>>> {
+        let claim = |core: &mut Core<M>, waker: Option<&Waker>| {
+            let probed = core.engine.probe(tag, mask, true).map(Ok);
+            if probed.is_none() {
+                core.wake_on_any_move(waker);
+            }
+            probed.or_else(|| core.closed.then(|| Err(stopped())))
+        };
+        let probed = poll_fn(|context| self.core.poll_fairly(context, claim)).await?;
+        let message = Message::new(&self.core, probed.message, info(probed));
+        Ok(message.receive_vec(limit).await?)
     }
 
     /// Finds the message that a receive would match now. This does not progress the worker.
@@ -108,7 +135,7 @@ impl<M: Mode> Worker<M> {
     /// a power of two. A message with no handler is counted and dropped.
     ///
     /// Handlers run one at a time and in order. They may make any call, but no other handler runs
-    /// while one waits.
+    /// while one waits. A panic in one is logged, and it gets the next message all the same.
     pub fn on_message<F: FnMut(ActiveMessage<M>) + 'static>(
         &self,
         id: u32,
@@ -119,7 +146,10 @@ impl<M: Mode> Worker<M> {
         M: Holds<F>,
     {
         self.core
-            .peek(|core| core.engine.accept_active(id, alignment))?;
+            .peek(|core| match core.inboxes.contains_key(&id) {
+                true => Err(super::inbox::taken(id)),
+                false => core.engine.accept_active(id, alignment),
+            })?;
         let handler = Handler::new(handler);
         let _earlier = self
             .core
@@ -130,7 +160,9 @@ impl<M: Mode> Worker<M> {
     /// Undoes [`on_message`](Self::on_message).
     pub fn remove_handler(&self, id: u32) {
         let _handler = self.core.peek(|core| {
-            core.engine.ignore_active(id);
+            if !core.inboxes.contains_key(&id) {
+                core.engine.ignore_active(id);
+            }
             core.handlers.messages.remove(&id)
         });
     }
@@ -150,12 +182,13 @@ impl<M: Mode> Worker<M> {
     }
 
     /// Orders one-sided operations: on each endpoint, those started so far take effect before any
-    /// started later.
+    /// started later. A message never overtakes an earlier put, with or without it.
     pub fn fence(&self) {
         self.core.with(|core| core.engine.fence());
     }
 
-    /// Flushes every endpoint.
+    /// Flushes every endpoint that has been used. It fails if one has failed with completed sends that
+    /// may not have arrived, and no flush or close has said so.
     pub fn flush(&self) -> Request<(), M> {
         self.core.start(|engine, cookie| engine.flush_all(cookie))
     }
@@ -224,10 +257,7 @@ impl<M: Mode> Drop for Worker<M> {
     fn drop(&mut self) {
         // Handlers may hold endpoints, which hold the core.
         let _handlers = self.core.with(|core| {
-            core.closed = true;
-            core.listeners.clear();
-            core.engine.stop();
-            core.take_events();
+            core.stop();
             core.watcher = None;
             std::mem::take(&mut core.handlers)
         });

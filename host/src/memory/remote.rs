@@ -10,6 +10,16 @@ use std::sync::atomic::{Ordering, fence};
 use std::{fmt, ptr::NonNull, sync::Arc};
 
 /// Grants access to a peer's [`Memory`](crate::Memory). Clones share one mapping.
+///
+/// ```
+/// # let context = polyrail::Context::new()?;
+/// # let worker = polyrail::Worker::new(&context)?;
+/// # let endpoint = worker.connect(worker.address())?;
+/// let memory = context.register(b"hello".to_vec(), polyrail::Permissions::READ)?;
+/// let key = worker.remote_key(&memory.key())?;
+/// assert_eq!(endpoint.get(&key, 0, vec![0; key.len()]).wait()?.buffer, b"hello");
+/// # Ok::<(), polyrail::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct RemoteKey(Arc<Inner>);
 
@@ -39,6 +49,11 @@ impl RemoteKey {
             contents,
             _counted,
         })))
+    }
+
+    /// Checks a packed key, and gives it without whatever follows it.
+    pub(crate) fn repack(bytes: &[u8]) -> Result<Vec<u8>> {
+        Ok(KeyContents::unpack(bytes)?.pack())
     }
 
     /// The length of the packed key that starts with these bytes.

@@ -49,6 +49,7 @@ pub(crate) fn on_frame(
         Frame::Refused { op, reason } => on_refused(rx, peer, op, reason)?,
         Frame::Withdraw { op, forced } => message::on_withdraw(rx, peer, op, forced)?,
         Frame::Stream { channel } => stream::on_stream(rx, peer, channel, payload)?,
+        Frame::StreamEnd { channel } => stream::on_end(rx, peer, channel)?,
         Frame::Put { address, region } => rma::on_put(rx, peer, (region, address), 0, payload),
         Frame::LongPut {
             op,

@@ -1,7 +1,7 @@
 //! Streams of bytes, one each way between the nth endpoints that two workers made to each other.
 //!
 //! ```text
-//! Stream ──► Stream ──► …      each paid for with credit
+//! Stream ──► Stream ──► … StreamEnd ──►      each paid for with credit
 //! ```
 
 use super::op::{Owner, State as Any};
@@ -15,16 +15,17 @@ use crate::iface::Batching;
 use crate::memory::{Block, Buffer, Parts};
 use crate::wire::Frame;
 use crate::wireup::Holder;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 use slotmap::SecondaryMap;
-use std::{collections::VecDeque, ops::Deref};
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Deref;
 
 /// The longest frame, which a receiver's smallest grant covers.
 const LONGEST_FRAME: usize = 128 << 10;
 
 #[derive(Clone, Copy)]
 pub(super) enum State {
-    /// A send that waits behind the operations started before it.
+    /// A send that waits behind the operations started before it. One of no bytes ends the stream.
     Queued {
         channel: u64,
     },
@@ -65,6 +66,35 @@ struct Chunk {
     peer: PeerId,
 }
 
+/// Where reading has skipped bytes that another receive had. A receive can so get bytes that were not
+/// neighbours, and if it gives them back, each run must return to its own place.
+#[derive(Default)]
+struct Gaps {
+    /// The offset after the last byte that was read.
+    next: u64,
+    /// The end of each gap, by its start.
+    skipped: BTreeMap<u64, u64>,
+}
+
+impl Gaps {
+    #[inline(always)]
+    fn note_read(&mut self, offset: u64, length: usize) {
+        if offset > self.next {
+            self.skipped.insert(self.next, offset);
+        }
+        self.next = offset + length as u64;
+    }
+
+    /// How many of the `length` bytes that were read from `offset` are neighbours, and where the
+    /// reading went on.
+    fn run(&self, offset: u64, length: usize) -> (usize, u64) {
+        let end = offset + length as u64;
+        let gap = self.skipped.range(offset + 1..=end).next();
+        let (&start, &next) = gap.unwrap_or((&end, &end));
+        ((start - offset) as usize, next)
+    }
+}
+
 #[derive(Default)]
 struct Stream {
     chunks: VecDeque<Chunk>,
@@ -72,7 +102,11 @@ struct Stream {
     /// The bytes that have ever come.
     arrived: u64,
     receives: VecDeque<OpId>,
+    gaps: Gaps,
     is_listed: bool,
+    /// Whether this side, and whether the peer, has said that it sends no more.
+    is_shut: bool,
+    has_ended: bool,
 }
 
 #[derive(Default)]
@@ -96,9 +130,19 @@ impl Streams {
         self.all.insert(id, Stream::default());
     }
 
+    #[inline(always)]
+    fn is_shut(&self, id: EndpointId) -> bool {
+        self.all.get(id).is_some_and(|stream| stream.is_shut)
+    }
+
     pub fn has_bytes(&self, id: EndpointId) -> bool {
         self.all.get(id).is_some_and(|stream| stream.buffered > 0)
     }
+}
+
+#[cold]
+fn ended_by(who: &str) -> Error {
+    Error::new(ErrorKind::Closed, format!("{who} has shut the stream down"))
 }
 
 #[inline(always)]
@@ -118,7 +162,7 @@ pub(crate) fn try_send(tx: &mut Tx, endpoint: EndpointId, buffer: &Buffer) -> Op
         .rx
         .endpoints
         .if_open(endpoint)
-        .filter(|_| gpu::is_host(tx.rx, buffer))?;
+        .filter(|_| gpu::is_host(tx.rx, buffer) && !tx.rx.streams.is_shut(endpoint))?;
     let payload = tx.join(&[], buffer)?;
     tx.inject(shot(place, payload.length), payload).map(drop)
 }
@@ -126,6 +170,9 @@ pub(crate) fn try_send(tx: &mut Tx, endpoint: EndpointId, buffer: &Buffer) -> Op
 pub(crate) fn send(tx: &mut Tx, endpoint: EndpointId, mut buffer: Buffer, cookie: u64) -> Started {
     let admitted = gpu::admit(tx.rx, &mut buffer).and_then(|()| tx.rx.ops.admit());
     let (peer, channel) = match admitted.and_then(|()| tx.rx.endpoints.require_open(endpoint)) {
+        Ok(_) if tx.rx.streams.is_shut(endpoint) => {
+            return Started::failed(cookie, ended_by("this side"));
+        }
         Ok(_) if buffer.is_empty() => return Started::done(cookie),
         Ok(place) => place,
         Err(error) => return Started::failed(cookie, error),
@@ -141,6 +188,24 @@ pub(crate) fn send(tx: &mut Tx, endpoint: EndpointId, mut buffer: Buffer, cookie
         Owner::program(peer, endpoint, cookie),
         Any::Stream(State::Queued { channel }),
         buffer,
+    );
+    tx.submit(peer, id)
+}
+
+/// Tells the peer, after all that was sent before, that no more will come.
+pub(crate) fn end(tx: &mut Tx, endpoint: EndpointId, cookie: u64) -> Started {
+    let place = (tx.rx.ops.admit()).and_then(|()| tx.rx.endpoints.require_open(endpoint));
+    let (peer, channel) = match place {
+        Ok(place) => place,
+        Err(error) => return Started::failed(cookie, error),
+    };
+    if std::mem::replace(&mut tx.rx.streams.of(endpoint).is_shut, true) {
+        return Started::done(cookie);
+    }
+    let id = tx.record(
+        Owner::program(peer, endpoint, cookie),
+        Any::Stream(State::Queued { channel }),
+        Buffer::empty(),
     );
     tx.submit(peer, id)
 }
@@ -176,13 +241,11 @@ pub(super) fn step(tx: &mut Tx, lane: ConnectionId, id: OpId, batching: Batching
     }
     let mut parts = Parts::new();
     tx.rx.ops[id].buffer.lend(issued, length, &mut parts);
-    if !tx.post(
-        lane,
-        id,
-        (Frame::Stream { channel }, &parts),
-        batching,
-        cost(parts.len()),
-    ) {
+    let frame = match tx.rx.ops[id].transfer.length {
+        0 => Frame::StreamEnd { channel },
+        _ => Frame::Stream { channel },
+    };
+    if !tx.post(lane, id, (frame, &parts), batching, cost(parts.len())) {
         return Step::Blocked;
     }
     let transfer = &mut tx.rx.ops[id].transfer;
@@ -194,6 +257,36 @@ pub(super) fn step(tx: &mut Tx, lane: ConnectionId, id: OpId, batching: Batching
     Step::Left
 }
 
+/// Charges a frame, and finds its endpoint unless that was closed here.
+#[inline(always)]
+fn admit(
+    rx: &mut Rx,
+    (peer, channel): (PeerId, u64),
+    length: usize,
+) -> Result<Option<EndpointId>, Fault> {
+    credit::charge(rx, peer, cost(length))?;
+    Ok(match rx.endpoints.find(peer, channel) {
+        Some(id) => Some(id),
+        None if channel < rx.endpoints.next_channel(peer) => {
+            credit::replenish(rx, peer);
+            None
+        }
+        None => {
+            rx.endpoints.admit()?;
+            Some(rx.endpoints.on_channel(peer, channel, Holder::Nobody))
+        }
+    })
+}
+
+pub(super) fn on_end(rx: &mut Rx, peer: PeerId, channel: u64) -> Result<(), Fault> {
+    if let Some(id) = admit(rx, (peer, channel), 0)? {
+        rx.streams.of(id).has_ended = true;
+        end_receives(rx, id, &ended_by("the peer"));
+        credit::replenish(rx, peer);
+    }
+    Ok(())
+}
+
 #[inline]
 pub(super) fn on_stream(
     rx: &mut Rx,
@@ -201,18 +294,8 @@ pub(super) fn on_stream(
     channel: u64,
     mut payload: &[u8],
 ) -> Result<(), Fault> {
-    credit::charge(rx, peer, cost(payload.len()))?;
-    let id = match rx.endpoints.find(peer, channel) {
-        Some(id) => id,
-        // Its endpoint here was closed.
-        None if channel < rx.endpoints.next_channel(peer) => {
-            credit::replenish(rx, peer);
-            return Ok(());
-        }
-        None => rx
-            .endpoints
-            .admit()
-            .map(|()| rx.endpoints.on_channel(peer, channel, Holder::Nobody))?,
+    let Some(id) = admit(rx, (peer, channel), payload.len())? else {
+        return Ok(());
     };
     // Straight into waiting receives, where no earlier bytes are ahead and none can be left over.
     while !payload.is_empty()
@@ -221,6 +304,7 @@ pub(super) fn on_stream(
         && let Any::Stream(State::Receiving { unit: 1, .. }) = rx.ops[op].state
     {
         let taken = append(&mut rx.ops[op], stream.arrived, payload);
+        stream.gaps.note_read(stream.arrived, taken);
         stream.arrived += taken as u64;
         payload = &payload[taken..];
         end_if_satisfied(rx, id, op);
@@ -239,6 +323,7 @@ pub(super) fn on_stream(
                 peer,
             },
         );
+        feed(rx, id);
     }
     credit::replenish(rx, peer);
     Ok(())
@@ -259,7 +344,6 @@ fn keep(rx: &mut Rx, id: EndpointId, chunk: Chunk) {
         }
         _ => stream.chunks.push_back(chunk),
     }
-    feed(rx, id);
 }
 
 /// Appends to a receive what fits of the bytes at `offset`, and gives how much that was.
@@ -302,6 +386,9 @@ fn read(
         && let Some(chunk) = stream.chunks.front_mut()
     {
         let run = length.min(chunk.bytes.len() - chunk.start);
+        stream
+            .gaps
+            .note_read(chunk.offset + chunk.start as u64, run);
         take(
             &mut rx.ops,
             chunk.offset + chunk.start as u64,
@@ -403,15 +490,25 @@ pub(crate) fn receive(
         .ops
         .insert(Owner::program(peer, endpoint, cookie), state, buffer);
     stream.receives.push_back(id);
-    if stream.buffered == 0 && at_least > 0 && peer != PeerId::default() {
+    let has_ended = stream.has_ended;
+    if stream.buffered == 0 && at_least > 0 && peer != PeerId::default() && !has_ended {
         return Started::pending(id);
     }
     let started = rx.ops.starting(id);
     feed(rx, endpoint);
-    if let Some(error) = rx.endpoints.failure(endpoint).cloned() {
+    let end = has_ended.then(|| ended_by("the peer"));
+    if let Some(error) = end.or_else(|| rx.endpoints.failure(endpoint).cloned()) {
         end_receives(rx, endpoint, &error);
     }
     started
+}
+
+/// Hands at most `limit` waiting bytes to `take`, unless a receive is ahead.
+#[inline]
+pub(crate) fn read_now(rx: &mut Rx, id: EndpointId, limit: usize, mut take: impl FnMut(&[u8])) {
+    if (rx.streams.all.get(id)).is_some_and(|it| it.buffered > 0 && it.receives.is_empty()) {
+        read(rx, id, limit, |_, _, bytes| take(bytes));
+    }
 }
 
 /// Returns the bytes that a receive which has ended put into `buffer`, for the next to find.
@@ -423,51 +520,90 @@ pub(crate) fn give_back(
 ) -> Result<()> {
     gpu::admit(rx, &mut buffer)?;
     if ended.outcome.length > 0 && !ended.buffer_lost && rx.endpoints.place(endpoint).is_some() {
-        let chunk = copy_back(&mut rx.pool, &buffer, ended.outcome)?;
-        keep(rx, endpoint, chunk);
+        // A receive that is partly filled has later bytes, and must begin again.
+        if let Some(&op) = rx.streams.of(endpoint).receives.front() {
+            empty_receive(rx, endpoint, op)?;
+        }
+        let bytes = copy_out(&mut rx.pool, &buffer, ended.outcome)?;
+        put_back(rx, endpoint, bytes, ended.outcome.sequence)?;
+        feed(rx, endpoint);
     }
     Ok(())
 }
 
-fn copy_back(pool: &mut crate::memory::Pool, buffer: &Buffer, outcome: Outcome) -> Result<Chunk> {
+fn copy_out(pool: &mut crate::memory::Pool, buffer: &Buffer, outcome: Outcome) -> Result<Block> {
     let mut bytes = pool.take(outcome.length.min(buffer.len()))?;
     buffer.read(&mut bytes);
-    let (start, offset, peer) = (0, outcome.sequence, PeerId::default());
-    Ok(Chunk {
-        bytes,
-        start,
-        offset,
-        peer,
-    })
+    Ok(bytes)
+}
+
+/// Lets bytes that were read from `offset` wait again: all of them or, with no memory, none.
+fn put_back(rx: &mut Rx, id: EndpointId, bytes: Block, mut offset: u64) -> Result<()> {
+    let (gaps, mut rest, mut chunks) = (&rx.streams.of(id).gaps, &bytes[..], Vec::new());
+    while !rest.is_empty() {
+        let (length, next) = gaps.run(offset, rest.len());
+        chunks.push(Chunk {
+            bytes: rx.pool.copy(&[&rest[..length]])?,
+            start: 0,
+            offset,
+            peer: PeerId::default(),
+        });
+        (rest, offset) = (&rest[length..], next);
+    }
+    rx.pool.give(bytes);
+    for chunk in chunks {
+        let end = chunk.offset + chunk.bytes.len() as u64;
+        rx.streams.of(id).gaps.skipped.remove(&end);
+        keep(rx, id, chunk);
+    }
+    // Reading starts afresh, so that where it goes next is no gap.
+    rx.streams.of(id).gaps.next = u64::MAX;
+    Ok(())
+}
+
+/// Takes back what a pending receive has got.
+fn empty_receive(rx: &mut Rx, endpoint: EndpointId, id: OpId) -> Result<()> {
+    let op = &rx.ops[id];
+    if op.outcome.length > 0 {
+        let (bytes, offset) = (
+            copy_out(&mut rx.pool, &op.buffer, op.outcome)?,
+            op.outcome.sequence,
+        );
+        put_back(rx, endpoint, bytes, offset)?;
+        rx.ops[id].outcome = Outcome::default();
+    }
+    Ok(())
 }
 
 /// Cancels a receive. What it had got goes to the next.
 pub(super) fn cancel_receive(rx: &mut Rx, endpoint: EndpointId, id: OpId) {
-    let op = &mut rx.ops[id];
     // With no memory to keep the bytes in, the receive goes on.
-    let Ok(chunk) = copy_back(&mut rx.pool, &op.buffer, op.outcome) else {
+    if empty_receive(rx, endpoint, id).is_err() {
         return;
-    };
-    op.outcome = Outcome::default();
+    }
     let receives = &mut rx.streams.of(endpoint).receives;
     receives
         .binary_search(&id)
         .ok()
         .and_then(|place| receives.remove(place));
     rx.finish(id, Err(Error::cancelled()));
-    match chunk.bytes.is_empty() {
-        true => feed(rx, endpoint),
-        false => keep(rx, endpoint, chunk),
-    }
+    feed(rx, endpoint);
 }
 
 /// Takes the next bytes as they arrived; an error once there are none and the peer is gone.
 pub(crate) fn take_chunk(rx: &mut Rx, id: EndpointId) -> Result<Option<StreamChunk>> {
     let stream = rx.streams.all.get_mut(id);
     let Some((chunk, stream)) = stream.and_then(|it| Some((it.chunks.pop_front()?, it))) else {
+        if rx.streams.all.get(id).is_some_and(|it| it.has_ended) {
+            return Err(ended_by("the peer"));
+        }
         return rx.endpoints.require_open(id).map(|_| None);
     };
-    stream.buffered -= chunk.bytes.len() - chunk.start;
+    let length = chunk.bytes.len() - chunk.start;
+    stream.buffered -= length;
+    stream
+        .gaps
+        .note_read(chunk.offset + chunk.start as u64, length);
     credit::release(rx, chunk.peer, cost(chunk.bytes.len()));
     let (start, bytes) = (chunk.start, rx.pool.give_away(chunk.bytes));
     Ok(Some(StreamChunk { bytes, start }))

@@ -229,6 +229,27 @@ impl Engine {
         )
     }
 
+    /// As [`try_send_stream`](Self::try_send_stream), for borrowed bytes.
+    #[inline(always)]
+    pub fn try_write_stream(&mut self, endpoint: EndpointId, bytes: &[u8]) -> bool {
+        // SAFETY: a send that is tried has ended, or not begun, when the call returns.
+        let buffer = unsafe { Buffer::on_host(bytes.as_ptr(), bytes.len()) };
+        self.try_send_stream(endpoint, &buffer)
+    }
+
+    /// Ends the endpoint's stream in this direction. Once the peer has read all that was sent before,
+    /// its receives fail with [`Closed`](crate::ErrorKind::Closed), as later sends do here.
+    pub fn end_stream(&mut self, endpoint: EndpointId, cookie: u64) -> Started {
+        self.start(cookie, |tx| stream::end(tx, endpoint, cookie))
+    }
+
+    /// Hands `take` what is here of the endpoint's stream, in runs of at most `limit` bytes in all.
+    /// It gets nothing while a receive is pending.
+    #[inline]
+    pub fn read_stream(&mut self, endpoint: EndpointId, limit: usize, take: impl FnMut(&[u8])) {
+        self.call(|worker| stream::read_now(&mut worker.rx, endpoint, limit, take));
+    }
+
     /// Reads the endpoint's stream: until the buffer is full with `wait_all`, or else whatever whole
     /// units of `unit` bytes there are, once there is one.
     #[inline]

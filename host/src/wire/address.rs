@@ -94,6 +94,13 @@ impl Field for Version {
 }
 
 /// What a peer needs to reach a worker. It holds a secret, so give it only to trusted peers.
+///
+/// ```
+/// # let worker = polyrail::Worker::new(&polyrail::Context::new()?)?;
+/// let text = worker.address().to_string();
+/// let endpoint = worker.connect(&text.parse()?)?;
+/// # Ok::<(), polyrail::Error>(())
+/// ```
 #[derive(Clone, PartialEq, Eq)]
 pub struct Address(Arc<(Contents, Vec<u8>)>);
 

@@ -275,6 +275,8 @@ frames! {
         42 => GpuGrant { op: u64 },
         /// Asks a peer that has this worker's address to open a rail between these two resources.
         43 => GpuRail { senders: u16, receivers: u16 },
+        /// No more bytes follow on a stream in this direction.
+        44 => StreamEnd { channel: u64 },
     }
 }
 
@@ -311,7 +313,8 @@ impl Frame {
             | Eager { op: 0, .. }
             | Fragment {}
             | Data { .. }
-            | Stream { .. } => Weight::Data,
+            | Stream { .. }
+            | StreamEnd { .. } => Weight::Data,
             Put { .. } | LongPut { op: 0, .. } | Atomic { op: 0, .. } => Weight::Data,
             WantCredit { .. } | Credit { .. } | RecallCredit {} | ReturnCredit { .. } => {
                 Weight::Bookkeeping

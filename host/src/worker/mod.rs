@@ -14,7 +14,6 @@ mod upkeep;
 mod wakeup;
 
 pub(crate) use progress::Rest;
-pub(crate) use stop::stopped;
 
 use crate::context::random_id;
 use crate::iface::{Ifaces, LOOPBACK};

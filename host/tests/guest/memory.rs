@@ -95,3 +95,55 @@ fn a_buffer_that_needs_too_much_fails_its_request() {
         }
     });
 }
+
+#[test]
+fn a_streamed_message_of_512_mib_needs_under_16_mib() {
+    const LENGTH: usize = 512 << 20;
+
+    /// Marks each piece with its place, and counts the marks that arrive.
+    struct Marks(usize);
+
+    impl polyrail::PackPieces for Marks {
+        fn length(&self) -> usize {
+            LENGTH
+        }
+
+        fn pack_piece(&mut self, offset: usize, piece: &mut [u8]) -> std::io::Result<()> {
+            for place in (offset.next_multiple_of(4096)..offset + piece.len()).step_by(4096) {
+                piece[place - offset] = (place >> 12) as u8;
+            }
+            Ok(())
+        }
+    }
+
+    impl polyrail::UnpackPieces for Marks {
+        fn capacity(&self) -> usize {
+            LENGTH
+        }
+
+        fn unpack_piece(&mut self, offset: usize, piece: &[u8]) -> std::io::Result<()> {
+            for place in (offset.next_multiple_of(4096)..offset + piece.len()).step_by(4096) {
+                self.0 += usize::from(piece[place - offset] == (place >> 12) as u8);
+            }
+            Ok(())
+        }
+    }
+
+    alone(|| {
+        let context = context(&[]);
+        let [near, far] = [(); 2].map(|()| Worker::new(&context).unwrap());
+        let endpoint = near.connect(far.address()).unwrap();
+        let mut flush = endpoint.flush();
+        while !flush.is_done() {
+            _ = near.progress() | far.progress();
+        }
+        allow(15 << 20);
+        let mut send = endpoint.send(1, polyrail::Streamed::new(Marks(0)));
+        let mut receive = far.receive(1, 0, polyrail::Streamed::new(Marks(0)));
+        while !(send.is_done() && receive.is_done()) {
+            _ = near.progress() | far.progress();
+        }
+        send.wait().unwrap();
+        assert_eq!(receive.wait().unwrap().buffer.into_inner().0, LENGTH >> 12);
+    });
+}

@@ -4,15 +4,19 @@
 mod rig;
 
 mod active;
+mod broken;
 mod budget;
 mod closing;
+mod dropping;
 mod futures;
 mod huge;
 mod listeners;
 mod matching;
 mod one_sided;
 mod peer;
+mod pieces;
 mod processes;
+mod services;
 mod streams;
 mod tags;
 mod threads;

@@ -48,6 +48,8 @@ pub struct Kit<'a> {
     pub polyrail: PathBuf,
     /// Has every plugin that this machine can build.
     pub full_polyrail: PathBuf,
+    /// The program on the Rust API, if a table needs it. It is always built from this tree.
+    pub rust: Option<PathBuf>,
 }
 
 impl<'a> Kit<'a> {
@@ -67,6 +69,10 @@ impl<'a> Kit<'a> {
             ucx,
             polyrail,
             full_polyrail,
+            rust: (args
+                .wants(Table::Rust)
+                .then(|| super::rust::build(&args.profile)))
+            .transpose()?,
         };
         kit.compile("bare_shm", "bare_shm", |cc| cc)?;
         kit.compile("bare_tcp", "bare_tcp", |cc| cc)?;

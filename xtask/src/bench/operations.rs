@@ -10,7 +10,7 @@ use super::pair::Contender;
 use crate::process::Checked;
 
 /// The program's name for each row, and the table's.
-const ROWS: &[(&str, &str)] = &[
+pub const ROWS: &[(&str, &str)] = &[
     ("tag-posted", "Tag, receive posted first"),
     ("tag-thread-safe", "Tag, on a thread-safe worker"),
     ("tag-unexpected", "Tag, message first"),
@@ -79,7 +79,7 @@ pub fn table(kit: &Kit) -> Result<String> {
     Ok(markdown(&title, &headings, &lines))
 }
 
-fn contender(kit: &Kit, name: &'static str, libraries: &Path) -> Result<Contender> {
+pub fn contender(kit: &Kit, name: &'static str, libraries: &Path) -> Result<Contender> {
     let words = vec![kit.folder.join("operations")];
     let contender = Contender::new(name, words, Transport::Shm)
         .with([format!("LD_LIBRARY_PATH={}", libraries.display())]);
@@ -90,7 +90,7 @@ fn contender(kit: &Kit, name: &'static str, libraries: &Path) -> Result<Contende
 }
 
 /// A row's figure among the lines that the program printed.
-fn seconds(said: &str, row: &str) -> Result<f64> {
+pub fn seconds(said: &str, row: &str) -> Result<f64> {
     let figure = said.lines().find_map(|line| {
         let rest = line.strip_prefix(row)?.strip_prefix(' ')?;
         rest.strip_suffix("ns")?.trim().parse::<f64>().ok()

@@ -1,21 +1,20 @@
 //! `echo-client ADDRESS TEXT` prints what `echo-server` sends back, and the transport that it took.
 
-use polyrail::{ClientOptions, Context, Worker};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-#[tokio::main(flavor = "current_thread")]
+#[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let arguments: Vec<String> = std::env::args().collect();
     let [_, address, text] = &arguments[..] else {
         return Err("usage: echo-client ADDRESS TEXT".into());
     };
-    let worker = Worker::shared(&Context::new()?)?;
-    tokio::spawn(worker.drive_on_tokio()?);
-
-    let server = worker.connect_to(address.parse()?, ClientOptions::default())?;
-    server.send_stream(text.clone()).await?;
-    let echo = server.receive_stream_exact(vec![0; text.len()]).await?;
-    let transport = &server.lanes()?.lanes[0].transport;
-    println!("{} (by {transport})", String::from_utf8(echo.buffer)?);
-    server.close().await?;
+    let worker = polyrail::Worker::on_tokio()?;
+    let mut server = worker.dial(address).await?.into_stream();
+    let transport = server.endpoint().lanes()?.lanes.remove(0).transport;
+    server.write_all(text.as_bytes()).await?;
+    server.shutdown().await?;
+    let mut echo = String::new();
+    server.read_to_string(&mut echo).await?;
+    println!("{echo} (by {transport})");
     Ok(())
 }

@@ -15,6 +15,8 @@ mod rust;
 mod sweep;
 mod ucp;
 
+pub use kit::find_or_fetch;
+
 use std::fs;
 use std::path::PathBuf;
 

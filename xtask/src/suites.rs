@@ -155,6 +155,7 @@ pub const SUITES: &[Suite] = &[
     Suite::new("ppc64le", &[Command(&["tests/emulated", "powerpc64le"])]).needs(emulated!["gcc-powerpc64le-linux-gnu", "libc6-dev-ppc64el-cross"]).long(),
     Suite::new("s390x", &[Command(&["tests/emulated", "s390x"])]).needs(emulated!["gcc-s390x-linux-gnu", "libc6-dev-s390x-cross"]).long(),
     Suite::new("bench", &[Call(crate::bench::check)]).needs(&[UCX]).long(),
+    Suite::new("gpu-bundle", &[Call(crate::gpu_bundle::check)]).needs(&[Need::Tool("micromamba")]).builds(&["plugins/rocm"]).long(),
     Suite::new("moved-prefix", &[Call(installed::moved_prefix)]).long(),
     Suite::new("build-files", &[Call(installed::build_files), Call(installed::ucp_build_files)]).needs(&[Program("cmake", "cmake"), Program("pkg-config", "pkg-config"), Program("make", "make")]).long(),
     Suite::new("new-rust-plugin", &[Call(installed::new_rust_plugin)]).long(),

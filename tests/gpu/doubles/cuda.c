@@ -43,8 +43,11 @@ EXPORT int cuInit(unsigned flags) {
 
 EXPORT int cuDeviceGetCount(int *count) { STARTED; return *count = gpu_count(), OK; }
 
-/* Handles are opaque, so they are not the ordinals here, unless a program such as UCX needs that. */
-static int first_handle(void) { return gpu_setting("POLYRAIL_TEST_GPU_FIRST_HANDLE", 100); }
+/* UCX counts on two things that the real driver allows and its reference does not. */
+static bool is_lenient(void) { return gpu_setting("POLYRAIL_TEST_GPU_LENIENT", 0); }
+
+/* Handles are opaque, so they are not the ordinals here. */
+static int first_handle(void) { return is_lenient() ? 0 : 100; }
 static int ordinal(int handle) { return handle - first_handle(); }
 
 EXPORT int cuDeviceGet(int *handle, int device) { STARTED; return *handle = device + first_handle(), gpu_check_device(device); }
@@ -217,7 +220,11 @@ EXPORT int cuMemFree_v2(uintptr_t address) {
 EXPORT int cuMemFreeHost(uintptr_t address) { UNCAPTURED; return gpu_release(address, 1 << HOST); }
 EXPORT int cuMemHostUnregister(uintptr_t address) { UNCAPTURED; return gpu_release(address, 1 << PINNED); }
 EXPORT int cuIpcCloseMemHandle(uintptr_t address) { UNCAPTURED; return gpu_release(address, 1 << IMPORTED); }
-EXPORT int cuIpcGetMemHandle(ipc_handle *handle, uintptr_t address) { IN_CONTEXT; return gpu_export(handle, address, DEVICE); }
+
+EXPORT int cuIpcGetMemHandle(ipc_handle *handle, uintptr_t address) {
+    IN_CONTEXT;
+    return gpu_export(handle, is_lenient() && gpu_find(address) ? gpu_find(address)->base : address, DEVICE);
+}
 
 EXPORT int cuMemHostRegister_v2(uintptr_t address, size_t length, unsigned flags) {
     UNCAPTURED;

@@ -2,9 +2,12 @@
 //!
 //! Each runs in a process of its own, since drivers keep state for good. The same checks serve on
 //! hardware and against the doubles; those that need a double's counters or faults say so.
+//!
+//! `polyrail-gpu-check --compare UCX_PERFTEST POLYRAIL` times CUDA memory on UCX and on Polyrail.
 
 mod application;
 mod batches;
+mod compare;
 mod contexts;
 mod cuda;
 mod double;
@@ -33,7 +36,8 @@ const PATIENCE: Duration = Duration::from_secs(240);
 enum Needs {
     Nothing,
     Cuda,
-    CudaHardware,
+    /// It runs only when a prefix names it.
+    CudaTiming,
     Double,
     CudaDouble,
     HipDouble,
@@ -65,6 +69,7 @@ fn main() -> ExitCode {
     let arguments = Vec::from_iter(std::env::args().skip(1));
     match Vec::from_iter(arguments.iter().map(String::as_str))[..] {
         ["--one", module, name] => run_here(module, name),
+        ["--compare", perftest, polyrail] => compare::main(perftest.as_ref(), polyrail.as_ref()),
         [module] => run_all(module, ""),
         [module, prefix] => run_all(module, prefix),
         _ => {
@@ -94,14 +99,13 @@ fn run_here(module: &str, name: &str) -> ExitCode {
 fn run_all(module: &str, prefix: &str) -> ExitCode {
     let (mut passed, mut failed) = (0, 0);
     for &(name, needs, _) in checks().filter(|check| check.0.starts_with(prefix)) {
-        if matches!(needs, Needs::Cuda | Needs::CudaHardware | Needs::CudaDouble)
-            && module != "cuda"
+        if matches!(needs, Needs::Cuda | Needs::CudaTiming | Needs::CudaDouble) && module != "cuda"
         {
             println!("n/a   {name}: it is about CUDA");
         } else if needs == Needs::HipDouble && module != "rocm" {
             println!("n/a   {name}: it is about HIP");
-        } else if needs == Needs::CudaHardware && double::Double::of(module).is_some() {
-            println!("n/a   {name}: it times a real GPU");
+        } else if needs == Needs::CudaTiming && prefix.is_empty() {
+            println!("n/a   {name}: it is timed, and runs when it is named");
         } else if matches!(needs, Needs::Double | Needs::CudaDouble | Needs::HipDouble)
             && double::Double::of(module).is_none()
         {

@@ -3,7 +3,7 @@
 use crate::application::{Application, Kind};
 use crate::cuda::{self, GRANULE, Handle, cu};
 use crate::double::Counter;
-use crate::gpu::pattern;
+use crate::gpu::{Gpu, pattern};
 use crate::partner::Partner;
 use crate::side::{Side, at, context};
 use crate::warnings::{STAGED, warnings_of};
@@ -13,6 +13,7 @@ use polyrail::Permissions;
 pub const CHECKS: &[Check] = &[
     ("pools.every_kind", Needs::Nothing, every_kind),
     ("pools.remapped", Needs::Cuda, remapped),
+    ("pools.identities", Needs::Cuda, identities),
     ("pools.stream_ordered", Needs::Cuda, stream_ordered),
     ("pools.large", Needs::Nothing, |module| large(module, false)),
     ("pools.large_virtual", Needs::Cuda, |module| {
@@ -40,11 +41,12 @@ fn every_kind(module: &str) {
                 address,
                 &pattern(seed + 9 * usize::from(!is_source), LENGTH),
             );
-            side.meet();
+            // The other side may start as soon as this one has arrived.
             let before = application
                 .double
                 .as_ref()
                 .map(|it| it.count(Counter::BytesOnDevice));
+            side.meet();
             let (buffer, there) = (at(address, LENGTH), key.address());
             let warnings = warnings_of(|| {
                 match way {
@@ -106,6 +108,35 @@ fn remapped(module: &str) {
     side.meet();
 }
 
+/// What a NIC's registrations rest on, which a machine without a NIC can check too.
+fn identities(module: &str) {
+    let (_application, gpu) = (Application::start(module), Gpu::start(module, &[]));
+    let first = cuda::allocate_virtual(2, GRANULE, Handle::None);
+    let (second, stays) = (first + GRANULE, gpu.extent(first));
+    let mut earlier = Vec::new();
+    for _ in 0..4 {
+        let now = gpu.extent(second + 5);
+        assert_eq!((now.base, now.length), (second, GRANULE));
+        assert!(gpu.memory.is_live(&stays) && gpu.memory.is_live(&now));
+        assert!(
+            !earlier
+                .iter()
+                .any(|old| *old == now || gpu.memory.is_live(old))
+        );
+        // A GPU or a kernel may lack dma-bufs, but then it lacks them for one mapping too.
+        let across = gpu.memory.open_dmabuf_range(&stays, first + 5..second + 5);
+        assert_eq!(
+            across.is_ok(),
+            gpu.memory.open_dmabuf(&stays).is_ok(),
+            "{across:?}"
+        );
+        earlier.push(now);
+        cuda::unmap(second, GRANULE);
+        assert!(!gpu.memory.is_live(&now));
+        cuda::map(second, GRANULE, Handle::None);
+    }
+}
+
 /// Each buffer is freed as soon as it is sent, and each pool takes the place of a destroyed one.
 fn stream_ordered(module: &str) {
     const LENGTH: usize = 100_000;
@@ -135,26 +166,41 @@ fn stream_ordered(module: &str) {
     side.meet();
 }
 
-/// Eight processes have a pool each, of 70 GB where a double gives each a GPU of its own. The first
-/// exchanges 10,000 messages with the others, and after the first round nothing is mapped again.
+/// Eight processes have a pool each. The first exchanges 10,000 messages with the others, and after
+/// the first round nothing is mapped again. A double gives each process 70 GB. On a real GPU, which
+/// they share, the first takes that much if it can.
 fn large(module: &str, is_virtual: bool) {
     const PEERS: usize = 7;
     const SLOTS: usize = 10;
     const MESSAGE: usize = 20_000;
     let application = Application::start(module);
-    let each = application
-        .double
-        .as_ref()
-        .map_or(16 << 20, |_| 3340 * GRANULE);
+    let mut partners = vec![Partner::meet()];
+    let is_first = partners[0].is_first();
+    let each = match application.double {
+        Some(_) => 3340 * GRANULE,
+        None if is_first => {
+            (application.free_bytes().saturating_sub(8 << 30) / SLOTS / GRANULE).clamp(1, 3340)
+                * GRANULE
+        }
+        None => GRANULE,
+    };
     let pool = match is_virtual {
         true => cuda::allocate_virtual(SLOTS, each, Handle::File),
         false => application.allocate(Kind::Plain, SLOTS * each),
     };
-    let context = context(module, "shm", &[]);
-    let mut sides = vec![Side::new(context.clone(), Some(Partner::meet()))];
-    while sides[0].leads() && sides.len() < PEERS {
-        sides.push(Side::new(context.clone(), Some(Partner::meet())));
-    }
+    partners.extend((1..if is_first { PEERS } else { 1 }).map(|_| Partner::meet()));
+    let mut sides = Vec::new();
+    // A real driver has no counters, but the module logs each mapping.
+    warnings_of(|| {
+        let context = context(module, "shm", &[("log", "debug")]);
+        sides.extend(
+            partners
+                .into_iter()
+                .map(|it| Side::new(context.clone(), Some(it))),
+        );
+    });
+    let mapped = |log: String| log.matches("mapped another process's").count();
+    let mappings = sides.len() * if is_virtual { SLOTS } else { 1 };
     let places = Vec::from_iter((0..SLOTS).map(|slot| pool + slot * each + each / 2));
     for (slot, &place) in places.iter().enumerate() {
         application.write(
@@ -180,7 +226,7 @@ fn large(module: &str, is_virtual: bool) {
             side.meet();
         }
     };
-    exchange(1);
+    assert_eq!(mapped(warnings_of(|| exchange(1))), mappings);
     let rounds = 10_000usize.div_ceil(PEERS * SLOTS * 2);
     let warnings = warnings_of(|| match &application.double {
         Some(double) => {
@@ -189,14 +235,14 @@ fn large(module: &str, is_virtual: bool) {
         }
         None => exchange(rounds),
     });
-    assert_eq!(warnings, "");
+    assert!(!warnings.contains(STAGED) && mapped(warnings) == 0);
     if let Some(double) = &application.double {
-        let mappings = sides.len() * if is_virtual { SLOTS } else { 1 };
         assert_eq!(double.count(Counter::Imports), mappings as u64);
     }
     for (slot, &place) in places.iter().enumerate() {
         assert!(application.read(place, MESSAGE) == pattern(slot, MESSAGE));
     }
+    warnings_of(|| drop(sides));
 }
 
 /// Memory that a peer has mapped returns to the GPU, though neither process calls Polyrail.

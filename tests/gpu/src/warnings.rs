@@ -72,7 +72,20 @@ fn no_module(module: &str, changes: &[(&str, &str)], cause: &str) {
 }
 
 fn module_missing(module: &str) {
-    let empty = tempfile::tempdir().unwrap();
+    let (empty, program) = (
+        tempfile::tempdir().unwrap(),
+        std::env::current_exe().unwrap(),
+    );
+    // In the bundle the module is beside this program, so a copy runs the check from elsewhere.
+    if program.with_file_name("../lib/polyrail").exists() {
+        let copy = empty.path().join("bin/check");
+        std::fs::create_dir(empty.path().join("bin")).unwrap();
+        std::fs::copy(program, &copy).unwrap();
+        let status = std::process::Command::new(copy)
+            .args(std::env::args().skip(1))
+            .status();
+        return assert!(status.unwrap().success());
+    }
     let changes = [
         ("plugin_path", empty.path().to_str().unwrap()),
         ("modules", "all"),

@@ -183,7 +183,7 @@ pub fn find_or_fetch(
     // Written last, so that an interrupted installation is repeated.
     let complete = prefix.join("complete");
     if !complete.exists() {
-        let what = format!("without --{name}, bench");
+        let what = format!("without BENCH_{}, this", name.to_uppercase());
         needs::require(&what, &[Need::Tool("micromamba")])?;
         Command::new("micromamba")
             .args(["create", "--yes", "--quiet", "--prefix"])

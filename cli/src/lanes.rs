@@ -11,6 +11,7 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
+use polyrail::raw::Engine;
 use polyrail::{Address, Context, Endpoint, Lanes, Worker};
 use polyrail_topology::CpuSet;
 
@@ -72,12 +73,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
         replay::lanes(&args)?
     } else {
         let context = Context::new()?;
-        let worker = Worker::new(&context)?;
+        let mut worker = Engine::new(&context)?;
         if let Some(file) = &args.save {
             return save(file, worker.address()).map(|()| ExitCode::SUCCESS);
         }
         match &args.address {
-            Some(file) => report(&worker.connect(&read_address(file)?)?, args.gpu)?,
+            Some(file) => worker.lanes_to(&read_address(file)?, args.gpu)?,
             None => to_neighbour(&context, args.gpu)?,
         }
     };

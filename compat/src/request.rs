@@ -314,7 +314,7 @@ impl Request {
             return Ok(code);
         }
         while self.status() == UCS_INPROGRESS {
-            self.state().worker.get()?.progress();
+            self.state().worker.get()?.progress_under_lock();
         }
         let code = self.status();
         self.release(false).map(|()| code)

@@ -39,8 +39,8 @@ pub struct Worker {
 }
 
 /// The first thing in a progress call that runs the program's code waits here until the engine is
-/// free. Later ones become events.
-struct First<'a> {
+/// free. Later ones become events. `LOCKED` gives each of the two callers its own inlined copy.
+struct First<'a, const LOCKED: bool> {
     worker: &'a Worker,
     taken: Taken,
 }
@@ -51,7 +51,7 @@ enum Taken {
     Message,
 }
 
-impl Taker for First<'_> {
+impl<const LOCKED: bool> Taker for First<'_, LOCKED> {
     #[inline(always)]
     fn received(&mut self, cookie: u64, outcome: Outcome) -> bool {
         // SAFETY: a tagged receive's cookie is its request's, and is reported once.
@@ -110,13 +110,14 @@ impl Worker {
         if self.is_shared() {
             return self.progress_under_lock();
         }
-        self.progress_alone()
+        self.progress_alone::<false>()
     }
 
+    /// The same for any worker, out of line.
     #[inline(never)]
-    fn progress_under_lock(&self) -> bool {
+    pub fn progress_under_lock(&self) -> bool {
         let lock = self.lock();
-        if self.progress_alone() {
+        if self.progress_alone::<true>() {
             return true;
         }
         let pause = self.engine().due_pause();
@@ -126,8 +127,8 @@ impl Worker {
     }
 
     #[inline(always)]
-    fn progress_alone(&self) -> bool {
-        let mut first = First {
+    fn progress_alone<const LOCKED: bool>(&self) -> bool {
+        let mut first = First::<LOCKED> {
             worker: self,
             taken: Taken::Nothing,
         };

@@ -59,6 +59,12 @@ impl Engine {
         )
     }
 
+    /// The lanes that lead to an address, for host memory or a GPU's. It connects to nothing, so the
+    /// address may be of a release that speaks another version of the protocol.
+    pub fn lanes_to(&mut self, address: &Address, gpu: Option<usize>) -> Result<Lanes> {
+        self.look(|worker| worker.lanes_to(address, gpu), Err)
+    }
+
     /// The endpoint's lanes and protocols for host memory, and why each other candidate lost.
     pub fn lanes(&self, endpoint: EndpointId) -> Result<Lanes> {
         self.look(|worker| worker.lanes(endpoint, None), Err)

@@ -10,20 +10,23 @@ impl Engine {
     /// Sends a tagged message. It ends when the buffer may be used again.
     #[inline(always)]
     pub fn send(&mut self, endpoint: EndpointId, tag: u64, buffer: Buffer, cookie: u64) -> Started {
-        match self.try_send(endpoint, tag, &buffer) {
-            true => Started::done(cookie),
-            false => self.send_tagged(endpoint, (tag, false), buffer, cookie),
+        match self.at_once(
+            #[inline(always)]
+            |tx| tag::try_send(tx, endpoint, tag, &buffer),
+        ) {
+            Some(()) => Started::done(cookie),
+            None => self.send_tagged(endpoint, (tag, false), buffer, cookie),
         }
     }
 
     /// Sends a short tagged message if there is room for it now, and says whether it did.
     #[inline(always)]
     pub fn try_send(&mut self, endpoint: EndpointId, tag: u64, buffer: &Buffer) -> bool {
-        self.enter(
+        self.at_once(
             #[inline(always)]
-            |worker| tag::try_send(&mut worker.tx(), endpoint, tag, buffer).is_some(),
-            |_| false,
+            |tx| tag::try_send(tx, endpoint, tag, buffer),
         )
+        .is_some()
     }
 
     /// Sends a tagged message, and ends only once a receive has matched it.
@@ -51,7 +54,12 @@ impl Engine {
     /// Receives the oldest message, from any peer, whose tag equals `tag` in the bits of `mask`.
     #[inline(always)]
     pub fn receive(&mut self, tag: u64, mask: u64, buffer: Buffer, cookie: u64) -> Started {
-        match self.try_receive(tag, mask, buffer, cookie) {
+        let posted = self.look(
+            #[inline(always)]
+            |worker| tag::try_receive(&mut worker.rx, [tag, mask], buffer, cookie),
+            |_| Err(Buffer::empty()),
+        );
+        match posted {
             Ok(operation) => Started::Pending(operation),
             Err(buffer) => self.receive_any([tag, mask], buffer, cookie),
         }
@@ -158,7 +166,11 @@ impl Engine {
         options: ActiveOptions,
         cookie: u64,
     ) -> Started {
-        if self.try_send_active(endpoint, id, header, &buffer, options) {
+        let sent = self.at_once(
+            #[inline(always)]
+            |tx| am::try_send(tx, endpoint, (id, options), (header, &buffer)),
+        );
+        if sent.is_some() {
             return Started::done(cookie);
         }
         self.start(cookie, |tx| {
@@ -176,13 +188,11 @@ impl Engine {
         buffer: &Buffer,
         options: ActiveOptions,
     ) -> bool {
-        self.enter(
+        self.at_once(
             #[inline(always)]
-            |worker| {
-                am::try_send(&mut worker.tx(), endpoint, (id, options), (header, buffer)).is_some()
-            },
-            |_| false,
+            |tx| am::try_send(tx, endpoint, (id, options), (header, buffer)),
         )
+        .is_some()
     }
 
     /// Looks at a held active message.
@@ -213,20 +223,23 @@ impl Engine {
     /// Appends to the endpoint's stream. Streams pair the nth endpoint that each side made to the other.
     #[inline]
     pub fn send_stream(&mut self, endpoint: EndpointId, buffer: Buffer, cookie: u64) -> Started {
-        match self.try_send_stream(endpoint, &buffer) {
-            true => Started::done(cookie),
-            false => self.start(cookie, |tx| stream::send(tx, endpoint, buffer, cookie)),
+        match self.at_once(
+            #[inline(always)]
+            |tx| stream::try_send(tx, endpoint, &buffer),
+        ) {
+            Some(()) => Started::done(cookie),
+            None => self.start(cookie, |tx| stream::send(tx, endpoint, buffer, cookie)),
         }
     }
 
     /// Appends a few bytes to a stream if there is room for them now, and says whether it did.
     #[inline(always)]
     pub fn try_send_stream(&mut self, endpoint: EndpointId, buffer: &Buffer) -> bool {
-        self.enter(
+        self.at_once(
             #[inline(always)]
-            |worker| stream::try_send(&mut worker.tx(), endpoint, buffer).is_some(),
-            |_| false,
+            |tx| stream::try_send(tx, endpoint, buffer),
         )
+        .is_some()
     }
 
     /// As [`try_send_stream`](Self::try_send_stream), for borrowed bytes.

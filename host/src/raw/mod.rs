@@ -127,6 +127,19 @@ impl Engine {
         self.visit(run, failed, |_| Call::Other)
     }
 
+    /// Runs an operation that either ends here or does nothing.
+    ///
+    /// Each caller writes its own closure. The compiler inlines a `catch_unwind` only where it has
+    /// one use, and one that is left as a call doubles the time of a short send.
+    #[inline(always)]
+    fn at_once<R>(&mut self, run: impl FnOnce(&mut Tx) -> Option<R>) -> Option<R> {
+        self.enter(
+            #[inline(always)]
+            |worker| run(&mut worker.tx()),
+            |_| None,
+        )
+    }
+
     /// Runs a call that has a plain answer for a worker that has failed, and sends what it queued.
     #[inline(always)]
     fn call<R: Default>(&mut self, run: impl FnOnce(&mut Worker) -> R) -> R {

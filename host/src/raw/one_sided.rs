@@ -28,9 +28,12 @@ impl Engine {
         key: &RemoteKey,
         cookie: u64,
     ) -> Started {
-        match self.try_put(endpoint, &buffer, address, key) {
-            true => Started::done(cookie),
-            false => self.start(cookie, |tx| {
+        match self.at_once(
+            #[inline(always)]
+            |tx| rma::try_put(tx, endpoint, &buffer, address, key),
+        ) {
+            Some(()) => Started::done(cookie),
+            None => self.start(cookie, |tx| {
                 rma::put(tx, endpoint, buffer, (key, address), cookie)
             }),
         }
@@ -45,11 +48,11 @@ impl Engine {
         address: u64,
         key: &RemoteKey,
     ) -> bool {
-        self.enter(
+        self.at_once(
             #[inline(always)]
-            |worker| rma::try_put(&mut worker.tx(), endpoint, buffer, address, key).is_some(),
-            |_| false,
+            |tx| rma::try_put(tx, endpoint, buffer, address, key),
         )
+        .is_some()
     }
 
     /// Fills the buffer from `address` in the peer's process.
@@ -62,9 +65,12 @@ impl Engine {
         key: &RemoteKey,
         cookie: u64,
     ) -> Started {
-        match self.try_get(endpoint, &buffer, address, key) {
-            true => Started::with(cookie, Outcome::of(buffer.len(), 0)),
-            false => self.start(cookie, |tx| {
+        match self.at_once(
+            #[inline(always)]
+            |tx| rma::try_get(tx.rx, endpoint, &buffer, address, key),
+        ) {
+            Some(()) => Started::with(cookie, Outcome::of(buffer.len(), 0)),
+            None => self.start(cookie, |tx| {
                 rma::get(tx, endpoint, buffer, (key, address), cookie)
             }),
         }
@@ -79,11 +85,11 @@ impl Engine {
         address: u64,
         key: &RemoteKey,
     ) -> bool {
-        self.enter(
+        self.at_once(
             #[inline(always)]
-            |worker| rma::try_get(&mut worker.rx, endpoint, buffer, address, key).is_some(),
-            |_| false,
+            |tx| rma::try_get(tx.rx, endpoint, buffer, address, key),
         )
+        .is_some()
     }
 
     /// Applies an atomic to the word at `address`. With `fetch`, it ends with the word's earlier
@@ -98,7 +104,10 @@ impl Engine {
         key: &RemoteKey,
         cookie: u64,
     ) -> Started {
-        match self.try_atomic(endpoint, atomic, address, key) {
+        match self.at_once(
+            #[inline(always)]
+            |tx| atomic::try_apply(tx.rx, endpoint, atomic, address, key),
+        ) {
             Some(earlier) => Started::with(cookie, Outcome::of(0, earlier)),
             None => self.start(cookie, |tx| {
                 atomic::start(tx, endpoint, (atomic, fetch), (key, address), cookie)
@@ -115,10 +124,9 @@ impl Engine {
         address: u64,
         key: &RemoteKey,
     ) -> Option<u64> {
-        self.enter(
+        self.at_once(
             #[inline(always)]
-            |worker| atomic::try_apply(&mut worker.rx, endpoint, atomic, address, key),
-            |_| None,
+            |tx| atomic::try_apply(tx.rx, endpoint, atomic, address, key),
         )
     }
 

@@ -177,17 +177,26 @@ impl Worker {
         }
     }
 
-    pub fn lanes(&self, endpoint: EndpointId, gpu: Option<usize>) -> Result<Lanes> {
+    fn find_gpu(&self, gpu: Option<usize>) -> Result<Option<Gpu>> {
         let count = self.rx.context.site().gpus.len();
         if let Some(gpu) = gpu.filter(|&gpu| gpu >= count) {
             return Err(Error::invalid(format!(
                 "there is no GPU {gpu}: the modules found {count}; `polyrail modules` says why"
             )));
         }
-        let (route, gpu) = (
-            &self.rx.peers[self.rx.endpoints.require_open(endpoint)?.0].route,
-            gpu.map(Gpu),
-        );
+        Ok(gpu.map(Gpu))
+    }
+
+    pub fn lanes_to(&mut self, address: &Address, gpu: Option<usize>) -> Result<Lanes> {
+        let (gpu, plan) = (self.find_gpu(gpu)?, self.plan(address));
+        let mut report = self.inquiry(&plan).explain(&[], gpu);
+        report.rejected.extend(self.left_out());
+        Ok(report)
+    }
+
+    pub fn lanes(&self, endpoint: EndpointId, gpu: Option<usize>) -> Result<Lanes> {
+        let gpu = self.find_gpu(gpu)?;
+        let route = &self.rx.peers[self.rx.endpoints.require_open(endpoint)?.0].route;
         let open =
             Option::<Vec<usize>>::from_iter(route.carriers().map(|it| route.candidate_of(it)));
         let locals = Vec::from_iter(route.carriers().map(|it| self.rx.local_of(it)));

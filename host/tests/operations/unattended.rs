@@ -1,0 +1,78 @@
+//! What moves while one of the two programs makes no call.
+
+use crate::rig::{EXACT, Fabric, LIMIT, Rig, assert_same, finish, pattern};
+use polyrail::raw::{Buffer, Engine};
+use polyrail::{Atomic, AtomicOp, Permissions};
+use rustix::event::{PollFd, PollFlags, poll};
+
+on_fabrics!(
+    [shm Shm, tcp Tcp]
+    sends_travel_from_a_sender_that_makes_no_call,
+    a_posted_receive_is_filled_with_no_call,
+    registered_memory_is_served_with_no_call,
+    with_the_thread_off_a_silent_peer_accepts_nothing,
+    an_armed_descriptor_fires_for_work_that_is_started_later,
+);
+
+const SIZES: [usize; 4] = [8, 5000, 300_000, 9 << 20];
+
+fn sends_travel_from_a_sender_that_makes_no_call(fabric: Fabric) {
+    let rig = Rig::new(fabric);
+    let _sends = SIZES.map(|size| rig.out.send(1, pattern(1, size)));
+    for size in SIZES {
+        let done = finish(&[rig.far()], rig.far().receive(1, EXACT, vec![0; size]));
+        assert_same(&done.unwrap().buffer, &pattern(1, size));
+    }
+}
+
+fn a_posted_receive_is_filled_with_no_call(fabric: Fabric) {
+    let rig = Rig::new(fabric);
+    let receives = SIZES.map(|size| (size, rig.far().receive(1, EXACT, vec![0; size])));
+    for size in SIZES {
+        finish(&[&rig.near], rig.out.send_sync(1, pattern(1, size))).unwrap();
+    }
+    finish(&[&rig.near], rig.out.flush()).unwrap();
+    for (size, receive) in receives {
+        assert_same(&rig.ok(receive).buffer, &pattern(1, size));
+    }
+}
+
+fn registered_memory_is_served_with_no_call(fabric: Fabric) {
+    let rig = Rig::new(fabric);
+    let context = rig.far().context();
+    let memory = context.register(vec![0; 64], Permissions::READ_WRITE);
+    let memory = memory.unwrap();
+    let (key, near) = (rig.near.remote_key(&memory.packed_key()), [&rig.near]);
+    let key = key.unwrap();
+    finish(&near, rig.out.put(&key, 0, 40u64.to_ne_bytes().to_vec())).unwrap();
+    finish(&near, rig.out.flush()).unwrap();
+    let add = rig.out.fetch_atomic(&key, 0, Atomic::u64(AtomicOp::Add, 2));
+    assert_eq!(finish(&near, add).unwrap().buffer, 40);
+    let got = finish(&near, rig.out.get(&key, 0, vec![0; 8])).unwrap();
+    assert_eq!(got.buffer, 42u64.to_ne_bytes());
+}
+
+fn with_the_thread_off_a_silent_peer_accepts_nothing(fabric: Fabric) {
+    let rig = Rig::with(fabric, &[("progress.background", "false")]);
+    let _receive = rig.far().receive(1, EXACT, vec![0; 0]);
+    let mut send = rig.out.send_sync(1, "");
+    assert!(!send.wait_at_most(std::time::Duration::from_millis(200)));
+    rig.ok(send);
+}
+
+fn an_armed_descriptor_fires_for_work_that_is_started_later(fabric: Fabric) {
+    let rig = Rig::new(fabric);
+    let mut engine = Engine::new(&rig.site.context()).unwrap();
+    let descriptor = engine.shared_descriptor().unwrap();
+    while engine.progress() || !engine.arm().unwrap() {}
+    let _receive = rig.far().receive(1, EXACT, vec![0; 0]);
+    let endpoint = engine.connect(rig.far().address()).unwrap();
+    let _send = engine.send_sync(endpoint, 1, Buffer::empty(), 7);
+    // As an event loop that progresses only when it is woken, and never arms again.
+    while engine.take_completion(7).is_none() {
+        let mut wanted = [PollFd::new(&descriptor, PollFlags::IN)];
+        let woken = poll(&mut wanted, Some(&LIMIT.try_into().unwrap())).unwrap();
+        assert_eq!(woken, 1, "a wake-up was lost");
+        while engine.progress() && !engine.has_events() {}
+    }
+}

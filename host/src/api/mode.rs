@@ -56,13 +56,18 @@ impl Guarded for Shared {
     type Cell = Arc<Mutex<Core<Self>>>;
     const THREADS: bool = true;
 
-    fn wrap(core: Core<Self>) -> Self::Cell {
+    fn wrap(mut core: Core<Self>) -> Self::Cell {
+        core.engine.defer_pauses();
         Arc::new(Mutex::new(core))
     }
 
     #[inline(always)]
     fn enter<R>(cell: &Self::Cell, run: impl FnOnce(&mut Core<Self>) -> R) -> R {
-        run(&mut cell.lock().unwrap_or_else(PoisonError::into_inner))
+        let mut core = cell.lock().unwrap_or_else(PoisonError::into_inner);
+        let (result, pause) = (run(&mut core), core.engine.due_pause());
+        drop(core);
+        pause.into_iter().for_each(crate::raw::Pause::take);
+        result
     }
 }
 

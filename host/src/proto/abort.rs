@@ -235,6 +235,7 @@ pub(crate) fn close_by_force(tx: &mut Tx, endpoint: EndpointId) {
     stream::discard(tx.rx, endpoint);
     let mut ids = tx.rx.ops.of_endpoint(endpoint).to_vec();
     ids.sort_unstable();
+    stream::note_cut(tx.rx, peer, &ids);
     let closer = tx.rx.ops.closer(endpoint);
     let mut is_stuck =
         !tx.rx.ops.is_idle(endpoint) && abandon_unrecorded(tx, (endpoint, peer), &error);
@@ -284,6 +285,7 @@ pub(crate) fn abandon_all(tx: &mut Tx, peer: PeerId, error: &Error) {
             .is_some_and(|op| !matches!(op.state, State::Flush(_)))
     });
     ids.sort_unstable();
+    stream::note_cut(tx.rx, peer, &ids);
     end_early(tx, &ids, error, false);
 }
 

@@ -11,7 +11,7 @@
 use super::op::{Owner, State as Any};
 use super::{Deferred, Rx, Tx, stream};
 use crate::event::Started;
-use crate::ids::{EndpointId, OpId, PeerId};
+use crate::ids::{ConnectionId, EndpointId, OpId, PeerId};
 use crate::memory::Buffer;
 use crate::wire::{Control, Frame};
 use crate::{Error, Result};
@@ -175,6 +175,15 @@ pub(crate) fn is_delivered(tx: &mut Tx, id: PeerId) -> bool {
         place += 1;
     }
     !owes_frames(tx.rx, id)
+}
+
+/// A connection whose frames a flush would confirm at once, with no word from the peer.
+#[inline]
+pub(crate) fn unconfirmed(rx: &Rx, id: PeerId) -> Option<ConnectionId> {
+    let peer = rx.peers.get(id)?;
+    let mut connections = peer.route.connections();
+    (peer.flushes.open == 0 && peer.order.is_settled())
+        .then(|| connections.find(|&it| !rx.connections[it].ledger.is_settled()))?
 }
 
 /// Whether a flush would have nothing to wait for.

@@ -34,6 +34,9 @@ pub(crate) struct Peer {
     pub ticket: Option<Ticket>,
     /// A connection has gone with frames that were not known to be delivered.
     pub has_lost_frames: bool,
+    /// Whether this side, and whether the peer, has abandoned bytes that it was writing to a stream.
+    pub has_cut_stream: bool,
+    pub hears_cut_stream: bool,
     pub meter: PeerMeter,
     is_busy: bool,
 }
@@ -55,6 +58,8 @@ impl Peer {
             session,
             ticket: None,
             has_lost_frames: false,
+            has_cut_stream: false,
+            hears_cut_stream: false,
             meter,
             is_busy: false,
         }
@@ -141,6 +146,11 @@ impl Peers {
     /// The peers that a flush of the worker must look at. It hands back those that it still needs.
     pub(super) fn take_unflushed(&mut self) -> Vec<PeerId> {
         std::mem::take(&mut self.unflushed)
+    }
+
+    /// The peers that were used since a flush of the worker found them clean, and some that have gone.
+    pub fn unflushed(&self) -> &[PeerId] {
+        &self.unflushed
     }
 
     pub(super) fn restore_unflushed(&mut self, mut kept: Vec<PeerId>) {

@@ -192,6 +192,17 @@ pub(crate) fn send(tx: &mut Tx, endpoint: EndpointId, mut buffer: Buffer, cookie
     tx.submit(peer, id)
 }
 
+/// Notes whether any of these operations, which are being abandoned, still has bytes to write.
+pub(super) fn note_cut(rx: &mut Rx, peer: PeerId, ids: &[OpId]) {
+    let mut ops = ids.iter().filter_map(|&id| rx.ops.live(id));
+    rx.peers[peer].has_cut_stream |= ops.any(|op| {
+        matches!(
+            op.state,
+            Any::Stream(State::Queued { .. } | State::Sending { .. })
+        ) && op.transfer.issued < op.transfer.length
+    });
+}
+
 /// Tells the peer, after all that was sent before, that no more will come.
 pub(crate) fn end(tx: &mut Tx, endpoint: EndpointId, cookie: u64) -> Started {
     let place = (tx.rx.ops.admit()).and_then(|()| tx.rx.endpoints.require_open(endpoint));

@@ -81,12 +81,14 @@ impl Engine {
     /// payloads wait for their receives.
     #[inline]
     pub fn flush(&mut self, endpoint: EndpointId, cookie: u64) -> Started {
+        self.call(|worker| worker.hear_farewells(Some(endpoint)));
         self.start(cookie, |tx| flush::flush(tx, endpoint, cookie))
     }
 
     /// Flushes every endpoint that has been used. It fails if one has failed with completed sends
     /// that may not have arrived, and no flush or close has said so.
     pub fn flush_all(&mut self, cookie: u64) -> Started {
+        self.call(|worker| worker.hear_farewells(None));
         self.start(cookie, |tx| flush::flush_all(tx, cookie))
     }
 
@@ -94,6 +96,7 @@ impl Engine {
     /// ring or kernel has everything and its puts are applied, that needs no call by the peer. On an
     /// endpoint that has failed, it fails only as [`flush_all`](Self::flush_all) would.
     pub fn close(&mut self, endpoint: EndpointId, cookie: u64) -> Started {
+        self.call(|worker| worker.hear_farewells(Some(endpoint)));
         let started = self.start(cookie, |tx| flush::close(tx, endpoint, cookie));
         self.call(|_| ());
         started

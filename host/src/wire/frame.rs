@@ -195,8 +195,9 @@ frames! {
         /// The sender will use this connection, for messages or as an extra rail.
         3 => Select { rail: bool },
         /// Nothing follows on this connection, of whose frames the sender has `received` so many.
-        /// If it is `listening`, it goes on reading until the receiver disconnects.
-        4 => Goodbye { received: u64, listening: bool },
+        /// If it is `listening`, it goes on reading until the receiver disconnects. With `cut`, it
+        /// has abandoned bytes of a stream.
+        4 => Goodbye { received: u64, listening: bool, cut: bool },
         /// Opens a connection made by socket address. The payload is a piece of the client's address.
         5 => Request { version: u16, client_id: u64, session: u64, total: u16 },
         /// The server turned a `Request` down.

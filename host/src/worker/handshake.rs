@@ -111,11 +111,13 @@ impl Handshake<'_> {
                 Control::Goodbye {
                     received,
                     listening,
+                    cut,
                 },
                 Some(peer),
             ) => {
                 failure::on_ack(self.rx, connection, received);
                 self.rx.connections[connection].on_goodbye(listening);
+                self.rx.peers[peer].hears_cut_stream |= cut;
                 failure::begin_end(self.rx, peer, Ending::Closed);
             }
             (Control::Ack { received }, Some(_)) => failure::on_ack(self.rx, connection, received),
@@ -200,12 +202,13 @@ impl Handshake<'_> {
             }
         };
         if self.rx.peers[peer].life.is_parting() {
-            let (received, listening) = (0, true);
+            let (received, listening, cut) = (0, true, false);
             self.rx.connections.tell(
                 self.id,
                 Control::Goodbye {
                     received,
                     listening,
+                    cut,
                 },
             );
         }

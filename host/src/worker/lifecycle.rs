@@ -255,6 +255,7 @@ impl Worker {
                 Control::Goodbye {
                     received,
                     listening,
+                    cut: self.rx.peers[id].has_cut_stream,
                 },
             );
             self.tx().wire().send_backlog(connection);
@@ -327,6 +328,11 @@ impl Worker {
                 report::publish_peer(&mut self.rx, id);
             }
             Ending::Released => self.remove(id, &error, true, self.rx.endpoints.next_channel(id)),
+            // A reader must not take this for the end of the stream.
+            Ending::Closed if self.rx.peers[id].hears_cut_stream => {
+                let why = format!("{error} in the middle of a write to a stream");
+                self.remove(id, &Error::new(ErrorKind::PeerFailed, why), true, 0);
+            }
             Ending::Closed => self.remove(id, &error, true, 0),
             Ending::Failed(_) | Ending::Unreachable(_) => {
                 let (worker, endpoints) = (self.rx.peers[id].worker, self.rx.endpoints.count(id).0);

@@ -3,10 +3,12 @@
 use super::{Sink, Worker};
 use crate::Result;
 use crate::event::{Progress, Taker};
+use crate::ids::{EndpointId, PeerId};
 use crate::iface::{Pause, is_wary};
-use crate::proto::{failure, pending, report, tag};
+use crate::proto::{failure, flush, pending, report, tag};
 use polyrail_loader::abi::MAX_RUN;
 use polyrail_loader::driver::{self, Next};
+use std::collections::BTreeSet;
 use std::mem::MaybeUninit;
 use std::time::{Duration, Instant};
 
@@ -16,6 +18,8 @@ const DELIVERY_ALARM: Duration = Duration::from_millis(5);
 const URGENT_SWEEPS: usize = 5;
 /// How many of the latest backlogs a call tries that is not a progress call.
 const FRESH_BACKLOGS: usize = 4;
+/// Enough to empty the rings of a peer that has gone. Those of live ones may never be empty.
+const MOST_DRAINING_POLLS: usize = 64;
 
 /// How long the background thread waits for more after something has moved.
 const LINGER: Duration = Duration::from_micros(30);
@@ -193,6 +197,31 @@ impl Worker {
                 return;
             }
         }
+    }
+
+    /// Reads what an endpoint's peer has said, or every used peer, before a flush or a close. A ring
+    /// takes frames even when its reader has gone, and those must not count as delivered.
+    #[inline]
+    pub fn hear_farewells(&mut self, endpoint: Option<EndpointId>) {
+        let iface_of = |peer: PeerId| {
+            flush::unconfirmed(&self.rx, peer).map(|id| self.rx.connections[id].iface())
+        };
+        match endpoint {
+            Some(id) => {
+                let iface = self.rx.endpoints.if_open(id).and_then(|it| iface_of(it.0));
+                iface.into_iter().for_each(|iface| self.hear_out(iface));
+            }
+            None => {
+                let peers = self.rx.peers.unflushed().iter();
+                let ifaces = BTreeSet::from_iter(peers.filter_map(|&peer| iface_of(peer)));
+                ifaces.into_iter().for_each(|iface| self.hear_out(iface));
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn hear_out(&mut self, iface: usize) {
+        let _ = (0..MOST_DRAINING_POLLS).all(|_| self.poll(iface, true));
     }
 
     pub(super) fn poll_all(&mut self) -> bool {

@@ -9,6 +9,8 @@ use std::time::Instant;
 on_fabrics!(
     [shm Shm, tcp Tcp]
     a_close_waits_for_a_long_send,
+    a_send_to_a_worker_that_has_gone_is_not_confirmed,
+    a_stream_that_is_cut_short_does_not_end_cleanly,
     an_endpoint_that_sends_nothing_learns_of_a_death,
     idle_peers_keep_no_credit_from_a_new_one,
     rendezvous_by_put_moves_every_size,
@@ -24,6 +26,39 @@ fn a_close_waits_for_a_long_send(fabric: Fabric) {
     drop(near);
     let done = finish(&[&far], receive).unwrap();
     assert_same(&done.buffer, &pattern(1, 1 << 20));
+}
+
+fn a_send_to_a_worker_that_has_gone_is_not_confirmed(fabric: Fabric) {
+    for way in ["flush", "flush of the worker", "close"] {
+        let site = Site::new(fabric, &[]);
+        let (near, far) = (site.worker(), site.worker());
+        let endpoint = near.connect(far.address()).unwrap();
+        let receive = far.receive(1, EXACT, vec![0; 0]);
+        finish(&[&near, &far], endpoint.send_sync(1, "")).unwrap();
+        drop((receive, far));
+        let send = endpoint.send(1, vec![0; 4096]);
+        let confirmation = match way {
+            "flush" => endpoint.flush(),
+            "close" => endpoint.close(),
+            _ => near.flush(),
+        };
+        let is_confirmed = finish(&[&near], confirmation).is_ok();
+        assert!(finish(&[&near], send).is_err() || !is_confirmed, "{way}");
+    }
+}
+
+fn a_stream_that_is_cut_short_does_not_end_cleanly(fabric: Fabric) {
+    for (length, kind) in [(8, ErrorKind::Closed), (8 << 20, ErrorKind::PeerFailed)] {
+        let site = Site::new(fabric, &[("unexpected.budget", "1M")]);
+        let (near, far) = (site.worker(), site.worker());
+        let (out, back) = (near.connect(far.address()), far.connect(near.address()));
+        let (out, back) = (out.unwrap(), back.unwrap());
+        let _send = out.send_stream(vec![1; length]);
+        finish(&[&near, &far], back.receive_stream_exact(vec![0; 8])).unwrap();
+        drop(near);
+        progress_until(&[&far], || back.status().is_err());
+        assert_eq!(back.status().unwrap_err().kind(), kind);
+    }
 }
 
 fn an_endpoint_that_sends_nothing_learns_of_a_death(fabric: Fabric) {

@@ -39,6 +39,12 @@ Summary:        Header for writing Polyrail transports in C
 %description devel
 The plugin ABI's header, with pkg-config and CMake files.
 
+%package tls
+Summary:        Encrypted transport for Polyrail
+Requires:       polyrail%{?_isa} >= %{version}
+%description tls
+A plugin for TLS 1.3 over TCP. It is used only by jobs that ask for it.
+
 %if %{with ib}
 %package ib
 Summary:        InfiniBand and RoCE transport for Polyrail
@@ -88,7 +94,7 @@ CONFIG
 %build
 cargo xtask install --offline --locked --profile %{cargo_profile} \
     --prefix %{_prefix} --libdir %{_libdir} --destdir "$PWD/stage" \
-    --parts core,shm,tcp,ucx,dev,cuda,gni,ofi%{?with_ib:,ib}%{?with_rocm:,rocm}
+    --parts core,shm,tcp,tls,ucx,dev,cuda,gni,ofi%{?with_ib:,ib}%{?with_rocm:,rocm}
 
 %install
 cp -a stage/. %{buildroot}
@@ -117,6 +123,9 @@ cp -a stage/. %{buildroot}
 %{_datadir}/pkgconfig/polyrail.pc
 %{_datadir}/cmake/Polyrail/
 %{_datadir}/polyrail/
+
+%files tls
+%{_libdir}/polyrail/libpolyrail_tls.so
 
 %if %{with ib}
 %files ib

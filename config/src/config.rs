@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::allow::AllowList;
 use crate::assignment::{Assignment, Origin, flat_name};
-use crate::declared::{HOST_SETTINGS, KNOWN_MODULES};
+use crate::declared::{HEIR, HOST_SETTINGS, KNOWN_MODULES};
 use crate::error::ConfigError;
 use crate::policy::Policy;
 use crate::setting::Setting;
@@ -226,12 +226,38 @@ impl Config {
                 origin: Origin::Default,
                 ucx: None,
             };
+            self.inherit(&mut entry)?;
             for assignment in self.undeclared.remove(&name).unwrap_or_default() {
                 entry.assign(&assignment)?;
             }
             self.entries.insert(name, entry);
         }
         Ok(())
+    }
+
+    /// Gives an heir's setting the value of its namesake, whether or not that module is loaded.
+    fn inherit(&self, entry: &mut Entry) -> Result<(), ConfigError> {
+        let own = entry.setting.name.split_once('.');
+        let Some((_, name)) = own.filter(|(module, _)| *module == HEIR.0) else {
+            return Ok(());
+        };
+        let namesake = flat_name(&format!("{}.{name}", HEIR.1));
+        if let Some(set) = (self.entries.get(&namesake)).filter(|it| it.origin != Origin::Default) {
+            (entry.value, entry.origin) = (set.value.clone(), set.origin.clone());
+        }
+        let mut waiting = self.undeclared.get(&namesake).into_iter().flatten();
+        waiting.try_for_each(|assignment| entry.assign(assignment))
+    }
+
+    /// The setting or policy that requires encryption, with its origin, if one does.
+    pub fn encryption_required(&self) -> Option<String> {
+        let own = self.entry("encryption");
+        let own = own.filter(|_| self.text("encryption") == "required");
+        let (key, origin) = match &self.policy.encryption {
+            Some(origin) => ("policy.encryption", origin),
+            None => ("encryption", &own?.origin),
+        };
+        Some(format!("{key} = \"required\", from {origin}"))
     }
 
     /// The setting `key`, if it is declared.

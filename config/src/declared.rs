@@ -7,12 +7,19 @@ use crate::setting::{Kind, Setting};
 pub const KNOWN_MODULES: &[(&str, &[&str])] = &[
     ("shm", &["shm"]),
     ("tcp", &["tcp"]),
+    ("tls", &["tls"]),
     ("ib", &["rc", "ud", "rdmacm"]),
     ("cuda", &["cuda"]),
     ("rocm", &["rocm"]),
     ("gni", &["gni"]),
     ("ofi", &["ofi"]),
 ];
+
+/// A module, and the one whose values its settings of the same names take unless they are set.
+pub(crate) const HEIR: (&str, &str) = ("tls", "tcp");
+
+/// The values of `encryption` and of `policy.encryption`.
+pub(crate) const ENCRYPTION: Kind = Kind::choice("optional|required");
 
 /// The module that is expected to join the processes of one machine.
 pub const LOCAL_MODULE: &str = "shm";
@@ -56,6 +63,12 @@ pub(crate) const HOST_SETTINGS: &[Setting] = &[
         Kind::AllowList,
         "all",
         "Devices that may be used by transports that stay within the machine, such as shm's `memory`.",
+    ),
+    Setting::new(
+        "encryption",
+        ENCRYPTION,
+        "optional",
+        "With `required`, nothing leaves the machine but by an encrypted transport, such as tls.",
     ),
     Setting::new(
         "gpu.modules",
@@ -110,6 +123,12 @@ pub(crate) const HOST_SETTINGS: &[Setting] = &[
         Kind::Count,
         "2",
         "Most lanes that one large message is striped over.",
+    ),
+    Setting::new(
+        "rails.flows",
+        Kind::Count,
+        "32",
+        "Most connections that a worker's bulk data is striped over where the network limits each one; 1 opens no more.",
     ),
     Setting::new(
         "rails.gpu_max",

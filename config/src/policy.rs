@@ -4,12 +4,18 @@ use std::path::{Path, PathBuf};
 
 use crate::allow::AllowList;
 use crate::assignment::{Assignment, Origin, flat_name};
+use crate::declared::ENCRYPTION;
 use crate::error::ConfigError;
 use crate::setting::Kind;
 use crate::suggest::{is_slip, nearest};
 use crate::value::Value;
 
-const KEYS: [&str; 3] = ["policy.modules", "policy.plugin_dirs", "policy.devices"];
+const KEYS: [&str; 4] = [
+    "policy.modules",
+    "policy.plugin_dirs",
+    "policy.devices",
+    "policy.encryption",
+];
 
 /// The `[policy]` tables of all site files. Each file's ceiling holds: a later one cannot lift it.
 #[derive(Clone, Debug, Default)]
@@ -17,6 +23,8 @@ pub struct Policy {
     modules: Vec<(AllowList, Origin)>,
     devices: Vec<(AllowList, Origin)>,
     plugin_dirs: Vec<(Vec<PathBuf>, Origin)>,
+    /// The first line that requires encryption.
+    pub(crate) encryption: Option<Origin>,
 }
 
 impl Policy {
@@ -60,7 +68,13 @@ impl Policy {
             .devices
             .iter()
             .map(|(list, at)| (KEYS[2], Value::List(list.clone()), at));
-        modules.chain(dirs).chain(devices).collect()
+        let encryption = self.encryption.iter();
+        let encryption = encryption.map(|at| (KEYS[3], Value::Text("required".into()), at));
+        modules
+            .chain(dirs)
+            .chain(devices)
+            .chain(encryption)
+            .collect()
     }
 
     /// Whether `assignment` is meant as policy, even with the table's name misspelt.
@@ -80,6 +94,8 @@ impl Policy {
         }
         let kind = if key == KEYS[1] {
             Kind::Paths
+        } else if key == KEYS[3] {
+            ENCRYPTION
         } else {
             Kind::AllowList
         };
@@ -87,6 +103,8 @@ impl Policy {
             Value::Paths(dirs) => self.plugin_dirs.push((dirs, origin)),
             Value::List(list) if key == KEYS[0] => self.modules.push((list, origin)),
             Value::List(list) => self.devices.push((list, origin)),
+            Value::Text(word) if word == "required" => _ = self.encryption.get_or_insert(origin),
+            Value::Text(_) => {}
             other => unreachable!("{kind} gave {other:?}"),
         }
         Ok(())

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use crate::assignment::{Assignment, Origin, flat_name};
 use crate::config::Config;
+use crate::declared::HEIR;
 use crate::policy::Policy;
 use crate::suggest::{is_slip, nearest};
 use crate::ucx;
@@ -69,7 +70,10 @@ impl Config {
         // A UCX setting may have several counterparts, of which one is enough.
         let has_effect = |assignment: &Assignment| {
             let mut entries = self.entries.values();
-            assignment.ucx.is_some() && entries.any(|entry| entry.ucx == assignment.ucx)
+            let heirs_key = assignment.name().replacen(HEIR.1, HEIR.0, 1);
+            let heir = self.entries.get(&heirs_key);
+            heir.is_some_and(|entry| entry.origin == assignment.origin)
+                || (assignment.ucx.is_some() && entries.any(|entry| entry.ucx == assignment.ucx))
         };
         let mut seen = HashSet::new();
         let is_new =

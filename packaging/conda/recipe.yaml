@@ -33,7 +33,7 @@ outputs:
     build:
       script:
         env:
-          PARTS: core,shm,tcp,ucx,dev,cuda,gni,ofi,ib${{ ",rocm" if rocm == "true" else "" }}
+          PARTS: core,shm,tcp,tls,ucx,dev,cuda,gni,ofi,ib${{ ",rocm" if rocm == "true" else "" }}
           PROFILE: ${{ profile }}
         content: |
           export HIP_PATH=$PREFIX LIBCLANG_PATH=$BUILD_PREFIX/lib
@@ -80,6 +80,19 @@ outputs:
     tests:
       - script:
           - test -f "$PREFIX/include/polyrail/plugin.h"
+
+  - package:
+      name: polyrail-tls
+    inherit: parts
+    build:
+      files:
+        - lib/polyrail/libpolyrail_tls.so
+    requirements:
+      run:
+        - ${{ pin_subpackage('polyrail', upper_bound=None) }}
+    tests:
+      - script:
+          - UCX_TLS=tls UCX_NET_DEVICES=lo polyrail perf --local -t tag_bw -s 1M -n 20 -w 1 --verify
 
   - package:
       name: polyrail-ib

@@ -19,6 +19,7 @@ from spack.package import (
 OPTIONAL_PARTS: dict[str, tuple[bool, str]] = {
     "shm": (True, "The shared-memory transport"),
     "tcp": (True, "The TCP transport"),
+    "tls": (False, "The encrypted transport, TLS over TCP"),
     "ucx": (True, "A libucp for MPI and other UCX programs"),
     "ib": (False, "The InfiniBand and RoCE transports"),
     "ofi": (False, "The transport for EFA, Slingshot and Omni-Path"),

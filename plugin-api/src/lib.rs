@@ -20,6 +20,7 @@ mod events;
 mod log;
 mod message;
 mod module;
+mod network;
 mod note;
 pub mod optional;
 mod recall;

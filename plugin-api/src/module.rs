@@ -3,7 +3,8 @@
 use crate::abi::{Bytes, ModuleTable, Table, TableId, TableRef};
 use crate::device_memory::{DeviceMemory, DevicePools};
 use crate::optional::{
-    Atomics, Delivery, Manager, OneSided, Recall, Registrar, Sharing, Short, Wakeup,
+    Atomics, Delivery, Encryption, Flows, Manager, OneSided, Recall, Registrar, Sharing, Short,
+    Wakeup,
 };
 use crate::report::{Checks, Counters};
 use crate::{Setting, Transport, shim};
@@ -41,6 +42,22 @@ impl<T: Transport> Offer<T> {
         T::Interface: Delivery,
     {
         self.with(shim::interface::delivery_table::<T::Interface>())
+    }
+
+    /// Adds [`Flows`].
+    pub fn flows(self) -> Self
+    where
+        T::Interface: Flows,
+    {
+        self.with(shim::network::flows_table::<T::Interface>())
+    }
+
+    /// Adds [`Encryption`].
+    pub fn encryption(self) -> Self
+    where
+        T::Interface: Encryption,
+    {
+        self.with(shim::network::encryption_table::<T::Interface>())
     }
 
     /// Adds [`Recall`].

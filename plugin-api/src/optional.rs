@@ -5,6 +5,7 @@ use crate::call::Deferral;
 use crate::{Call, Completion, ConnectionId, Interface, ListenerId, Result, Sent, Transport};
 use std::{net::SocketAddr, os::fd::BorrowedFd, ptr::NonNull, sync::atomic::AtomicU64};
 
+pub use crate::network::{Encryption, FlowState, Flows, Pressure};
 pub use crate::recall::Search;
 pub use abi::{
     Access, AtomicInfo, AtomicOps, MAX_KEY, MemoryKind, OneSidedFlags, OneSidedInfo, Position,

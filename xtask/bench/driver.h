@@ -24,11 +24,13 @@
 
 #define MAX_SIZE ((size_t)64 << 20)
 #define MAX_WINDOW 64
+/* A transfer is one window of so many messages, with no warm-up. */
+#define TRANSFER_MESSAGES 4
 #define LIMIT_SECONDS 300
 
-enum test { LATENCY, STREAM, PUT, PUT_REGISTERED, GET, FETCH_ADD, TESTS };
+enum test { LATENCY, STREAM, PUT, PUT_REGISTERED, GET, FETCH_ADD, TRANSFER, CONNECT, TESTS };
 static const char *const test_names[TESTS] = {
-    "latency", "stream", "put", "put-registered", "get", "fetch-add",
+    "latency", "stream", "put", "put-registered", "get", "fetch-add", "transfer", "connect",
 };
 
 struct job {
@@ -43,7 +45,7 @@ static inline void post_send(const void *data, size_t size);
 static inline void wait_sends(void);
 static inline void post_receive(void *data, size_t size);
 static inline void wait_receives(void);
-/* Runs a put, get or fetch-add job on both sides, and returns the leader's seconds. */
+/* Runs a put, get, fetch-add or connect job on both sides, and returns the leader's seconds. */
 static double one_sided(const struct job *job);
 
 /* Rank 0 leads and rank 1 follows. */
@@ -123,6 +125,8 @@ static inline size_t window(const struct job *job)
 {
     size_t fitting = MAX_SIZE / job->size;
     bool streams = job->test == STREAM || job->test == PUT || job->test == PUT_REGISTERED;
+    if (job->test == TRANSFER)
+        return TRANSFER_MESSAGES;
     return !streams ? 1 : fitting < MAX_WINDOW ? fitting : MAX_WINDOW;
 }
 
@@ -209,11 +213,10 @@ static double run(const struct job *job)
     size_t extent = job->rewrite ? window(job) * job->size : job->size;
     memset(outgoing, FILL, extent);
     memset(incoming, 0, extent);
-    double seconds = job->test == LATENCY  ? ping_pong(job)
-                     : job->test == STREAM ? stream(job)
-                                           : one_sided(job);
+    bool streams = job->test == STREAM || job->test == TRANSFER;
+    double seconds = job->test == LATENCY ? ping_pong(job) : streams ? stream(job) : one_sided(job);
     meet();
-    bool received = job->test == LATENCY || job->test == (rank == 0 ? GET : STREAM);
+    bool received = job->test == LATENCY || (rank == 0 ? job->test == GET : streams);
     if (received && !job->rewrite)
         check(incoming, job->size, FILL);
     alarm(0);
@@ -223,7 +226,7 @@ static double run(const struct job *job)
 /* Growing runs warm up and show how many batches fill the time. The last run counts. */
 static double measure(struct job job, double seconds, int orders)
 {
-    bool last = false;
+    bool last = job.test == TRANSFER;
     for (job.batches = 1;;) {
         if (write(orders, &job, sizeof job) != sizeof job)
             err(1, "the follower has gone");

@@ -4,6 +4,7 @@
  */
 #include "driver.h"
 
+#include <fcntl.h>
 #include <stdatomic.h>
 #include <sys/resource.h>
 #include <ucp/api/ucp.h>
@@ -149,8 +150,12 @@ static void fetch_adds(uint64_t count, uint64_t address)
         errx(1, "wrong result of a fetch-add");
 }
 
+static double connections(uint64_t count);
+
 static double one_sided(const struct job *job)
 {
+    if (job->test == CONNECT)
+        return connections(job->batches);
     const size_t size = job->size, count = window(job);
     open_target(job);
     const uint64_t address = (uintptr_t)target.shared.start;
@@ -201,6 +206,23 @@ static ucp_ep_h connect_to(int other)
     };
     MUST(ucp_ep_create(worker, &params, &endpoint));
     return endpoint;
+}
+
+/* Times how long new workers take to reach the follower, which answers while it waits to meet. */
+static double connections(uint64_t count)
+{
+    const ucp_worker_params_t defaults = {0};
+    const ucp_worker_h lasting = worker;
+    double seconds = 0;
+    for (; rank == 0 && count > 0; count--) {
+        MUST(ucp_worker_create(context, &defaults, &worker));
+        double start = now();
+        finish(ucp_ep_flush_nbx(connect_to(1), &plain));
+        seconds += now() - start;
+        ucp_worker_destroy(worker);
+    }
+    worker = lasting;
+    return seconds;
 }
 
 static long kib_in(const char *path, const char *format)
@@ -302,6 +324,9 @@ int main(int count, char **arguments)
     }
     if (rank < 2)
         pin(arguments[1 + rank]);
+    const char *network = getenv("BENCH_FOLLOWER_NETWORK");
+    if (rank == 1 && network && setns(open(network, O_RDONLY), CLONE_NEWNET))
+        err(1, "%s", network);
     start_worker();
     barrier();
     double bytes_per_pair = 0;

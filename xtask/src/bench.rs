@@ -6,6 +6,7 @@
 mod figures;
 mod kit;
 mod mpi;
+mod network;
 mod ofi;
 mod operations;
 mod pair;
@@ -94,6 +95,10 @@ enum Table {
     Mpi,
     /// The ofi module beside a bare libfabric program, and under MPICH
     Ofi,
+    /// Several flows over a link that limits each; it needs root and iproute2
+    Flows,
+    /// The tls module beside plain tcp
+    Tls,
     /// 1 B to 64 MiB, with warm and with rewritten buffers, and its plot
     Sweep,
     /// Every table
@@ -128,7 +133,7 @@ impl Args {
 /// Measures a table's chosen rows. The Markdown is empty if it has none.
 type Measure = fn(&Kit) -> Result<String>;
 
-const TABLES: [(Table, Measure); 9] = [
+const TABLES: [(Table, Measure); 11] = [
     (Table::Ucp, ucp::main_table),
     (Table::Operations, operations::table),
     (Table::Rust, rust::tables),
@@ -137,6 +142,8 @@ const TABLES: [(Table, Measure); 9] = [
     (Table::Crowd, ucp::crowd_table),
     (Table::Mpi, mpi::tables),
     (Table::Ofi, ofi::tables),
+    (Table::Flows, network::flows_table),
+    (Table::Tls, network::tls_table),
     (Table::Sweep, sweep::tables),
 ];
 

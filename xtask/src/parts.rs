@@ -40,6 +40,9 @@ pub const PARTS: &[Part] = &[
     Part { name: "tcp", crates: &["plugins/tcp/dylib"], needs: &[], files: &[
         Built("libpolyrail_tcp.so", "lib/polyrail/libpolyrail_tcp.so"),
     ] },
+    Part { name: "tls", crates: &["plugins/tls"], needs: &[], files: &[
+        Built("libpolyrail_tls.so", "lib/polyrail/libpolyrail_tls.so"),
+    ] },
     Part { name: "ucx", crates: &["compat", "compat/ucs", "compat/ucm", "compat/uct"], needs: &[], files: &[
         Built("libucs.so", "lib/polyrail/ucx/libucs.so.0"),
         Built("libucm.so", "lib/polyrail/ucx/libucm.so.0"),

@@ -128,7 +128,7 @@ pub const SUITES: &[Suite] = &[
     Suite::new("survival", &[Ignored("tests/survival", "machines::")]).needs(&[ROOT, IP, Debian("nftables")]),
     Suite::new("ucp", &[Ignored("compat", "layout::"), Ignored("compat", "programs::"), Ignored("compat", "manual::")])
         .needs(&[UCX, Debian("valgrind")]).builds(&["compat", "plugins/cuda"]),
-    Suite::new("mpi", &[Ignored("compat", "jobs::")]).needs(&[ROOT, IP, MPICH, OPEN_MPI]).builds(LIBUCP),
+    Suite::new("mpi", &[Ignored("compat", "jobs::")]).needs(&[ROOT, IP, MPICH, OPEN_MPI]).builds(&["compat", "plugins/tls"]),
     Suite::new("mpi4py", &[Ignored("compat", "debian_shm::")]).needs(&[ROOT, IP, MPICH, OPEN_MPI, PIP, MPI4PY, NUMPY]).builds(LIBUCP),
     Suite::new("wheels", &[Ignored("compat", "wheels::quick::")]).needs(&[ROOT, IP, PIP]).builds(LIBUCP),
     Suite::new("ib", &[Tests("plugins/ib")]),

@@ -8,7 +8,7 @@ use polyrail::{Config, Lanes};
 use polyrail_config::GPU_MODULES;
 use polyrail_loader::abi::{Costs, DeviceFlags, OneSidedFlags};
 use polyrail_loader::driver::Device;
-use polyrail_loader::{Filter, Skipped};
+use polyrail_loader::{Filter, Skipped, encryption};
 use polyrail_topology::{CpuSet, Fabric};
 
 use super::Args;
@@ -96,7 +96,7 @@ fn described(file: &Path) -> Result<(Config, Scenario)> {
         .filter(|device| device.kind.is_nic())
         .partition(|nic| nic.fabric().is_some());
     fabric.into_iter().for_each(|nic| plan.add(nic));
-    if plan.devices.iter().all(|device| device.0 == TCP.1) {
+    if plan.devices.iter().all(|device| is_socket(&device.0)) {
         plain.into_iter().for_each(|nic| plan.add(nic));
     }
     let Plan {
@@ -120,7 +120,12 @@ fn described(file: &Path) -> Result<(Config, Scenario)> {
 type Driver = (&'static str, &'static str);
 
 const TCP: Driver = ("tcp", "tcp");
+const TLS: Driver = ("tls", "tls");
 const OFI: Driver = ("ofi", "ofi");
+
+fn is_socket(transport: &str) -> bool {
+    [TCP.1, TLS.1].contains(&transport)
+}
 
 /// The devices that this installation would have on another machine.
 struct Plan<'a> {
@@ -134,19 +139,25 @@ impl Plan<'_> {
     /// Gives a NIC to the best driver that is installed and allowed.
     fn add(&mut self, nic: &polyrail_topology::Device) {
         let drivers: &[Driver] = match nic.fabric() {
-            Some(Fabric::Verbs) => &[("ib", "rc"), OFI, TCP],
-            Some(Fabric::Slingshot) => &[OFI, TCP],
+            Some(Fabric::Verbs) => &[("ib", "rc"), OFI, TCP, TLS],
+            Some(Fabric::Slingshot) => &[OFI, TCP, TLS],
             // EFA has no network interface.
             Some(_) => &[OFI],
-            None => &[TCP],
+            None => &[TCP, TLS],
         };
         let is_installed = |module: &&str| self.installed.iter().any(|it| it == module);
         let reaches_gpus = GPU_MODULES.iter().any(is_installed);
         for &(module, transport) in drivers {
-            let device = imagine(nic, transport != TCP.1, reaches_gpus);
+            let mut device = imagine(nic, !is_socket(transport), reaches_gpus);
+            device.is_encrypted = transport == TLS.1;
+            if device.is_encrypted && encryption::why_idle(self.config, module, transport).is_some()
+            {
+                continue;
+            }
             let absent = || format!("the module {module} is not installed, or is not allowed");
             let objection = (!is_installed(&module)).then(absent);
             let objection = objection
+                .or_else(|| encryption::in_clear(self.config).filter(|_| !device.is_encrypted))
                 .or_else(|| Filter::transports(self.config).objection(&[transport]))
                 .or_else(|| {
                     Filter::devices(self.config)

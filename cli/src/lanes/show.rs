@@ -19,6 +19,7 @@ pub fn json(report: &Lanes) -> Value {
             "distance": lane.distance,
             "latency_ns": lane.latency_ns,
             "bytes_per_second": lane.bandwidth,
+            "encrypted": lane.encrypted,
         })
     });
     let protocols = report.protocols.iter().map(|range| {
@@ -49,7 +50,7 @@ pub fn text(report: &Lanes, all: bool) -> String {
             lane.distance.unwrap_or("-"),
             &format!("{:.2} µs", lane.latency_ns as f64 / 1e3),
             &format!("{:.2} GB/s", lane.bandwidth as f64 / 1e9),
-            &roles(lane).join(", "),
+            &(roles(lane).join(", ") + if lane.encrypted { " (encrypted)" } else { "" }),
         ]);
     }
     let mut parts = Vec::new();

@@ -112,6 +112,11 @@ impl Meeting {
         } else if self.spawned {
             io::stdin().as_fd().try_clone_to_owned()?
         } else {
+            if context.config().encryption_required().is_some() {
+                output::note(format_args!(
+                    "polyrail: warning: the two sides swap their workers' addresses in the clear, and only the test's data is encrypted"
+                ));
+            }
             let socket = match &self.host {
                 Some(host) => self.connect(host)?,
                 None => self.accept(quiet)?,

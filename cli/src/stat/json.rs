@@ -38,7 +38,7 @@ fn worker(worker: &WorkerStat) -> Value {
         "interfaces": list(&worker.interfaces, |it| {
             let counters = it.counters.iter().map(|it| (it.name.clone(), it.value));
             let counters = Value::from_iter(counters);
-            with(&it.traffic, json!({ "transport": it.transport, "device": it.device, "counters": counters }))
+            with(&it.traffic, json!({ "transport": it.transport, "device": it.device, "encrypted": it.encrypted, "counters": counters }))
         }),
         "peers": list(&worker.peers, peer),
         "failures": list(&worker.failures, |it| json!({
@@ -57,6 +57,7 @@ fn peer(peer: &PeerStat) -> Value {
             "transport": it.transport,
             "device": it.device,
             "remote_device": it.remote_device,
+            "encrypted": it.encrypted,
             "role": it.role,
         });
         with(&it.traffic, object)

@@ -90,6 +90,8 @@ impl Metrics {
                 ("device", &it.device),
             ];
             self.figures(it.traffic.figures(), &labels);
+            let help = "1 if the interface encrypts all that it carries.";
+            self.gauge("encrypted", help, &labels, u8::from(it.encrypted));
             for counter in &it.counters {
                 self.plugin_counter(&it.transport, counter, &labels);
             }

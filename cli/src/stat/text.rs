@@ -155,6 +155,9 @@ fn peers(worker: &WorkerStat) -> Table {
             {
                 name += &format!(" to {remote}");
             }
+            if lane.encrypted {
+                name += " (encrypted)";
+            }
             let cells = std::mem::take(&mut own)
                 .into_iter()
                 .chain([name, lane.role.to_owned()]);

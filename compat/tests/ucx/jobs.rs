@@ -59,8 +59,8 @@ fn they_run_on_a_machine_with_no_ucx() {
 
 #[test]
 #[ignore = "needs root and both MPIs: cargo xtask test mpi"]
-fn four_ranks_on_two_hosts_use_shm_within_each_and_tcp_between() {
-    let site = Site::new();
+fn four_ranks_on_two_hosts_use_shm_within_each_and_tcp_or_tls_between() {
+    let site = Site::with(&["tls"]);
     let (program, agent) = (
         site.prefix.compile("mpicc.mpich", SOURCE),
         site.prefix.path("ssh"),
@@ -75,14 +75,21 @@ fn four_ranks_on_two_hosts_use_shm_within_each_and_tcp_between() {
         "mpiexec.mpich -launcher rsh -launcher-exec {} -localhost 10.0.0.1 -hosts 10.0.0.1:2,10.0.0.2:2",
         agent.display()
     );
-    let before = site.other.sent(0);
-    let log = job(&site, "all", &launcher, 4, &program).succeeds_within(600);
-    assert_carried(&log, "shm", 4);
-    assert_carried(&log, "tcp", 4);
-    assert!(
-        !log.contains("WARN") && site.other.sent(0) - before > 4 << 20,
-        "{log}"
-    );
+    for (transports, between) in [("all", "tcp"), ("tls,shm", "tls")] {
+        let (before, mut job) = (
+            site.other.sent(0),
+            job(&site, "all", &launcher, 4, &program),
+        );
+        let log = job
+            .env("POLYRAIL_TRANSPORTS", transports)
+            .succeeds_within(600);
+        assert_carried(&log, "shm", 4);
+        assert_carried(&log, between, 4);
+        assert!(
+            !log.contains("WARN") && site.other.sent(0) - before > 4 << 20,
+            "{log}"
+        );
+    }
 }
 
 #[test]

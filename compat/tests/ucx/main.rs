@@ -24,6 +24,11 @@ struct Site {
 
 impl Site {
     fn new() -> Self {
+        Self::with(&[])
+    }
+
+    /// With these modules besides shm and tcp.
+    fn with(modules: &[&str]) -> Self {
         let (host, other) = (Host::machine(), Host::machine());
         host.join(&other, 0);
         for (side, last) in [(&host, 1), (&other, 2)] {
@@ -33,7 +38,7 @@ impl Site {
             ));
         }
         Self {
-            prefix: Prefix::with(&[]),
+            prefix: Prefix::with(modules),
             host,
             other,
         }

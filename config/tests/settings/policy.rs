@@ -33,6 +33,7 @@ fn a_policy_that_cannot_be_understood_is_an_error() {
         ("[polcy]\ndevices = \"lo\"", "did you mean policy.devices?"),
         ("[policy]\nmodules = \"shm,^ib\"", "leading ^"),
         ("[policy]\nmodules = \"^ib;gni\"", "commas"),
+        ("[policy]\nencryption = true", "required"),
         ("[policy]\nmodules = shm", "not valid TOML"),
     ] {
         let error = Machine::with_site_file(text).load(&[]).unwrap_err();
@@ -63,4 +64,17 @@ fn plugin_directories_are_judged_by_where_a_file_really_is() {
     assert!(forbidden(&outside));
     assert!(forbidden(&machine.path("opt/link.so")));
     assert!(forbidden(&machine.path("opt/../opt-other/b.so")));
+}
+
+#[test]
+fn nobody_lifts_a_sites_demand_for_encryption() {
+    let machine = Machine::with_site_file("[policy]\nencryption = \"Required\"");
+    machine.write("etc/conf.d/b.toml", "policy.encryption = \"optional\"");
+    let mut config = machine
+        .load(&[("POLYRAIL_ENCRYPTION", "optional")])
+        .unwrap();
+    config.set("encryption", "optional").unwrap();
+    let demand = config.encryption_required().unwrap();
+    assert_says(demand, &["policy.encryption", "polyrail.toml:2"]);
+    assert_eq!(Config::defaults().encryption_required(), None);
 }

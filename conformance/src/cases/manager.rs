@@ -34,7 +34,7 @@ pub(super) const CASES: &[Case] = &[
     },
 ];
 
-fn listen(rig: &mut Rig) -> Step<(ListenerId, SocketAddr)> {
+pub(super) fn listen(rig: &mut Rig) -> Step<(ListenerId, SocketAddr)> {
     needs(rig.transport().has_manager(), "connection manager")?;
     let (listener, address) = rig.listen(FAR)?;
     let bound = address.port() != 0 && address.ip() == rig.subject.listen_on;
@@ -42,7 +42,7 @@ fn listen(rig: &mut Rig) -> Step<(ListenerId, SocketAddr)> {
     Ok((listener, address))
 }
 
-fn connect(rig: &mut Rig, remote: SocketAddr, local: Option<SocketAddr>) -> Step<Way> {
+pub(super) fn connect(rig: &mut Rig, remote: SocketAddr, local: Option<SocketAddr>) -> Step<Way> {
     let out = rig.dial(NEAR, remote, local).must("dial")?;
     let way = rig.greet(NEAR, out, FAR)?;
     rig.exchange(way.back(), [Shape::of(8)])?;

@@ -9,6 +9,7 @@ mod device_memory;
 mod ending;
 mod manager;
 mod messages;
+mod network;
 mod one_sided;
 mod recall;
 mod report;
@@ -36,6 +37,7 @@ pub fn cases() -> impl Iterator<Item = &'static Case> {
         wakeup::CASES,
         short::CASES,
         manager::CASES,
+        network::CASES,
         one_sided::CASES,
         atomics::CASES,
         sharing::CASES,

@@ -3,7 +3,7 @@
 use super::ledger::Connection;
 use super::{FAR, Mode, NEAR, Rig, Shape};
 use crate::case::{Must, Step, Stop, ensure};
-use polyrail_loader::abi::{ConnectionId, DeviceFlags, ListenerId};
+use polyrail_loader::abi::{ConnectionId, DeviceFlags, ListenerId, Status};
 use polyrail_loader::driver::Result;
 use std::net::SocketAddr;
 
@@ -85,6 +85,12 @@ impl Rig {
         self.listeners += 1;
         let (id, ip) = (ListenerId(self.listeners), self.subject.listen_on);
         let bound = self.ends[end].interface().listen(id, (ip, 0).into());
+        if let Err(error) = &bound
+            && error.status() == Status::UNAVAILABLE
+            && self.transport().is_encrypted()
+        {
+            return Err(Stop::NotApplicable(error.to_string()));
+        }
         Ok((id, bound.must(&format!("listen on {ip}"))?))
     }
 

@@ -5,6 +5,7 @@
 pub mod driver;
 mod dylib;
 mod elf;
+pub mod encryption;
 mod filter;
 mod modules;
 mod report;

@@ -82,8 +82,12 @@ impl Modules {
                 }
             }
         }
+        let other = match config.encryption_required() {
+            Some(_) => "an encrypted transport, such as tls",
+            None => "another transport, such as tcp",
+        };
         Err(LoadError::NoTransport(format!(
-            "{}; mend that, or allow another transport, such as tcp",
+            "{}; mend that, or allow {other}",
             causes.join("; ")
         )))
     }

@@ -6,6 +6,7 @@ use polyrail_config::Config;
 
 use crate::abi::{DeviceFlags, Status};
 use crate::driver::{Device, DeviceMemory, Error, Plugin, Transport};
+use crate::encryption;
 use crate::filter::{Filter, Seen, device_names};
 use crate::report::{Refusal, Skipped, State};
 
@@ -27,6 +28,8 @@ pub struct Started {
     pub resources: Vec<Resource>,
     pub device_memory: Option<Arc<DeviceMemory>>,
     left_out: Vec<(String, String, Refusal)>,
+    /// Why an encrypted transport was not started. Jobs that never asked for it hear nothing of it.
+    idle: Option<Refusal>,
 }
 
 impl Started {
@@ -40,6 +43,12 @@ impl Started {
     ) -> Result<Self, Refusal> {
         let mut started = Self::default();
         for (index, name) in plugin.transports.iter().enumerate() {
+            let idle = (plugin.is_encrypted(index))
+                .then(|| encryption::why_idle(config, &plugin.name, name));
+            if let Some(reason) = idle.flatten() {
+                started.idle = Some(Refusal::disabled(reason));
+                continue;
+            }
             // Peers know a transport only by its name.
             let rival = taken.iter().find(|other| other.transport.name() == name);
             let start = || match rival {
@@ -133,7 +142,12 @@ impl Started {
                 .as_ref()
                 .map_or_else(|unusable| &unusable.name, |device| &device.name);
             seen.devices.push(name.clone());
-            match (filter.objection(&device_names(name)), device) {
+            let usable = device.as_ref().ok();
+            let in_clear = usable.and_then(|it| encryption::objection(config, transport, it));
+            match (
+                in_clear.or_else(|| filter.objection(&device_names(name))),
+                device,
+            ) {
                 (_, Err(unusable)) => {
                     leave_out(&unusable.name, Refusal::unavailable(unusable.reason))
                 }
@@ -174,7 +188,9 @@ impl Started {
             (false, _) => 1,
             (true, true) => 2,
         };
-        let (_, device, refusal) = self.left_out.iter().min_by_key(distance)?;
+        let Some((_, device, refusal)) = self.left_out.iter().min_by_key(distance) else {
+            return self.idle.clone();
+        };
         let mut refusal = refusal.clone();
         if !device.is_empty() {
             refusal.reason = format!("no device is left ({device}: {})", refusal.reason);

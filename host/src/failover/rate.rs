@@ -39,6 +39,12 @@ impl Rate {
         self.in_flight
     }
 
+    /// Whether it has delivered enough to be trusted with so many bytes. A shaper lets a first burst
+    /// through at any speed.
+    pub fn has_earned(&self, bytes: usize) -> bool {
+        bytes <= self.delivered || self.delivered >= SPAN / 2
+    }
+
     /// Bytes each second, once any have been acknowledged.
     pub fn estimate(&self) -> Option<f64> {
         let seconds = self.busy_for.max(Duration::from_micros(1)).as_secs_f64();

@@ -57,6 +57,8 @@ pub(crate) struct Connection {
     pub(super) backlog: VecDeque<(Control, Block)>,
     pub(super) retransmit: Option<Box<RetransmitQueue>>,
     is_listed: bool,
+    /// Whether the worker wants to hear of the next bulk data here.
+    pub reports_bulk: bool,
 }
 
 impl Connection {
@@ -167,6 +169,13 @@ impl Connection {
         self.refresh();
     }
 
+    /// Stops that, and gives what it had kept.
+    pub fn unprotect(&mut self) -> RetransmitQueue {
+        let queue = self.retransmit.take();
+        self.refresh();
+        *queue.unwrap_or_default()
+    }
+
     #[inline(always)]
     pub fn retransmit(&self) -> Option<&RetransmitQueue> {
         self.retransmit.as_deref()
@@ -196,6 +205,8 @@ pub(crate) struct Connections {
     all: Slab<Connection>,
     /// Those that may have a backlog.
     backlogged: Vec<ConnectionId>,
+    /// The peers of those that have reported bulk data.
+    bulk_receivers: Vec<PeerId>,
     /// Counts on from the worker's random id, so that the peer's connections have other names.
     last_name: u64,
 }
@@ -205,6 +216,7 @@ impl Connections {
         Self {
             all: Slab::new(),
             backlogged: Vec::new(),
+            bulk_receivers: Vec::new(),
             last_name: worker,
         }
     }
@@ -233,6 +245,7 @@ impl Connections {
             backlog: VecDeque::new(),
             retransmit: None,
             is_listed: false,
+            reports_bulk: false,
         }) as u32)
     }
 
@@ -286,6 +299,21 @@ impl Connections {
         for id in Vec::from_iter(self.on(iface)) {
             self.set_short_calls(id, None);
         }
+    }
+
+    #[inline]
+    pub(super) fn note_bulk(&mut self, id: ConnectionId) {
+        if std::mem::take(&mut self[id].reports_bulk) {
+            self.bulk_receivers.extend(self[id].peer);
+        }
+    }
+
+    pub fn has_sent_bulk(&self) -> bool {
+        !self.bulk_receivers.is_empty()
+    }
+
+    pub fn take_bulk_receiver(&mut self) -> Option<PeerId> {
+        self.bulk_receivers.pop()
     }
 
     /// Queues a frame about the connection itself.

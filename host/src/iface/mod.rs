@@ -196,6 +196,14 @@ impl Ifaces {
         self.plugin(index).and_then(|plugin| plugin.ends(id)).ok()
     }
 
+    pub fn peer_identity(&mut self, index: usize, id: ConnectionId) -> Option<driver::Identity> {
+        self.plugin(index).ok()?.peer_identity(id)
+    }
+
+    pub fn flow_state(&mut self, index: usize, id: ConnectionId) -> abi::FlowState {
+        (self.plugin(index).map(|plugin| plugin.flow_state(id))).unwrap_or_default()
+    }
+
     pub fn listen(
         &mut self,
         index: usize,

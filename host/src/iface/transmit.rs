@@ -12,6 +12,9 @@ use polyrail_loader::abi::{self, Bytes, Message, Position, SendFlags, Status, To
 use polyrail_loader::driver::{self, Interface, Posted};
 use std::time::Instant;
 
+/// The shortest piece that is a sign of bulk traffic.
+const LEAST_BULK: usize = 16 << 10;
+
 /// What became of a frame or a transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Sent {
@@ -216,6 +219,11 @@ impl Wire<'_> {
         let sent = self.hand_over(id, &frame.encode(wants_ack), parts, batching, purpose);
         if sent != Sent::Blocked {
             self.connections[id].ledger.count_sent(frame.weight());
+            if let Frame::Data { .. } | Frame::Put { .. } | Frame::LongPut { .. } = frame
+                && parts.len() >= LEAST_BULK
+            {
+                self.connections.note_bulk(id);
+            }
         }
         sent
     }

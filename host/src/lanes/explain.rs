@@ -191,6 +191,8 @@ impl Lane {
             distance: from_gpu.or(local.distance).map(PathClass::name),
             latency_ns: costs.latency_ns.saturating_add(costs.overhead_ns),
             bandwidth: costs.bandwidth,
+            encrypted: local.device.is_encrypted,
+            flows: 1,
         }
     }
 }

@@ -79,6 +79,10 @@ pub struct Lane {
     pub latency_ns: u64,
     /// The estimated bytes each second that it adds to the lanes before it.
     pub bandwidth: u64,
+    /// Whether all that it carries is encrypted.
+    pub encrypted: bool,
+    /// The connections between its two devices that bulk data is striped over now.
+    pub flows: usize,
 }
 
 /// The protocol for sizes from `from` up to the next range.

@@ -23,6 +23,7 @@ pub(crate) struct Tuning {
     pub copy_bandwidth: f64,
     pub max_rails: usize,
     pub max_gpu_rails: usize,
+    pub max_flows: usize,
     /// The farthest that a NIC may be from a GPU whose memory it moves.
     pub gpu_distance: PathClass,
     pub max_interfaces: usize,
@@ -54,6 +55,10 @@ impl From<&Config> for Tuning {
             max_gpu_rails: match config.integer("rails.max") {
                 1 => 1,
                 _ => clamp(config.integer("rails.gpu_max")),
+            },
+            max_flows: match config.integer("rails.max") {
+                1 => 1,
+                _ => clamp(config.integer("rails.flows")),
             },
             gpu_distance: match config.text("gpu.direct_within") {
                 "pix" => PathClass::Pix,

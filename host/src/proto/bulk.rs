@@ -263,15 +263,20 @@ fn next_piece(rx: &Rx, rail: ConnectionId, id: OpId) -> Option<usize> {
     takes.then_some(piece)
 }
 
-/// Whether a rail would deliver a piece before the faster ones could deliver all that is queued.
+/// Whether a rail would deliver a piece before all of them together could deliver all that there is,
+/// or else sooner than any other would. So they end together, however much their sockets would take.
 fn gains_from(rx: &Rx, rail: ConnectionId, peer: PeerId, piece: usize) -> bool {
     let rate_of =
         |id: ConnectionId| -> Option<&Rate> { Some(rx.connections[id].retransmit()?.rate()) };
     let Some(own) = rate_of(rail) else {
         return true;
     };
-    let Some(rate) = own.estimate() else {
-        return own.in_flight() < piece * RAIL_DEPTH / 2;
+    if !own.has_earned(own.in_flight().saturating_sub(piece * RAIL_DEPTH / 2 - 1)) {
+        return false;
+    }
+    let time = |it: &Rate| Some((it.in_flight() + piece) as f64 / it.estimate()?);
+    let Some(own_time) = time(own) else {
+        return true;
     };
     let queued = rx.peers[peer]
         .outbox
@@ -280,12 +285,14 @@ fn gains_from(rx: &Rx, rail: ConnectionId, peer: PeerId, piece: usize) -> bool {
         .take(LOOKAHEAD);
     let queued = queued.filter_map(|&op| Some(&rx.ops.get(op)?.transfer));
     let (mut bytes, mut speed) = (queued.map(|it| it.length - it.issued).sum::<usize>(), 0.0);
+    let mut is_soonest = true;
     for other in rx.peers[peer].route.carriers().filter_map(rate_of) {
-        if let Some(faster) = other.estimate().filter(|&other| other > rate) {
-            (bytes, speed) = (bytes + other.in_flight(), speed + faster);
+        if let Some(rate) = other.estimate() {
+            (bytes, speed) = (bytes + other.in_flight(), speed + rate);
+            is_soonest &= time(other) >= Some(own_time);
         }
     }
-    (own.in_flight() + piece) as f64 * speed <= bytes as f64 * rate
+    is_soonest || own_time * speed <= bytes as f64
 }
 
 /// The longest piece of an operation that a rail's device can move; 0 if it can move none.

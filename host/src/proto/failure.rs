@@ -150,6 +150,15 @@ fn discard(rx: &mut Rx, entry: Entry, error: Option<&Error>) {
     }
 }
 
+/// Has a peer's only connection stop keeping its frames. All that it has adopted must have left.
+pub(crate) fn unprotect(rx: &mut Rx, peer: PeerId, id: ConnectionId) {
+    rx.peers[peer].route.unprotect(id);
+    for entry in rx.connections[id].unprotect().into_entries() {
+        discard(rx, entry, None);
+    }
+    rx.peers.wake(peer);
+}
+
 /// Settles the accounts of a connection that has been disconnected.
 pub(crate) fn on_disconnected(rx: &mut Rx, id: ConnectionId, connection: Connection) {
     let (name, settled) = (
@@ -316,6 +325,10 @@ pub(crate) fn resume(rx: &mut Rx, id: PeerId) {
         peer.flushes.restart_round();
         adopt(rx, survivor, missing);
         rx.peers.wake(id);
+        // A flow has no cause, as flows come and go.
+        if cause.is_empty() {
+            continue;
+        }
         let text = format!(
             "a rail was lost, and {} carries on: {cause}",
             rx.local_of(survivor).name()

@@ -63,6 +63,10 @@ pub(crate) enum Deferred {
     End(PeerId, Error),
     /// The same, once what has arrived from it is read.
     Cut(PeerId, Error),
+    /// The peer has opened a flow.
+    Flow(PeerId),
+    /// The peer asks for so many.
+    DialFlows(PeerId, u16),
     /// The connection is broken.
     Disconnect(ConnectionId),
     /// A client has sent its whole address.

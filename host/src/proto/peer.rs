@@ -15,6 +15,9 @@ use crate::wireup::{Life, Route, Ticket};
 use slotmap::SlotMap;
 use std::ops::{Index, IndexMut};
 
+/// From this size a payload outlasts the opening of flows, so it is cut up before there are any.
+const OUTLASTS_FLOWS: usize = 4 << 20;
+
 pub(crate) struct Peer {
     pub(super) outbox: Outbox,
     pub(super) send_credit: SendCredit,
@@ -37,6 +40,8 @@ pub(crate) struct Peer {
     /// Whether this side, and whether the peer, has abandoned bytes that it was writing to a stream.
     pub has_cut_stream: bool,
     pub hears_cut_stream: bool,
+    /// Whether more connections by its lane's devices could add bandwidth.
+    pub may_have_flows: bool,
     pub meter: PeerMeter,
     is_busy: bool,
 }
@@ -60,6 +65,7 @@ impl Peer {
             has_lost_frames: false,
             has_cut_stream: false,
             hears_cut_stream: false,
+            may_have_flows: false,
             meter,
             is_busy: false,
         }
@@ -68,7 +74,8 @@ impl Peer {
     /// Whether a payload is shared out over the rails.
     #[inline]
     pub(super) fn stripes(&self, length: usize) -> bool {
-        !self.route.rails().is_empty() && length >= self.protocols.striped_from()
+        length >= self.protocols.striped_from()
+            && (!self.route.rails().is_empty() || (self.may_have_flows && length >= OUTLASTS_FLOWS))
     }
 
     /// Holds the program's operations back while the connections are being released.

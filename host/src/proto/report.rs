@@ -32,9 +32,10 @@ pub(crate) struct Report {
 impl Report {
     pub(super) fn new(context: &Context, worker: u64, locals: &[Local]) -> Self {
         Self {
-            meter: context
-                .meter()
-                .worker(worker, locals.iter().map(Local::name)),
+            meter: context.meter().worker(
+                worker,
+                locals.iter().map(|it| (it.name(), it.device.is_encrypted)),
+            ),
             counters: Counters::default(),
             warned: Vec::new(),
             shown_busy: Vec::new(),

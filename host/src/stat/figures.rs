@@ -17,7 +17,8 @@ pub(crate) enum Kind {
     Module,
     /// Its id, when it last looked, whether it then slept, and [`WorkerLoad`].
     Worker,
-    /// Of a worker: the [`Traffic`] of its ended lanes. The text is `transport/device`.
+    /// Of a worker: the [`Traffic`] of its ended lanes, and [`IS_ENCRYPTED`]. The text is
+    /// `transport/device`.
     Interface,
     /// Of a worker: the peer's id, an index into [`PEER_STATES`], and [`PeerLoad`].
     Peer,
@@ -31,6 +32,8 @@ pub(crate) enum Kind {
     Counter,
 }
 
+/// The place of the value that says whether an interface encrypts.
+pub(super) const IS_ENCRYPTED: usize = size_of::<Traffic>() / 8;
 pub(crate) const PEER_STATES: [&str; 4] = ["unused", "connecting", "connected", "failing"];
 pub(crate) const ROLES: [&str; 4] = ["handshake", "messages", "bulk", "inbound"];
 

@@ -3,7 +3,7 @@
 #![forbid(unsafe_code)]
 
 use super::counters::CounterRows;
-use super::figures::{Kind, MemoryUse, PeerLoad, Traffic, WorkerLoad};
+use super::figures::{IS_ENCRYPTED, Kind, MemoryUse, PeerLoad, Traffic, WorkerLoad};
 use super::now;
 use super::sheet::{Row, Sheet};
 use crate::Error;
@@ -64,13 +64,13 @@ impl ContextMeter {
         self.row.adjust(&change.words(), opened);
     }
 
-    /// `interfaces` are named `transport/device`.
-    pub fn worker(&self, id: u64, interfaces: impl Iterator<Item = String>) -> WorkerMeter {
+    /// `interfaces` are named `transport/device`, and say whether they encrypt.
+    pub fn worker(&self, id: u64, interfaces: impl Iterator<Item = (String, bool)>) -> WorkerMeter {
         let row = self.sheet.row(Kind::Worker, None, &[id, now()]);
-        let interface = |name: String| {
-            self.sheet
-                .row(Kind::Interface, Some(&row), &[])
-                .labelled(&name)
+        let interface = |(name, is_encrypted): (String, bool)| {
+            let interface = self.sheet.row(Kind::Interface, Some(&row), &[]);
+            interface.set(IS_ENCRYPTED, &[is_encrypted.into()]);
+            interface.labelled(&name)
         };
         WorkerMeter {
             sheet: self.sheet.clone(),

@@ -64,6 +64,7 @@ pub struct WorkerStat {
 pub struct Interface {
     pub transport: String,
     pub device: String,
+    pub encrypted: bool,
     pub traffic: Traffic,
     pub counters: Vec<Counter>,
 }
@@ -95,6 +96,7 @@ pub struct LaneStat {
     pub transport: String,
     pub device: String,
     pub remote_device: Option<String>,
+    pub encrypted: bool,
     pub role: &'static str,
     pub traffic: Traffic,
 }
@@ -332,6 +334,7 @@ impl<'a> Rows<'a> {
         for interface in self.under(row.serial, Kind::Interface) {
             let name = self.text(interface);
             let (transport, device) = name.split_once('/').unwrap_or((&name, ""));
+            let encrypted = interface.values[super::figures::IS_ENCRYPTED] != 0;
             let mut total = Traffic::from_words(interface.from(0));
             for lane in self.under(interface.serial, Kind::Lane) {
                 let traffic = Traffic::from_words(lane.from(2));
@@ -340,6 +343,7 @@ impl<'a> Rows<'a> {
                     transport: transport.to_owned(),
                     device: device.to_owned(),
                     remote_device: Some(self.text(lane)).filter(|name| !name.is_empty()),
+                    encrypted,
                     role: lane.word_for(1, &ROLES),
                     traffic,
                 });
@@ -347,6 +351,7 @@ impl<'a> Rows<'a> {
             interfaces.push(Interface {
                 transport: transport.to_owned(),
                 device: device.to_owned(),
+                encrypted,
                 traffic: total,
                 counters: Vec::from_iter(
                     self.under(interface.serial, Kind::Counter)

@@ -209,6 +209,11 @@ frames! {
         /// The sender lost the connection that `Hello` named so, after `received` frames. With
         /// `opened`, it got the next frame's header too. Unless it `answers` one, it asks for the same.
         9 => Severed { name: u64, received: u64, opened: bool, answers: bool },
+        /// In place of `Select`: this is one more flow, for the sender's bulk data or, with `yours`,
+        /// for the receiver's.
+        14 => Flow { yours: bool },
+        /// Asks the receiver to dial so many flows for the sender's bulk data.
+        15 => WantFlows { count: u16 },
     }
 }
 

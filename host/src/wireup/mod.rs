@@ -7,6 +7,7 @@
 
 mod directory;
 mod endpoints;
+mod governor;
 mod life;
 mod lobby;
 mod request;
@@ -15,11 +16,12 @@ mod silence;
 
 pub(crate) use directory::Directory;
 pub(crate) use endpoints::{Endpoints, Holder};
+pub(crate) use governor::{Governor, SAMPLE_PERIOD, Sample};
 pub(crate) use life::{Admission, Answer, Ending, Life, Sweep};
 pub(crate) use lobby::{Lobby, Overdue};
 pub use request::ConnectionRequest;
 pub(crate) use request::Ticket;
-pub(crate) use route::{Action, Loss, Node, Plan, Route, RouteEvent};
+pub(crate) use route::{Action, Flow, Loss, Node, Plan, Route, RouteEvent};
 pub(crate) use silence::Silence;
 
 /// What a peer did wrong, to follow "the peer broke the protocol: ".

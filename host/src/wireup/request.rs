@@ -2,6 +2,7 @@
 
 use crate::ids::{ConnectionId, ListenerId};
 use crate::{Address, Signal};
+use polyrail_loader::driver::Identity;
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 
@@ -69,6 +70,7 @@ pub struct ConnectionRequest {
     pub(crate) session: u64,
     pub(crate) address: Address,
     pub(crate) ends: (SocketAddr, SocketAddr),
+    pub(crate) identity: Option<Identity>,
     pub(crate) ticket: Ticket,
 }
 
@@ -86,6 +88,17 @@ impl ConnectionRequest {
     /// The client's socket address.
     pub fn client_address(&self) -> SocketAddr {
         self.ends.1
+    }
+
+    /// The name in the certificate that the client proved to be its own, such as `CN=alice,O=Acme`.
+    /// There is one only if the transport asked for it, as with `tls.require_client_certificate`.
+    pub fn client_identity(&self) -> Option<&str> {
+        Some(&self.identity.as_ref()?.name)
+    }
+
+    /// That certificate, in DER.
+    pub fn client_certificate(&self) -> Option<&[u8]> {
+        Some(&self.identity.as_ref()?.certificate)
     }
 
     /// Turns the client down.

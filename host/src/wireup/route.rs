@@ -4,10 +4,13 @@
 //! waits for `Welcome`, perhaps on several connections, and sends `Select` on the one it keeps. A
 //! client sends `Request` instead, and the server dials back or selects the client's connection.
 
+mod flows;
 mod rails;
 mod search;
 #[cfg(test)]
 mod tests;
+
+pub(crate) use flows::Flow;
 
 use super::{Breach, OUT_OF_TURN};
 use crate::Address;
@@ -137,6 +140,7 @@ struct Member {
     began: Instant,
     /// Whether it keeps its frames until they are acknowledged.
     protected: bool,
+    flow: Option<Flow>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -382,12 +386,13 @@ impl Route {
         let mut ifaces = self
             .members
             .iter()
-            .filter(|it| is_rail(it))
+            .filter(|it| is_rail(it) && it.flow.is_none())
             .map(|it| it.iface);
         let first = ifaces.next();
         self.protected |= ifaces.any(|iface| Some(iface) != first);
+        let has_several = self.protected || self.members.iter().any(Member::is_open_flow);
         let members = self.members.iter_mut();
-        let due = members.filter(|it| self.protected && is_rail(it) && !it.protected);
+        let due = members.filter(|it| has_several && is_rail(it) && !it.protected);
         Vec::from_iter(due.map(|member| {
             member.protected = true;
             member.id
@@ -410,7 +415,10 @@ impl Route {
 
     /// Stops using a connection, which stays a member until it is [`remove`](Self::remove)d.
     pub fn on_lost(&mut self, id: ConnectionId, cause: &str, now: Instant) -> Loss {
-        let (candidate, carriers) = (self.candidate_of(id), self.carriers().count());
+        if let Some(loss) = self.on_flow_lost(id) {
+            return loss;
+        }
+        let (candidate, carriers) = (self.candidate_of(id), self.lanes().count());
         let was_lane = self.lane.take_if(|lane| *lane == id).is_some();
         self.rails.retain(|&rail| rail != id);
         let Ok(member) = self.member_mut(id) else {
@@ -446,10 +454,13 @@ impl Route {
             return Loss::Fatal;
         };
         self.set_phase(id, Phase::Lost(Some((was_lane, cause.to_owned()))));
-        self.miss_rail(carriers, now);
-        candidate
-            .into_iter()
-            .for_each(|it| self.note_failure(it, cause));
+        // With only flows beside it, one of those takes its place between the same devices.
+        if self.protected {
+            self.miss_rail(carriers, now);
+            candidate
+                .into_iter()
+                .for_each(|it| self.note_failure(it, cause));
+        }
         // A worker with no lane yet may now take it for one.
         if !self.is_ready() {
             self.set_phase(survivor, Phase::Open { rail: false });
@@ -476,7 +487,10 @@ impl Route {
     pub fn move_lane(&mut self, to: ConnectionId) {
         let iface = self.member(to).map(|member| member.iface);
         let rails = std::mem::take(&mut self.rails).into_iter();
-        let elsewhere = |rail: &ConnectionId| self.member(*rail).map(|it| it.iface) != iface;
+        _ = self.member_mut(to).map(|member| member.flow = None);
+        let elsewhere = |rail: &ConnectionId| {
+            self.is_flow(*rail) || self.member(*rail).map(|it| it.iface) != iface
+        };
         self.rails = rails.filter(elsewhere).collect();
         self.set_phase(to, Phase::Open { rail: false });
         self.lane = Some(to);
@@ -540,6 +554,7 @@ impl Route {
             connecting_since: None,
             began: now,
             protected: false,
+            flow: None,
         });
         &mut self.members[place]
     }

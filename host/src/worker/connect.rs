@@ -197,15 +197,19 @@ impl Worker {
     pub fn lanes(&self, endpoint: EndpointId, gpu: Option<usize>) -> Result<Lanes> {
         let gpu = self.find_gpu(gpu)?;
         let route = &self.rx.peers[self.rx.endpoints.require_open(endpoint)?.0].route;
-        let open =
-            Option::<Vec<usize>>::from_iter(route.carriers().map(|it| route.candidate_of(it)));
-        let locals = Vec::from_iter(route.carriers().map(|it| self.rx.local_of(it)));
+        let open = Option::<Vec<usize>>::from_iter(route.lanes().map(|it| route.candidate_of(it)));
+        let locals = Vec::from_iter(route.lanes().map(|it| self.rx.local_of(it)));
         let mut report = match route.plan().zip(open) {
             Some((plan, open)) => self.inquiry(plan).explain(&open, gpu),
             None if locals.is_empty() => Lanes::default(),
             // A peer that dialled need not have given its address.
             None => Lanes::of_devices(&locals, gpu, self.rx.context.tuning()),
         };
+        for flow in route.carriers().filter(|&it| route.is_flow(it)) {
+            let (device, lanes) = (&self.rx.local_of(flow).device.name, &mut report.lanes);
+            let place = lanes.iter().position(|lane| lane.device == *device);
+            (lanes.get_mut(place.unwrap_or(0)).into_iter()).for_each(|lane| lane.flows += 1);
+        }
         report.rejected.extend(self.left_out());
         Ok(report)
     }

@@ -4,7 +4,7 @@ use crate::failover::Report;
 use crate::ids::{ConnectionId, PeerId};
 use crate::proto::{Deferred, Fault, Rx, failure};
 use crate::wire::{Control, PROTOCOL_VERSION};
-use crate::wireup::{Admission, Directory, Ending, Lobby, OUT_OF_TURN, RouteEvent};
+use crate::wireup::{Admission, Directory, Ending, Flow, Lobby, OUT_OF_TURN, RouteEvent};
 use crate::{Error, ErrorKind};
 
 /// What one such frame may touch.
@@ -100,6 +100,19 @@ impl Handshake<'_> {
             },
             (Control::Select { rail }, Some(peer)) => {
                 self.route(peer, RouteEvent::Select { connection, rail })?
+            }
+            (Control::Flow { yours }, Some(peer)) => {
+                let kind = if yours { Flow::Ours } else { Flow::Theirs };
+                if !self.rx.peers[peer].route.on_flow(connection, kind) {
+                    return Err(OUT_OF_TURN.into());
+                }
+                self.rx.connections[connection].open();
+                self.rx.protect(peer);
+                self.rx.peers.wake(peer);
+                (self.rx.deferred).extend([Deferred::Flow(peer), Deferred::Route(peer)]);
+            }
+            (Control::WantFlows { count }, Some(peer)) => {
+                self.rx.deferred.push_back(Deferred::DialFlows(peer, count))
             }
             (Control::Reject {}, Some(peer))
                 if self.rx.peers[peer].route.meeting() == Some(connection) =>

@@ -37,6 +37,8 @@ impl Worker {
                 | Deferred::Closed(id)
                 | Deferred::Review(id)
                 | Deferred::Release(id)
+                | Deferred::Flow(id)
+                | Deferred::DialFlows(id, _)
                 | Deferred::End(id, _)
                 | Deferred::Cut(id, _)
                     if self.rx.peers.get(id).is_none() => {}
@@ -48,6 +50,8 @@ impl Worker {
                 Deferred::Closed(id) if self.rx.peers[id].session != 0 => self.part(id),
                 Deferred::Closed(id) | Deferred::Review(id) => self.review(id),
                 Deferred::Release(id) => self.answer_release(id),
+                Deferred::Flow(id) => self.admit_flow(id),
+                Deferred::DialFlows(id, count) => self.dial_flows_for(id, count),
                 Deferred::End(id, error) => self.cut(id, &error),
                 Deferred::Cut(id, error) => {
                     self.read_what_has_come(id);
@@ -62,6 +66,7 @@ impl Worker {
     pub(super) fn route(&mut self, id: PeerId) {
         self.answer_loss_reports(id);
         failure::resume(&mut self.rx, id);
+        self.open_flows(id);
         while let Some(action) = self.rx.next_route_action(id) {
             polyrail_log::debug!(
                 "{:016x} to {:016x}: {action:?}",
@@ -84,7 +89,7 @@ impl Worker {
 
     fn act(&mut self, id: PeerId, action: Action) {
         match action {
-            Action::Dial { candidate } => self.dial(id, candidate),
+            Action::Dial { candidate } => _ = self.dial(id, candidate),
             Action::Welcome { connection, wait } => {
                 let (version, (epoch, _)) = (PROTOCOL_VERSION, self.rx.peers[id].life.epochs());
                 let resource = self.rx.local_of(connection).resource;
@@ -129,10 +134,8 @@ impl Worker {
         }
     }
 
-    fn dial(&mut self, id: PeerId, candidate: usize) {
-        let Some(plan) = self.rx.peers[id].route.plan() else {
-            return;
-        };
+    pub(super) fn dial(&mut self, id: PeerId, candidate: usize) -> Option<ConnectionId> {
+        let plan = self.rx.peers[id].route.plan()?;
         let (address, way) = (plan.address.clone(), plan.selection.candidates[candidate]);
         let result = self
             .rx
@@ -154,9 +157,7 @@ impl Worker {
             .rx
             .tell_route(id, RouteEvent::Dialed { candidate, result })
             == Ok(true);
-        let Some(connection) = connection else {
-            return;
-        };
+        let connection = connection?;
         let (peer, local) = (&mut self.rx.peers[id], &self.rx.locals[way.local]);
         peer.life.on_dial();
         let (epoch, peer_epoch) = peer.life.epochs();
@@ -176,6 +177,7 @@ impl Worker {
         if is_open {
             self.rx.connections[connection].open();
         }
+        Some(connection)
     }
 
     fn take_lane(&mut self, id: PeerId, lane: ConnectionId) {
@@ -191,6 +193,7 @@ impl Worker {
             .for_each(|ticket| ticket.connected());
         polyrail_log::info!("the lane to {:016x} is {}", peer.worker, local.name());
         self.rx.peers.wake(id);
+        self.allow_flows(id, lane);
         self.note_ends(id, lane);
         self.warn_of_fallback(id, iface);
     }

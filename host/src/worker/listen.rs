@@ -29,8 +29,18 @@ impl Worker {
             }
         }
         found.sort_by_key(|&iface| locals[iface].has(DeviceFlags::MANAGER_ONLY));
+        // A plain listener beside an encrypted one would be a way around its certificates. The
+        // context is asked, so that an interface that has failed opens no such way either.
+        let context = &self.rx.context;
+        let encrypts = context.resources().iter().any(|it| it.device.is_encrypted);
+        found.retain(|&iface| !encrypts || locals[iface].device.is_encrypted);
         if found.is_empty() {
-            let text = "no allowed transport can listen or connect by socket address; allow one that can, such as tcp";
+            let text = match context.config().encryption_required() {
+                Some(demand) => format!(
+                    "no encrypted transport can listen or connect by socket address, and there is {demand}; install and allow one, such as tls"
+                ),
+                None => "no allowed transport can listen or connect by socket address; allow one that can, such as tcp".to_owned(),
+            };
             return Err(Error::new(ErrorKind::Unsupported, text));
         }
         Ok(found)
@@ -105,7 +115,9 @@ impl Worker {
             application.client_id,
             application.session,
         );
+        let iface = self.rx.connections[connection].iface();
         let request = ConnectionRequest {
+            identity: self.ifaces.peer_identity(iface, connection),
             listener,
             connection,
             client_id,

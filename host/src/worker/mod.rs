@@ -4,6 +4,7 @@
 //! in [`wireup`](crate::wireup), and keeps the clock. It has no protocol of its own.
 
 mod connect;
+mod flows;
 mod handshake;
 mod lifecycle;
 mod listen;
@@ -32,6 +33,7 @@ pub(crate) struct Worker {
     lobby: Lobby,
     directory: Directory,
     upkeep: upkeep::Upkeep,
+    flows: flows::Flows,
     /// For each listener, the interfaces that listen.
     listeners: slab::Slab<Vec<usize>>,
     address: Address,
@@ -64,6 +66,7 @@ impl Worker {
             lobby: Lobby::default(),
             directory: Directory::default(),
             upkeep: upkeep::Upkeep::new(),
+            flows: flows::Flows::default(),
             listeners: slab::Slab::new(),
             unopened,
             wakeup: wakeup::Wakeup::default(),

@@ -88,6 +88,9 @@ impl Worker {
             .chain(is_awaited)
             .min())
         .map(|it| it.clamp(ALARMS.0, ALARMS.1))
+        .into_iter()
+        .chain(self.flows_alarm())
+        .min()
     }
 
     /// Call it just after polling every interface, so that silence is real.
@@ -107,6 +110,7 @@ impl Worker {
             }
         }
         self.drain_lost_connections();
+        self.tend_flows();
         for id in std::mem::take(&mut self.upkeep.unreviewed) {
             self.review(id);
         }

@@ -47,6 +47,10 @@ impl TableId {
     pub const COUNTERS: TableId = TableId(30);
     /// [`ChecksTable`](crate::ChecksTable); of the whole module.
     pub const CHECKS: TableId = TableId(31);
+    /// [`FlowsTable`](crate::FlowsTable).
+    pub const FLOWS: TableId = TableId(60);
+    /// [`EncryptionTable`](crate::EncryptionTable).
+    pub const ENCRYPTION: TableId = TableId(61);
     /// [`LogTable`](crate::LogTable); offered by the host.
     pub const LOG: TableId = TableId(0x1001);
 }

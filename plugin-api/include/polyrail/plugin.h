@@ -316,6 +316,10 @@ typedef uint32_t PolyrailTableId;
 #define POLYRAIL_TABLE_ID_COUNTERS 30
 /** PolyrailChecksTable; of the whole module. */
 #define POLYRAIL_TABLE_ID_CHECKS 31
+/** PolyrailFlowsTable. */
+#define POLYRAIL_TABLE_ID_FLOWS 60
+/** PolyrailEncryptionTable. */
+#define POLYRAIL_TABLE_ID_ENCRYPTION 61
 /** PolyrailLogTable; offered by the host. */
 #define POLYRAIL_TABLE_ID_LOG 4097
 
@@ -676,6 +680,30 @@ typedef struct PolyrailDevicePoolsTable {
                                       struct PolyrailErrorText *error);
 } PolyrailDevicePoolsTable;
 
+/** What a peer has proved about itself. Both parts are empty if it proved nothing. */
+typedef struct PolyrailPeerIdentity {
+  /** Text that names it, such as a certificate's subject. */
+  struct PolyrailBytes name;
+  /** Its X.509 certificate, in DER. */
+  struct PolyrailBytes certificate;
+} PolyrailPeerIdentity;
+
+/**
+ * Promises that every connection of the transport is encrypted and authenticated: `connect` reaches
+ * only the owner of the address, and `dial` only a server that the settings trust. Where those lack
+ * what that takes, `listen` and `dial` fail with `UNAVAILABLE`.
+ *
+ * The host starts such a transport only if it is asked for by name, or encryption is required.
+ */
+typedef struct PolyrailEncryptionTable {
+  /**
+   * The peer of a connection that was made by socket address and has delivered a message. The
+   * bytes last until the next call on the interface.
+   */
+  struct PolyrailPeerIdentity (*peer)(struct PolyrailInterfaceState *interface,
+                                      PolyrailConnectionId connection);
+} PolyrailEncryptionTable;
+
 /**
  * The function a plugin exports as `polyrail_plugin_<name>_v1`.
  *
@@ -743,6 +771,40 @@ typedef struct PolyrailEvents {
                PolyrailConnectionId connection,
                struct PolyrailBytes reason);
 } PolyrailEvents;
+
+/** What a connection's sending side is doing at one moment. Unknown values count as `BUSY`. */
+typedef uint32_t PolyrailPressure;
+/** Another connection to this peer can never add bandwidth, as within one machine. */
+#define POLYRAIL_PRESSURE_SOLITARY 0
+/** The peer's side has all that was sent. */
+#define POLYRAIL_PRESSURE_IDLE 1
+/** Bytes are on their way, or wait for the peer to read. */
+#define POLYRAIL_PRESSURE_BUSY 2
+/** Bytes wait for the network, though the peer has room for them. */
+#define POLYRAIL_PRESSURE_HELD_BACK 3
+
+/** A connection's sending side. */
+typedef struct PolyrailFlowState {
+  /** About how many bytes the peer's side has taken. It only grows. */
+  uint64_t delivered;
+  /** The round trip of the path with no queue, in nanoseconds, or 0 if that is unknown. */
+  uint64_t round_trip_ns;
+  /** What holds it up. */
+  PolyrailPressure pressure;
+} PolyrailFlowState;
+
+/**
+ * Lets the host stripe bulk data over several connections between the same two interfaces, for as
+ * long as they add bandwidth.
+ */
+typedef struct PolyrailFlowsTable {
+  /**
+   * Answers until `disconnect`, and does not wait. The host asks about once a millisecond while
+   * it measures bulk traffic. An open connection is `SOLITARY` always or never.
+   */
+  struct PolyrailFlowState (*state)(struct PolyrailInterfaceState *interface,
+                                    PolyrailConnectionId connection);
+} PolyrailFlowsTable;
 
 /** How much a log line matters. */
 typedef uint32_t PolyrailLogLevel;

@@ -7,6 +7,7 @@ pub(crate) mod device_memory;
 pub(crate) mod device_pools;
 pub(crate) mod interface;
 pub(crate) mod memory;
+pub(crate) mod network;
 pub(crate) mod one_sided;
 pub(crate) mod report;
 pub(crate) mod short;

@@ -4,8 +4,9 @@ use crate::inbox::Inbox;
 use crate::liveness::Watch;
 use crate::outbox::{self, BATCH_BYTES, Outbox, Spares};
 use crate::poller::{Poller, Source};
+use crate::tunnel::{Pipe, Tunnel};
 use crate::{frame, sys};
-use polyrail_plugin_api::optional::{Position, Search};
+use polyrail_plugin_api::optional::{FlowState, Position, Pressure, Search};
 use polyrail_plugin_api::{Call, ConnectionId, Error, Events, Message, Result, Sent};
 use polyrail_plugin_kit::Descriptor;
 use rustix::event::epoll::EventFlags;
@@ -15,6 +16,7 @@ use std::{fmt::Display, net::SocketAddr, os::fd::AsFd};
 pub struct Connection {
     id: ConnectionId,
     pub socket: Descriptor,
+    pub tunnel: Option<Box<dyn Tunnel>>,
     pub peer: SocketAddr,
     pub inbox: Inbox,
     outbox: Option<Box<Outbox>>,
@@ -36,10 +38,16 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(id: ConnectionId, socket: Descriptor, peer: SocketAddr) -> Self {
-        Self {
+    pub fn new(
+        id: ConnectionId,
+        socket: Descriptor,
+        tunnel: Option<Box<dyn Tunnel>>,
+        peer: SocketAddr,
+    ) -> Self {
+        let mut connection = Self {
             id,
             socket,
+            tunnel,
             peer,
             inbox: Inbox::new(),
             outbox: None,
@@ -52,16 +60,61 @@ impl Connection {
             in_reads: false,
             in_flushes: false,
             interest: EventFlags::empty(),
+        };
+        connection.flush_tunnel();
+        connection
+    }
+
+    /// Records the first cause of failure, or the tunnel's. A peer's alert says more than the reset
+    /// that follows it, which a write may notice first.
+    #[cold]
+    pub fn fail(&mut self, cause: impl Display) {
+        let (peer, tunnel) = (self.peer, self.tunnel.as_ref());
+        let kind = if tunnel.is_some() { "TLS" } else { "TCP" };
+        let describe = |cause: &dyn Display| {
+            Error::unreachable(format!("the {kind} connection with {peer} ended: {cause}"))
+        };
+        match tunnel.and_then(|it| it.fault()) {
+            Some(fault) => self.failure = Some(describe(&fault)),
+            None => _ = self.failure.get_or_insert_with(|| describe(&cause)),
         }
     }
 
-    /// Records the first cause of failure.
-    #[cold]
-    pub fn fail(&mut self, cause: impl Display) {
-        let peer = self.peer;
-        let describe =
-            || Error::unreachable(format!("the TCP connection with {peer} ended: {cause}"));
-        self.failure.get_or_insert_with(describe);
+    /// As [`Inbox::read`].
+    #[inline]
+    pub fn read(&mut self, buffer: &mut [u8], call: Call<'_>) -> rustix::io::Result<Option<usize>> {
+        let socket = self.socket.as_fd();
+        let Some(tunnel) = self.tunnel.as_deref_mut() else {
+            return self.inbox.read(socket, buffer, call);
+        };
+        let read = self.inbox.read_through((tunnel, socket), buffer, call);
+        if tunnel.fault().is_some() {
+            self.fail(Errno::PROTO);
+        }
+        read
+    }
+
+    /// Whether a read has left its tunnel with something to write, or has let held sends go.
+    #[inline]
+    pub fn has_tunnel_work(&self) -> bool {
+        self.tunnel.as_ref().is_some_and(|tunnel| {
+            !self.blocked && (tunnel.has_unsent() || (tunnel.is_open() && self.is_sending()))
+        })
+    }
+
+    #[inline]
+    fn is_handshaking(&self) -> bool {
+        self.tunnel.as_ref().is_some_and(|tunnel| !tunnel.is_open())
+    }
+
+    #[inline]
+    fn flush_tunnel(&mut self) {
+        if let Some(tunnel) = &mut self.tunnel
+            && !(self.blocked || self.failure.is_some())
+            && let Err(error) = tunnel.flush(self.socket.as_fd())
+        {
+            self.write_failed(error);
+        }
     }
 
     /// Brings the epoll set up to date with the connection's state.
@@ -99,10 +152,17 @@ impl Connection {
         if self.blocked || self.failure.is_some() {
             return Sent::WouldBlock;
         }
-        let urgent = !message.may_batch() || message.payload_len() >= BATCH_BYTES;
+        // Sends are taken during a handshake, which waits for the peer's program. A refusal would
+        // tell the host that its machine has not answered, and that has a deadline.
+        let is_early = self.is_handshaking();
+        if is_early && self.outbox.as_ref().is_some_and(|outbox| outbox.is_full()) {
+            return Sent::WouldBlock;
+        }
+        let urgent = !is_early && (!message.may_batch() || message.payload_len() >= BATCH_BYTES);
         let (mut written, length) = (0, frame::length(&message));
         if urgent && self.outbox.as_ref().is_none_or(|outbox| outbox.is_empty()) {
-            match outbox::write_one(self.socket.as_fd(), &message, &mut spares.scratch) {
+            let (socket, tunnel) = (self.socket.as_fd(), &mut self.tunnel);
+            match outbox::write_one(Pipe { socket, tunnel }, &message, &mut spares.scratch) {
                 Ok(count) if count == length => {
                     self.position.sent += length as u64;
                     return Sent::Taken;
@@ -118,7 +178,7 @@ impl Connection {
             Ok(outbox) => outbox,
             Err(error) => {
                 // Progress empties what it holds, and the same memory then serves again.
-                if written > 0 || self.outbox.as_ref().is_none_or(|outbox| outbox.is_idle()) {
+                if self.blocked || self.outbox.as_ref().is_none_or(|outbox| outbox.is_idle()) {
                     self.fail(error);
                 }
                 return Sent::WouldBlock;
@@ -147,10 +207,15 @@ impl Connection {
     }
 
     fn write(&mut self, call: Call<'_>) {
-        if let Some(outbox) = &mut self.outbox
-            && !(outbox.is_empty() || self.blocked || self.failure.is_some())
+        self.flush_tunnel();
+        let may_write = !(self.blocked || self.failure.is_some() || self.is_handshaking());
+        if let Some(outbox) = self
+            .outbox
+            .as_mut()
+            .filter(|it| may_write && !it.is_empty())
         {
-            match outbox.write(self.socket.as_fd(), call) {
+            let (socket, tunnel) = (self.socket.as_fd(), &mut self.tunnel);
+            match outbox.write(Pipe { socket, tunnel }, call) {
                 Ok(whole) => self.blocked = !whole,
                 Err(error) => self.write_failed(error),
             }
@@ -175,7 +240,8 @@ impl Connection {
         }
     }
 
-    /// How much was taken, and how much of that the peer's kernel has acknowledged.
+    /// How much was taken, and how much of that the peer's kernel has acknowledged. A tunnel
+    /// only adds bytes, so with one this may understate until the kernel's queue is empty.
     pub fn position(&mut self) -> Position {
         let Position { sent, delivered } = &mut self.position;
         let written = *sent - self.outbox.as_ref().map_or(0, |it| it.unwritten()) as u64;
@@ -187,6 +253,27 @@ impl Connection {
                 .max(*delivered);
         }
         self.position
+    }
+
+    /// What holds up its sending, for a peer on another machine.
+    pub fn flow_state(&self) -> FlowState {
+        /// A window this wide is no sign of a slow reader, even if the path keeps it full.
+        const WIDE_WINDOW: u64 = 1 << 20;
+        let Ok(info) = sys::tcp_info(self.socket.as_fd()) else {
+            return FlowState::default();
+        };
+        let has_room = info.window.is_none_or(|window| {
+            window >= WIDE_WINDOW.min(info.bytes_in_flight + 2 * info.segment_bytes)
+        });
+        FlowState {
+            delivered: info.bytes_acknowledged,
+            round_trip_ns: info.least_round_trip_us.map_or(0, |it| it * 1000),
+            pressure: match (info.unsent_bytes, info.bytes_in_flight) {
+                (0, 0) if !self.is_sending() => Pressure::IDLE,
+                (1.., _) if has_room => Pressure::HELD_BACK,
+                _ => Pressure::BUSY,
+            },
+        }
     }
 
     pub fn recall(&mut self, search: &mut Search<'_>) {

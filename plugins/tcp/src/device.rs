@@ -6,7 +6,7 @@ use crate::routes::{self, Leads};
 use crate::{Network, ethtool, sysfs};
 use ipnet::IpNet;
 use nix::{ifaddrs::getifaddrs, sys::socket::SockaddrStorage};
-use polyrail_plugin_api::{Costs, Device, DeviceFlags};
+use polyrail_plugin_api::{Device, DeviceFlags};
 use std::{collections::BTreeMap, io, net::IpAddr, os::fd::BorrowedFd, path::Path};
 
 /// The most addresses of each IP version that a device listens on.
@@ -87,7 +87,7 @@ impl Link {
         })
     }
 
-    fn unusable(&self) -> Option<String> {
+    fn unusable(&self, module: &str) -> Option<String> {
         Some(if self.flags & libc::IFF_UP == 0 {
             format!("it is down; run `ip link set {} up`", self.name)
         } else if self.flags & (libc::IFF_RUNNING | libc::IFF_LOWER_UP) == 0 {
@@ -95,7 +95,7 @@ impl Link {
         } else if self.subnets.is_empty() {
             "it has no IP address".to_owned()
         } else if self.offered().next().is_none() && self.versions.len() == 1 {
-            "it has no address of the version that tcp.ip_versions allows".to_owned()
+            format!("it has no address of the version that {module}.ip_versions allows")
         } else if self.offered().next().is_none() {
             "it has only a link-local address; give it an IPv4 or a routable IPv6 one".to_owned()
         } else {
@@ -104,11 +104,11 @@ impl Link {
     }
 
     /// Any socket serves for asking the driver.
-    pub fn describe(&self, socket: Option<BorrowedFd>, loopback: Costs) -> Device {
-        if let Some(reason) = self.unusable() {
+    pub fn describe(&self, socket: Option<BorrowedFd>, options: &Options) -> Device {
+        if let Some(reason) = self.unusable(options.module) {
             return Device::unusable(&self.name, reason);
         }
-        let mut device = Device::new(&self.name, MAX_PAYLOAD, loopback);
+        let mut device = Device::new(&self.name, MAX_PAYLOAD, options.loopback);
         if self.is_loopback() {
             device.flags = DeviceFlags::INTRA_NODE;
             return device;

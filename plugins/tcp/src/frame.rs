@@ -37,13 +37,18 @@ pub fn write_head(message: &Message<'_>, target: &mut Vec<u8>) {
 #[inline]
 pub fn read_head(bytes: &[u8]) -> Result<Option<Head<'_>>, &'static str> {
     const FOREIGN: &str = "it sent bytes that are not this version of Polyrail's TCP framing";
+    // A TLS record starts with its type, here an alert or a handshake, and the version 3.
+    let foreign = || match bytes {
+        [21 | 22, 3, ..] => "it speaks TLS; put tls in place of tcp in `transports`",
+        _ => FOREIGN,
+    };
     let Some((&[a, b, c, header_len, d, e, f, g], rest)) = bytes.split_first_chunk() else {
         let fits = bytes.iter().zip(MARK).all(|(&byte, mark)| byte == mark);
-        return if fits { Ok(None) } else { Err(FOREIGN) };
+        return if fits { Ok(None) } else { Err(foreign()) };
     };
     let payload_len = u32::from_le_bytes([d, e, f, g]) as usize;
     if [a, b, c] != MARK {
-        return Err(FOREIGN);
+        return Err(foreign());
     }
     if !within_limits(header_len.into(), payload_len) {
         return Err("it sent a frame whose header or payload length is out of range");

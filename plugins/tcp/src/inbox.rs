@@ -4,6 +4,7 @@
 //! is placed, so all that a connection keeps between reads is a part of one frame's head.
 
 use crate::frame::{self, MAX_HEAD};
+use crate::tunnel::Tunnel;
 use polyrail_plugin_api::optional::Search;
 use polyrail_plugin_api::{Call, ConnectionId, Error, Events, Flow, Placement};
 use rustix::net::{RecvFlags, recv};
@@ -86,6 +87,31 @@ impl Inbox {
         self.filled = count == room + window;
         arriving.received += count.min(room);
         Ok((count > 0).then_some(count.saturating_sub(room)))
+    }
+
+    /// As [`read`](Self::read), through a tunnel.
+    pub fn read_through(
+        &mut self,
+        (tunnel, socket): (&mut dyn Tunnel, BorrowedFd),
+        buffer: &mut [u8],
+        call: Call<'_>,
+    ) -> rustix::io::Result<Option<usize>> {
+        self.filled = false;
+        let room = self
+            .arriving
+            .as_mut()
+            .map_or(&mut [][..], |it| it.room(call));
+        let Some(received) = tunnel.read(socket, room, &mut buffer[self.head_len..])? else {
+            return Ok(None);
+        };
+        let placed = received.length.min(room.len());
+        self.arriving
+            .iter_mut()
+            .for_each(|it| it.received += placed);
+        self.filled = received.has_more;
+        let carried = std::mem::take(&mut self.head_len);
+        buffer[..carried].copy_from_slice(&self.head[..carried]);
+        Ok(Some(carried + received.length - placed))
     }
 
     /// Delivers messages from the front of `bytes` until they end or the host has had enough.

@@ -6,9 +6,12 @@ use crate::listeners::Listeners;
 use crate::outbox::Spares;
 use crate::poller::Poller;
 use crate::progress::Schedule;
+use crate::tunnel::{Keeper, Tunnel};
 use crate::{Network, address, frame, inbox, socket};
 use ipnet::IpNet;
-use polyrail_plugin_api::optional::{Delivery, Manager, Position, Recall, Search, Wakeup};
+use polyrail_plugin_api::optional::{
+    Delivery, Encryption, FlowState, Flows, Manager, Position, Recall, Search, Wakeup,
+};
 use polyrail_plugin_api::{
     ConnectionId, Connections, Context, Error, Events, Interface, ListenerId, LogLevel, Message,
     Reach, Result, Sent, Status, ensure_room, log,
@@ -16,25 +19,32 @@ use polyrail_plugin_api::{
 use polyrail_plugin_kit::Descriptor;
 use std::{net::SocketAddr, os::fd::BorrowedFd, sync::Arc};
 
+/// One worker's sockets on one device.
 pub struct TcpInterface {
-    pub network: Arc<Network>,
+    /// With one, every connection goes through a tunnel.
+    keeper: Option<Box<dyn Keeper>>,
+    pub(crate) network: Arc<Network>,
     device: usize,
     /// The device's addresses that it listens on, of which there is at least one.
     subnets: Vec<IpNet>,
     sockets: Vec<SocketAddr>,
-    pub poller: Poller,
-    pub listeners: Listeners,
-    pub connections: Connections<Connection>,
+    pub(crate) poller: Poller,
+    pub(crate) listeners: Listeners,
+    pub(crate) connections: Connections<Connection>,
     most_connections: usize,
-    pub lingering: Lingering,
-    pub schedule: Schedule,
-    pub spares: Spares,
+    pub(crate) lingering: Lingering,
+    pub(crate) schedule: Schedule,
+    pub(crate) spares: Spares,
     /// Every connection reads into this. It is made for the first one.
-    pub buffer: Vec<u8>,
+    pub(crate) buffer: Vec<u8>,
 }
 
 impl TcpInterface {
-    pub fn open(network: Arc<Network>, device: usize) -> Result<Self> {
+    pub(crate) fn open(
+        network: Arc<Network>,
+        device: usize,
+        keeper: Option<Box<dyn Keeper>>,
+    ) -> Result<Self> {
         let (link, options) = (&network.links[device], &network.options);
         let poller = Poller::new(options.patience.tick)?;
         let (mut listeners, mut subnets, mut sockets) = (Listeners::default(), vec![], vec![]);
@@ -44,7 +54,7 @@ impl TcpInterface {
                 Ok(listening) => listening,
                 // An address may be gone, or still being checked for duplicates.
                 Err(error) if error.status() == Status::INVALID => {
-                    log(LogLevel::DEBUG, format_args!("tcp: {error}"));
+                    log(LogLevel::DEBUG, format_args!("{}: {error}", options.module));
                     failure = error;
                     continue;
                 }
@@ -55,7 +65,10 @@ impl TcpInterface {
                     Ok(tied) => listeners.add(ListenerId::NONE, tied, &poller)?,
                     Err(error) => log(
                         LogLevel::INFO,
-                        format_args!("tcp: cannot tie {bound} to {}: {error}", link.name),
+                        format_args!(
+                            "{}: cannot tie {bound} to {}: {error}",
+                            options.module, link.name
+                        ),
                     ),
                 }
             }
@@ -67,6 +80,7 @@ impl TcpInterface {
             return Err(failure);
         }
         Ok(Self {
+            keeper,
             network,
             device,
             subnets,
@@ -83,7 +97,7 @@ impl TcpInterface {
     }
 
     /// Comes before each new socket, so that a shortage of memory loses nothing that a peer sent.
-    pub fn make_room(&mut self) -> Result<()> {
+    pub(crate) fn make_room(&mut self) -> Result<()> {
         self.buffer
             .try_reserve_exact(inbox::BUFFER - self.buffer.len())?;
         self.buffer.resize(inbox::BUFFER, 0);
@@ -91,11 +105,37 @@ impl TcpInterface {
         ensure_room(2 * self.most_connections * size_of::<Connection>())
     }
 
-    pub fn adopt(&mut self, id: ConnectionId, socket: Descriptor, peer: SocketAddr) {
+    /// The tunnel of a new connection, if this interface has any.
+    pub(crate) fn tunnel(
+        &mut self,
+        make: impl FnOnce(&mut dyn Keeper) -> Result<Box<dyn Tunnel>>,
+    ) -> Result<Option<Box<dyn Tunnel>>> {
+        self.keeper
+            .as_mut()
+            .map(|keeper| make(&mut **keeper))
+            .transpose()
+    }
+
+    fn proof(&self) -> &[u8] {
+        self.keeper.as_ref().map_or(&[], |keeper| keeper.proof())
+    }
+
+    /// A peer's sockets, and its proof.
+    fn split<'a>(&self, address: &'a [u8]) -> (&'a [u8], &'a [u8]) {
+        address.split_at(address.len().saturating_sub(self.proof().len()))
+    }
+
+    pub(crate) fn adopt(
+        &mut self,
+        id: ConnectionId,
+        socket: Descriptor,
+        tunnel: Option<Box<dyn Tunnel>>,
+        peer: SocketAddr,
+    ) {
         self.most_connections = self.most_connections.max(id.0 as usize + 1);
         let connection = self
             .connections
-            .insert(id, Connection::new(id, socket, peer));
+            .insert(id, Connection::new(id, socket, tunnel, peer));
         self.schedule.settle(id, connection, &self.poller);
         self.poller.want_tick();
     }
@@ -103,23 +143,26 @@ impl TcpInterface {
 
 impl Interface for TcpInterface {
     fn address(&self) -> Vec<u8> {
-        address::encode(&self.sockets)
+        [&address::encode(&self.sockets), self.proof()].concat()
     }
 
     fn reach(&self, address: &[u8]) -> Result<Reach> {
-        Ok(address::route(&self.subnets, address)?.reach)
+        Ok(address::route(&self.subnets, self.split(address).0)?.reach)
     }
 
     fn connect(&mut self, id: ConnectionId, address: &[u8]) -> Result<()> {
         self.make_room()?;
-        let (route, network) = (address::route(&self.subnets, address)?, &self.network);
+        let (sockets, proof) = self.split(address);
+        let route = address::route(&self.subnets, sockets)?;
+        let tunnel = self.tunnel(|keeper| keeper.connect(proof))?;
+        let network = &self.network;
         // Within a machine no link is used, and a tied socket reaches only its own device's addresses.
         let is_local = network.is_local(route.to.ip());
         let from = if is_local { route.to.ip() } else { route.from };
         let tied = network.options.bind_device && !is_local;
         let device = tied.then_some(network.links[self.device].name.as_str());
         let socket = socket::connect(route.to, Some((from, 0).into()), device, network)?;
-        self.adopt(id, socket, route.to);
+        self.adopt(id, socket, tunnel, route.to);
         Ok(())
     }
 
@@ -183,6 +226,22 @@ impl Delivery for TcpInterface {
     }
 }
 
+impl Flows for TcpInterface {
+    fn flow_state(&mut self, id: ConnectionId) -> Result<FlowState> {
+        let connection = self.connections.get(id)?;
+        Ok(match self.network.is_local(connection.peer.ip()) {
+            true => FlowState::default(),
+            false => connection.flow_state(),
+        })
+    }
+}
+
+impl Encryption for TcpInterface {
+    fn peer_identity(&mut self, id: ConnectionId) -> Option<(&str, &[u8])> {
+        self.connections.get(id).ok()?.tunnel.as_ref()?.identity()
+    }
+}
+
 impl Recall for TcpInterface {
     fn recall(&mut self, id: ConnectionId, search: &mut Search<'_>) {
         if let Ok(connection) = self.connections.get(id) {
@@ -193,6 +252,9 @@ impl Recall for TcpInterface {
 
 impl Manager for TcpInterface {
     fn listen(&mut self, listener: ListenerId, address: SocketAddr) -> Result<SocketAddr> {
+        if let Some(keeper) = &mut self.keeper {
+            keeper.prepare_to_listen()?;
+        }
         let (socket, bound) = socket::listen(address, &self.network.options)?;
         self.listeners.add(listener, socket, &self.poller)?;
         Ok(bound)
@@ -208,8 +270,9 @@ impl Manager for TcpInterface {
             return Err(Error::invalid(line));
         }
         self.make_room()?;
+        let tunnel = self.tunnel(|keeper| keeper.dial(to))?;
         let socket = socket::connect(to, from, None, &self.network)?;
-        self.adopt(id, socket, to);
+        self.adopt(id, socket, tunnel, to);
         Ok(())
     }
 

@@ -90,14 +90,21 @@ impl Lingering {
                 sockets.retain_mut(|(socket, watch)| !watch.is_cut(socket.as_fd(), now, patience));
             }
             if sockets.len() < before {
-                warn(before - sockets.len(), "their machines do not answer");
+                warn(
+                    options,
+                    before - sockets.len(),
+                    "their machines do not answer",
+                );
             }
             if sockets.is_empty() {
                 return;
             }
             if now - start >= options.linger {
-                let cause = "tcp.linger has passed; remove that setting if they are only slow";
-                return warn(sockets.len(), cause);
+                let module = options.module;
+                let cause = format!(
+                    "{module}.linger has passed; remove that setting if they are only slow"
+                );
+                return warn(options, sockets.len(), &cause);
             }
             // No event tells of an empty send queue.
             let pause = ((now - start) / 8).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
@@ -107,9 +114,11 @@ impl Lingering {
     }
 }
 
-fn warn(count: usize, cause: &str) {
-    let line =
-        format_args!("tcp: the peers of {count} connections lack the last bytes sent: {cause}");
+fn warn(options: &Options, count: usize, cause: &str) {
+    let module = options.module;
+    let line = format_args!(
+        "{module}: the peers of {count} connections lack the last bytes sent: {cause}"
+    );
     log(LogLevel::WARN, line);
 }
 

@@ -55,7 +55,7 @@ impl Listeners {
 
     pub fn pause(&mut self, error: &Error, poller: &mut Poller) {
         if !std::mem::replace(&mut self.warned, true) {
-            let line = format!("tcp: new connections must wait, as accepting failed: {error}");
+            let line = format!("new TCP connections must wait, as accepting failed: {error}");
             log(LogLevel::WARN, line);
         }
         self.paused = true;

@@ -27,10 +27,10 @@ pub struct Patience {
 }
 
 impl Patience {
-    pub fn new(timeout: Duration) -> Result<Self> {
+    pub fn new(module: &str, timeout: Duration) -> Result<Self> {
         if timeout < 3 * SECOND {
             return Err(Error::invalid(format!(
-                "tcp.timeout is {timeout:?}; the least is 3 s, as the kernel probes a link once a second"
+                "{module}.timeout is {timeout:?}; the least is 3 s, as the kernel probes a link once a second"
             )));
         }
         let tick = (timeout / 15).min(SECOND);
@@ -102,7 +102,7 @@ mod tests {
 
     /// The second at which the default settings give up, with a check every `step` seconds.
     fn death(step: usize, info: impl Fn(u32) -> (u32, u8, u32)) -> Option<u32> {
-        let (patience, mut watch) = (Patience::new(15 * SECOND).unwrap(), Watch::new());
+        let (patience, mut watch) = (Patience::new("tcp", 15 * SECOND).unwrap(), Watch::new());
         let start = Instant::now();
         (0..600).step_by(step).find(|&second| {
             let (segments_received, unanswered, unsent_bytes) = info(second);
@@ -110,6 +110,7 @@ mod tests {
                 unanswered,
                 segments_received,
                 unsent_bytes,
+                ..TcpInfo::default()
             };
             watch.judge(info, start + second * SECOND, patience)
         })

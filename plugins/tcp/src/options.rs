@@ -5,6 +5,7 @@ use crate::socket;
 use polyrail_plugin_api::{Costs, Error, Result, Setting, Settings};
 use std::{ops::RangeInclusive, time::Duration};
 
+/// The settings of any module that is built on these sockets.
 pub const SETTINGS: &[Setting] = &[
     Setting::text(
         "port_range",
@@ -54,6 +55,8 @@ pub const SETTINGS: &[Setting] = &[
 ];
 
 pub struct Options {
+    /// The name under which users know these settings.
+    pub module: &'static str,
     /// `0..=0` leaves the choice to the kernel.
     pub ports: RangeInclusive<u16>,
     /// For each IP version, whether it is IPv4.
@@ -67,14 +70,15 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn read(settings: &Settings) -> Result<Self> {
+    pub fn read(module: &'static str, settings: &Settings) -> Result<Self> {
         let congestion = settings.text("congestion").trim().to_lowercase();
         let congestion = (!matches!(&*congestion, "" | "auto")).then_some(congestion);
         if let Some(name) = &congestion {
-            socket::check_congestion(name)?;
+            socket::check_congestion(module, name)?;
         }
         let time = settings.duration("loopback_latency").as_nanos() as u64;
         Ok(Self {
+            module,
             // The sender's system call takes about a third.
             loopback: Costs {
                 latency_ns: time - time / 3,
@@ -83,9 +87,9 @@ impl Options {
                 poll_ns: 200,
                 peer_latency_ps: 0,
             },
-            ports: port_range(settings.text("port_range"))?,
-            versions: versions(settings.text("ip_versions"))?,
-            patience: Patience::new(settings.duration("timeout"))?,
+            ports: port_range(module, settings.text("port_range"))?,
+            versions: versions(module, settings.text("ip_versions"))?,
+            patience: Patience::new(module, settings.duration("timeout"))?,
             linger: settings.duration("linger"),
             congestion,
             socket_buffer: settings.size("socket_buffer").min(i32::MAX as usize),
@@ -94,20 +98,20 @@ impl Options {
     }
 }
 
-fn versions(text: &str) -> Result<Vec<bool>> {
+fn versions(module: &str, text: &str) -> Result<Vec<bool>> {
     let lower = text.to_lowercase();
     let words = lower.split([',', ' ']).filter(|word| !word.is_empty());
     let mut words = Vec::from_iter(words.map(|word| word.trim_start_matches("ipv")));
     words.dedup();
     if words.is_empty() || !words.iter().all(|word| ["4", "6"].contains(word)) {
         return Err(Error::invalid(format!(
-            "tcp.ip_versions is {text:?}; expected 4, 6, or both with a comma between them"
+            "{module}.ip_versions is {text:?}; expected 4, 6, or both with a comma between them"
         )));
     }
     Ok(words.iter().take(2).map(|word| *word == "4").collect())
 }
 
-fn port_range(text: &str) -> Result<RangeInclusive<u16>> {
+fn port_range(module: &str, text: &str) -> Result<RangeInclusive<u16>> {
     if matches!(&*text.trim().to_lowercase(), "" | "any" | "0") {
         return Ok(0..=0);
     }
@@ -115,17 +119,17 @@ fn port_range(text: &str) -> Result<RangeInclusive<u16>> {
     match (first.trim().parse(), last.trim().parse()) {
         (Ok(first @ 1..), Ok(last)) if first <= last => Ok(first..=last),
         _ => Err(Error::invalid(format!(
-            "tcp.port_range is {text:?}; expected `any`, or ports from 1 to 65535 with the lower first, such as 50000-50100"
+            "{module}.port_range is {text:?}; expected `any`, or ports from 1 to 65535 with the lower first, such as 50000-50100"
         ))),
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::port_range;
 
     #[test]
     fn port_ranges_are_read_as_people_type_them() {
+        let port_range = |text| super::port_range("tcp", text);
         assert_eq!(port_range(" Any").unwrap(), 0..=0);
         assert_eq!(port_range("7000").unwrap(), 7000..=7000);
         assert_eq!(port_range("7000 - 7010 ").unwrap(), 7000..=7010);

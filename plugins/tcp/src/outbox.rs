@@ -1,11 +1,10 @@
 //! Sends that are taken but not complete.
 
-use crate::frame;
+use crate::{frame, tunnel::Pipe};
 use polyrail_plugin_api::optional::Search;
 use polyrail_plugin_api::{Call, Completion, Error, Events, Held, MAX_PARTS, Message, ensure_room};
 use rustix::io::Result;
-use rustix::net::{SendAncillaryBuffer, SendFlags, send, sendmsg};
-use std::{collections::TryReserveError, io::IoSlice, os::fd::BorrowedFd};
+use std::{collections::TryReserveError, io::IoSlice};
 
 /// Up to this size, copying a payload costs less than a slice of its own in the write.
 const COPIED: usize = 1024;
@@ -18,20 +17,16 @@ const SLICES_PER_MESSAGE: usize = MAX_PARTS + 2;
 
 /// Writes one message without keeping it. Gives the bytes written.
 #[inline]
-pub fn write_one(
-    socket: BorrowedFd,
-    message: &Message<'_>,
-    scratch: &mut Vec<u8>,
-) -> Result<usize> {
+pub fn write_one(pipe: Pipe<'_>, message: &Message<'_>, scratch: &mut Vec<u8>) -> Result<usize> {
     scratch.clear();
     frame::write_head(message, scratch);
     if message.payload_len() <= COPIED {
         copy_payload(message, scratch);
-        send(socket, scratch, SendFlags::NOSIGNAL)
+        pipe.write(scratch)
     } else {
         let mut slices = [IoSlice::new(&[]); MAX_PARTS + 1];
         let parts = [&scratch[..]].into_iter().chain(message.parts());
-        write_parts(socket, &mut slices, parts, 0)
+        write_parts(pipe, &mut slices, parts, 0)
     }
 }
 
@@ -44,7 +39,7 @@ fn copy_payload(message: &Message<'_>, target: &mut Vec<u8>) {
 
 /// Writes `parts`, but for their first `skip` bytes, in one call.
 fn write_parts<'a>(
-    socket: BorrowedFd,
+    pipe: Pipe<'_>,
     slices: &mut [IoSlice<'a>],
     parts: impl Iterator<Item = &'a [u8]>,
     skip: usize,
@@ -56,8 +51,7 @@ fn write_parts<'a>(
     });
     let mut slices = &mut slices[..count];
     IoSlice::advance_slices(&mut slices, skip);
-    let mut control = SendAncillaryBuffer::default();
-    sendmsg(socket, slices, &mut control, SendFlags::NOSIGNAL)
+    pipe.write_all_of(slices)
 }
 
 /// One batch of messages. It takes no more once a write of it has fallen short.
@@ -136,9 +130,9 @@ impl Outbox {
     }
 
     /// Writes once, and says whether the whole batch has left.
-    pub fn write(&mut self, socket: BorrowedFd, call: Call<'_>) -> Result<bool> {
+    pub fn write(&mut self, pipe: Pipe<'_>, call: Call<'_>) -> Result<bool> {
         self.written += if self.held.is_empty() {
-            send(socket, &self.copies[self.written..], SendFlags::NOSIGNAL)?
+            pipe.write(&self.copies[self.written..])?
         } else {
             let mut start = 0;
             let parts = self.held.iter().flat_map(|(end, held)| {
@@ -147,7 +141,7 @@ impl Outbox {
             });
             let last = &self.copies[self.held.last().map_or(0, |(end, _)| *end)..];
             let mut slices = [IoSlice::new(&[]); BATCH_SLICES + SLICES_PER_MESSAGE];
-            write_parts(socket, &mut slices, parts.chain([last]), self.written)?
+            write_parts(pipe, &mut slices, parts.chain([last]), self.written)?
         };
         if self.written < self.length {
             return Ok(false);

@@ -97,7 +97,7 @@ impl Schedule {
 
 impl TcpInterface {
     #[inline]
-    pub fn advance(&mut self, events: &mut Events<'_>, housekeeping: bool) -> Result<bool> {
+    pub(crate) fn advance(&mut self, events: &mut Events<'_>, housekeeping: bool) -> Result<bool> {
         let undelivered = self.schedule.undelivered.is_some();
         let mut moved = false;
         if housekeeping || (!undelivered && self.schedule.poll_is_due()) {
@@ -121,7 +121,7 @@ impl TcpInterface {
         Ok(moved)
     }
 
-    pub fn prepare_to_sleep(&mut self) -> Result<bool> {
+    pub(crate) fn prepare_to_sleep(&mut self) -> Result<bool> {
         let schedule = &mut self.schedule;
         if schedule.undelivered.is_some() || !schedule.flushes.is_empty() {
             return Ok(false);
@@ -173,9 +173,10 @@ impl TcpInterface {
                 return count > 0;
             };
             if socket::tune(&socket, peer, &self.network).is_ok()
+                && let Ok(tunnel) = self.tunnel(|keeper| keeper.accept(listener, peer))
                 && let Some(id) = events.accepted_on(listener)
             {
-                self.adopt(id, socket, peer);
+                self.adopt(id, socket, tunnel, peer);
             }
         }
         true
@@ -194,8 +195,8 @@ impl TcpInterface {
             let socket = connection.socket.as_fd();
             if connection.watch.is_cut(socket, now, patience) {
                 connection.fail(format_args!(
-                    "its machine has not answered for {:?}, so it is down or the link is cut (see tcp.timeout)",
-                    patience.silence
+                    "its machine has not answered for {:?}, so it is down or the link is cut (see {}.timeout)",
+                    patience.silence, self.network.options.module
                 ));
                 self.schedule.read_soon(id, connection);
             }
@@ -256,12 +257,11 @@ impl TcpInterface {
             if connection.lost {
                 break;
             }
-            let socket = connection.socket.as_fd();
-            match connection
-                .inbox
-                .read(socket, &mut self.buffer, events.call())
-            {
+            match connection.read(&mut self.buffer, events.call()) {
                 Ok(Some(length)) => {
+                    if connection.has_tunnel_work() {
+                        self.schedule.flush_soon(id, connection);
+                    }
                     let more = connection.inbox.expects_more();
                     self.schedule.settle(id, connection, &self.poller);
                     self.schedule.heat(id);

@@ -29,11 +29,11 @@ fn new_for(address: SocketAddr, options: &Options) -> rustix::io::Result<Descrip
     Ok(socket)
 }
 
-pub fn check_congestion(name: &str) -> Result<()> {
+pub fn check_congestion(module: &str, name: &str) -> Result<()> {
     let socket = new(true).context("cannot make a socket")?;
     sockopt::set_tcp_congestion(&socket, name).map_err(|_| {
         Error::invalid(format!(
-            "tcp.congestion is {name:?}; expected `auto` or a name in the sysctl net.ipv4.tcp_allowed_congestion_control"
+            "{module}.congestion is {name:?}; expected `auto` or a name in the sysctl net.ipv4.tcp_allowed_congestion_control"
         ))
     })
 }
@@ -100,10 +100,10 @@ pub fn listen(address: SocketAddr, options: &Options) -> Result<(Descriptor, Soc
             result => return result.context(format_args!("cannot listen on {candidate}")),
         }
     }
-    let ip = address.ip();
+    let (ip, module) = (address.ip(), options.module);
     Err(Error::new(
         Status::ADDRESS_IN_USE,
-        format!("every port from {first} to {last} is in use on {ip}; widen tcp.port_range"),
+        format!("every port from {first} to {last} is in use on {ip}; widen {module}.port_range"),
     ))
 }
 

@@ -30,6 +30,13 @@ pub struct TcpInfo {
     pub unanswered: u8,
     pub segments_received: u32,
     pub unsent_bytes: u32,
+    pub bytes_acknowledged: u64,
+    /// Counted in whole segments.
+    pub bytes_in_flight: u64,
+    pub segment_bytes: u64,
+    /// The room that the peer has offered, which Linux tells since 5.4.
+    pub window: Option<u64>,
+    pub least_round_trip_us: Option<u64>,
 }
 
 pub fn tcp_info(socket: BorrowedFd) -> io::Result<TcpInfo> {
@@ -43,6 +50,12 @@ pub fn tcp_info(socket: BorrowedFd) -> io::Result<TcpInfo> {
         unanswered: info.tcpi_retransmits.max(info.tcpi_probes),
         segments_received: info.tcpi_segs_in,
         unsent_bytes: info.tcpi_notsent_bytes,
+        bytes_acknowledged: info.tcpi_bytes_acked,
+        bytes_in_flight: u64::from(info.tcpi_unacked) * u64::from(info.tcpi_snd_mss),
+        segment_bytes: info.tcpi_snd_mss.into(),
+        window: (length as usize > std::mem::offset_of!(net::tcp_info, tcpi_snd_wnd))
+            .then_some(info.tcpi_snd_wnd.into()),
+        least_round_trip_us: (info.tcpi_min_rtt != u32::MAX).then_some(info.tcpi_min_rtt.into()),
     })
 }
 

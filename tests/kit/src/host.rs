@@ -3,6 +3,7 @@
 use crate::Limited;
 use std::ffi::OsStr;
 use std::io::{BufRead, BufReader};
+use std::os::fd::AsFd;
 use std::process::{Child, Command, Stdio};
 
 const SET_UP: &str = "
@@ -47,6 +48,18 @@ impl Host {
     pub fn entrance(&self) -> Vec<String> {
         let words = format!("nsenter --net --mount --uts --target {}", self.0.id());
         words.split(' ').map(String::from).collect()
+    }
+
+    /// The file that stands for its network.
+    pub fn network(&self) -> String {
+        format!("/proc/{}/ns/net", self.0.id())
+    }
+
+    /// Runs `work` on a thread whose new sockets belong to that network.
+    pub fn within<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        let network = std::fs::File::open(self.network()).unwrap();
+        let enter = || rustix::thread::move_into_link_name_space(network.as_fd(), None).unwrap();
+        std::thread::scope(|scope| scope.spawn(|| (enter(), work()).1).join().unwrap())
     }
 
     /// A command that runs there, where Open MPI accepts root.

@@ -205,14 +205,18 @@ fn build_polyrail(workspace: &Workspace, args: &Args) -> Result<[PathBuf; 2]> {
     if args.wants(Table::Perftest) || args.wants(Table::Mpi) || args.wants(Table::Ofi) {
         build(&["core"])?.install(&prefix)?;
     }
+    if args.wants(Table::Tls) || args.wants(Table::Flows) {
+        build(&["tls"])?.install(&prefix)?;
+    }
     if args.wants(Table::Ofi) {
         build(&["ofi"])?.install(&prefix)?;
     }
     if args.wants(Table::Modules) {
         let every = Build::of(&[], &args.profile).choose()?;
         let names = every.iter().map(|part| part.name);
-        let others =
-            Vec::from_iter(names.filter(|n| ["ib", "cuda", "rocm", "gni", "ofi"].contains(n)));
+        let others = Vec::from_iter(
+            names.filter(|n| ["tls", "ib", "cuda", "rocm", "gni", "ofi"].contains(n)),
+        );
         let built = Build::of(&others, &args.profile).run(workspace, "lib".as_ref())?;
         built.install(&full)?;
     }

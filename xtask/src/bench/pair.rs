@@ -50,6 +50,12 @@ impl Contender {
         self
     }
 
+    /// Runs it through these words, as in another namespace.
+    pub fn behind(mut self, words: Vec<String>) -> Self {
+        self.words.splice(..0, words.into_iter().map(PathBuf::from));
+        self
+    }
+
     /// Makes a run fail unless it took its libucp from under `folder`.
     pub fn on_libucp_under(mut self, folder: &Path) -> Self {
         self.libucp_under = Some(folder.to_owned());
@@ -77,7 +83,7 @@ impl Contender {
 }
 
 /// A running contender, asleep until it is given a job.
-struct Pair {
+pub struct Pair {
     child: Child,
     answers: BufReader<ChildStdout>,
     start_seconds: f64,
@@ -85,7 +91,7 @@ struct Pair {
 }
 
 impl Pair {
-    fn start(contender: &Contender) -> Result<Self> {
+    pub fn start(contender: &Contender) -> Result<Self> {
         let mut command = contender.command();
         command.stdin(Stdio::piped()).stdout(Stdio::piped());
         let start = Instant::now();
@@ -120,7 +126,7 @@ impl Pair {
         bail!("it ended early: {}", self.child.wait()?)
     }
 
-    fn run(&mut self, job: Job, seconds: f64) -> Result<f64> {
+    pub fn run(&mut self, job: Job, seconds: f64) -> Result<f64> {
         match job {
             Job::Start => Ok(self.start_seconds),
             Job::Memory => Ok(self.bytes_per_pair),

@@ -21,6 +21,8 @@ pub struct Device {
     pub flags: DeviceFlags,
     /// How it works.
     pub capabilities: Capabilities,
+    /// Whether all that it carries is encrypted.
+    pub is_encrypted: bool,
     /// The longest payload of a message.
     pub max_payload: usize,
     /// What messages cost.
@@ -49,6 +51,8 @@ pub struct Transport {
     capabilities: Option<&'static CapabilitiesTable>,
     pub(super) delivery: Option<&'static DeliveryTable>,
     pub(super) counters: Option<&'static crate::abi::CountersTable>,
+    pub(super) flows: Option<&'static crate::abi::FlowsTable>,
+    pub(super) encryption: Option<&'static crate::abi::EncryptionTable>,
     pub(super) recall: Option<&'static RecallTable>,
     pub(super) short: Option<&'static ShortTable>,
     pub(super) wakeup: Option<&'static WakeupTable>,
@@ -77,6 +81,7 @@ impl Transport {
         let capabilities = plugin.table(index)?;
         let counters = plugin.table(index)?;
         let (delivery, recall) = (plugin.table(index)?, plugin.table(index)?);
+        let (flows, encryption) = (plugin.table(index)?, plugin.table(index)?);
         let mut state = std::ptr::null_mut();
         // SAFETY: the table was checked, and the pointers outlive the call.
         checked(|error| unsafe { (base.start)(startup, &raw mut state, error) })?;
@@ -87,6 +92,8 @@ impl Transport {
             capabilities,
             delivery,
             counters,
+            flows,
+            encryption,
             recall,
             short,
             wakeup,
@@ -185,6 +192,7 @@ impl Transport {
                     Some(table) => (table.describe)(self.state, index),
                     None => implied_capabilities(info.flags),
                 },
+                is_encrypted: self.is_encrypted(),
                 max_payload: info.max_payload,
                 costs: info.costs,
                 one_sided: self

@@ -34,7 +34,7 @@ impl Route {
 
     /// Gives the rails that failed another chance, now and then, while a lost one is missed.
     fn forgive_rails(&mut self, lane: usize, node: Node, now: Instant) {
-        let carriers = self.carriers().count();
+        let carriers = self.lanes().count();
         self.redial.take_if(|(_, most)| carriers >= *most);
         let Some((due, _)) = self.redial.as_mut().filter(|(due, _)| *due <= now) else {
             return;
@@ -63,6 +63,7 @@ impl Route {
                 self.has_room(lane, (member.iface, member.resource), node),
             );
             match member.phase {
+                _ if member.flow.is_some() => {}
                 Phase::Dialed {
                     welcomed: Some(_),
                     candidate,
@@ -135,6 +136,7 @@ impl Route {
         );
         let has_one = self.members.iter().any(|it| {
             it.iface == iface
+                && it.flow.is_none()
                 && (it.resource == Some(far) || !self.pairing.wants((iface, far)))
                 && matches!(it.phase, Phase::Open { .. } | Phase::Dialed { .. })
         });
@@ -149,7 +151,7 @@ impl Route {
             far.is_some_and(|far| self.pairing.wants((iface, far)))
         };
         let others = || {
-            self.carriers()
+            self.lanes()
                 .filter_map(|id| self.member(id))
                 .map(|it| (it.iface, it.resource))
         };

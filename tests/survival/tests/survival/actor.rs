@@ -55,6 +55,14 @@ impl Actor {
         Self::start(&mut host.command(PROGRAM))
     }
 
+    /// With these variables, each named without `POLYRAIL_`.
+    pub fn with(host: &Host, settings: &[(&str, &str)]) -> Self {
+        let variables = settings
+            .iter()
+            .map(|it| (format!("POLYRAIL_{}", it.0), it.1));
+        Self::start(host.command(PROGRAM).envs(variables))
+    }
+
     pub fn tell(&self, command: &str) {
         let mut input = self.child.stdin.as_ref().unwrap();
         input.write_all(format!("{command}\n").as_bytes()).unwrap();

@@ -5,7 +5,7 @@ use polyrail_testkit::eventually;
 use rustix::process::{Pid, Signal, kill_process};
 use std::time::{Duration, Instant};
 
-const TRANSPORTS: [&str; 2] = ["shm", "tcp"];
+const TRANSPORTS: [&str; 3] = ["shm", "tcp", "tls"];
 /// Shorter than any timeout, so the death itself was seen.
 const PROMPT: Duration = Duration::from_secs(10);
 

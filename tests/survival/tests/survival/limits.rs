@@ -4,7 +4,7 @@ use crate::actor::{Actor, MIB};
 
 #[test]
 fn out_of_descriptors_the_limit_is_named_and_open_connections_go_on() {
-    for transport in ["shm", "tcp"] {
+    for transport in ["shm", "tcp", "tls"] {
         let [poor, old, new, later] = [(); 4].map(|()| Actor::local(transport));
         poor.meets("old", &old);
         poor.does("use-up-descriptors");
@@ -20,7 +20,7 @@ fn out_of_descriptors_the_limit_is_named_and_open_connections_go_on() {
 
 #[test]
 fn out_of_memory_the_limit_is_named_and_open_connections_go_on() {
-    for transport in ["shm", "tcp"] {
+    for transport in ["shm", "tcp", "tls"] {
         let [poor, old] = [(); 2].map(|()| Actor::local(transport));
         poor.meets("old", &old);
         poor.does(&format!("limit-memory {}", 64 * MIB));

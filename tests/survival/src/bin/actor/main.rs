@@ -44,6 +44,11 @@ impl Actor {
                 let lanes = self.peers[peer].lanes()?.lanes.into_iter();
                 Vec::from_iter(lanes.map(|it| format!("{}/{}", it.transport, it.device))).join(" ")
             }
+            ["flows", peer] => {
+                let lanes = self.peers[peer].lanes()?.lanes.into_iter();
+                lanes.map(|lane| lane.flows).sum::<usize>().to_string()
+            }
+            ["flush", peer] => self.peers[peer].flush().wait().map(|_| "ok".to_owned())?,
             ["handler-calls"] => self.handler_calls.get().to_string(),
             ["failed-peers"] => self.worker.counters().failed_peers.to_string(),
             ["listen"] => {
@@ -119,10 +124,16 @@ impl Actor {
     }
 }
 
+/// With the tls module linked in, beside shm and tcp.
+fn context() -> polyrail::Result<Context> {
+    let tls = ("tls", polyrail_plugin_api::entry!(polyrail_tls::module));
+    Context::with_modules(polyrail::Config::load()?, &[tls])
+}
+
 fn main() -> Result<()> {
     let start = Instant::now();
     let mut actor = Actor {
-        worker: Worker::new(&Context::new()?)?,
+        worker: Worker::new(&context()?)?,
         peers: HashMap::new(),
         handler_calls: Rc::default(),
         listener: None,

@@ -1,7 +1,7 @@
 //! What an actor does to its own process.
 
 use anyhow::{Result, ensure};
-use polyrail::{Context, Worker};
+use polyrail::Worker;
 use rustix::process::{DumpableBehavior, Resource, Rlimit, getrlimit, setrlimit};
 use std::io::{Read, Write};
 use std::{fs::File, time::Duration};
@@ -42,7 +42,7 @@ pub fn fork_a_lingering_child() -> Result<i32> {
     // SAFETY: the actor has one thread.
     let child = unsafe { libc::fork() };
     if child == 0 {
-        let context = Context::new()?;
+        let context = crate::context()?;
         let (near, far) = (Worker::new(&context)?, Worker::new(&context)?);
         let endpoint = near.connect(far.address())?;
         let mut send = endpoint.send(0, vec![1]);

@@ -9,8 +9,21 @@ use std::time::{Duration, Instant};
 #[test]
 #[ignore = "needs root: cargo xtask test survival"]
 fn a_cut_link_is_an_error_whether_busy_or_idle() {
+    on_each_transport(cut_for_good);
+}
+
+fn on_each_transport(test: fn(&str)) {
+    std::thread::scope(|scope| {
+        for transport in ["tcp", "tls"] {
+            scope.spawn(move || test(transport));
+        }
+    });
+}
+
+fn cut_for_good(transport: &str) {
     let hosts = joined(1);
-    let [busy, its_peer, idle, other] = [0, 1, 0, 1].map(|side| Actor::on(&hosts[side]));
+    let start = |side: usize| Actor::with(&hosts[side], &[("TRANSPORTS", transport)]);
+    let [busy, its_peer, idle, other] = [0, 1, 0, 1].map(start);
     busy.meets("peer", &its_peer);
     idle.meets("peer", &other);
     its_peer.tell(&format!("receive 1 1000000 {MIB}"));
@@ -22,7 +35,7 @@ fn a_cut_link_is_an_error_whether_busy_or_idle() {
     let start = Instant::now();
     let error = busy.answer();
     println!("a busy link failed after {:.1?}: {error}", start.elapsed());
-    assert!(error.contains("tcp.timeout"), "{error}");
+    assert!(error.contains(&format!("{transport}.timeout")), "{error}");
     eventually("the handler", || idle.ask("handler-calls") == "1");
     println!("an idle link had failed after {:.1?}", start.elapsed());
     assert!(start.elapsed() < Duration::from_secs(40));
@@ -31,8 +44,13 @@ fn a_cut_link_is_an_error_whether_busy_or_idle() {
 #[test]
 #[ignore = "needs root: cargo xtask test survival"]
 fn a_peer_stopped_for_a_minute_behind_a_full_socket_is_not_dead() {
+    on_each_transport(stop_for_a_minute);
+}
+
+fn stop_for_a_minute(transport: &str) {
     let hosts = joined(1);
-    let [sender, receiver] = hosts.each_ref().map(Actor::on);
+    let start = |host| Actor::with(host, &[("TRANSPORTS", transport)]);
+    let [sender, receiver] = hosts.each_ref().map(start);
     sender.meets("peer", &receiver);
     let key = receiver.ask(&format!("register {}", 64 * MIB));
     receiver.stop();

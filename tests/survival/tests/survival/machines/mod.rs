@@ -2,6 +2,8 @@
 
 mod containers;
 mod devices;
+mod encrypted;
+mod flows;
 mod links;
 mod sites;
 

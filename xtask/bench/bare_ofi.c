@@ -62,7 +62,7 @@ static inline void wait_receives(void)
         poll_once();
 }
 
-static double one_sided(const struct job *job)
+static double own_test(const struct job *job)
 {
     errx(1, "no test %s on libfabric", test_names[job->test]);
 }

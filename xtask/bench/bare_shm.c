@@ -88,7 +88,7 @@ static inline void wait_receives(void)
     posted_count = 0;
 }
 
-static double one_sided(const struct job *job)
+static double own_test(const struct job *job)
 {
     /* Only its owner can copy into registered memory. */
     if (job->test == PUT_REGISTERED)

@@ -60,8 +60,11 @@ static inline void wait_receives(void)
 }
 
 /* Puts are a stream, and an operation with a result is a round trip. */
-static double one_sided(const struct job *job)
+static double own_test(const struct job *job)
 {
+    struct job windows = {STREAM, job->size, 0, job->batches * window(job) / MAX_WINDOW};
+    if (window(job) > MAX_WINDOW)
+        return stream(&windows);
     return window(job) > 1 ? stream(job) : 2 * ping_pong(job);
 }
 

@@ -26,12 +26,24 @@
 #define MAX_WINDOW 64
 /* A transfer is one window of so many messages, with no warm-up. */
 #define TRANSFER_MESSAGES 4
+/* The operations that a transfer library such as NIXL posts before it flushes. */
+#define BATCH 10000
 #define LIMIT_SECONDS 300
 
-enum test { LATENCY, STREAM, PUT, PUT_REGISTERED, GET, FETCH_ADD, TRANSFER, CONNECT, TESTS };
-static const char *const test_names[TESTS] = {
-    "latency", "stream", "put", "put-registered", "get", "fetch-add", "transfer", "connect",
+/* The first three are run here. A program runs those of the others that it has. */
+enum test {
+    LATENCY, STREAM, TRANSFER, CONNECT, PUT, PUT_REGISTERED, GET, FETCH_ADD, PUT_BATCH, GET_BATCH,
+    EXCHANGE, STRIDED, ALLREDUCE, ALLTOALL, EARLY, BLOCKING,
+    /* In each round of these, one side spends ABSENCE seconds outside the library. */
+    SENDER_COMPUTES, BURST, LONG_BURST, PASSIVE, SENDER_SLEEPS, RECEIVER_SLEEPS, TESTS
 };
+static const char *const test_names[TESTS] = {
+    "latency", "stream", "transfer", "connect",
+    "put", "put-registered", "get", "fetch-add", "put-batch", "get-batch",
+    "exchange", "strided", "allreduce", "alltoall", "early", "blocking",
+    "sender-computes", "burst", "long-burst", "passive", "sender-sleeps", "receiver-sleeps",
+};
+#define ABSENCE 2e-3
 
 struct job {
     enum test test;
@@ -45,8 +57,8 @@ static inline void post_send(const void *data, size_t size);
 static inline void wait_sends(void);
 static inline void post_receive(void *data, size_t size);
 static inline void wait_receives(void);
-/* Runs a put, get, fetch-add or connect job on both sides, and returns the leader's seconds. */
-static double one_sided(const struct job *job);
+/* Runs any other job on both sides, and returns the leader's seconds. */
+static double own_test(const struct job *job);
 
 /* Rank 0 leads and rank 1 follows. */
 static int rank;
@@ -120,14 +132,20 @@ static inline void meet(void)
     wait_receives();
 }
 
-/* Messages in flight: 64, but no more than 64 MiB of them. */
+/* The messages of one batch. Those of a window are 64, but no more than 64 MiB. */
 static inline size_t window(const struct job *job)
 {
     size_t fitting = MAX_SIZE / job->size;
-    bool streams = job->test == STREAM || job->test == PUT || job->test == PUT_REGISTERED;
-    if (job->test == TRANSFER)
+    switch (job->test) {
+    case STREAM: case PUT: case PUT_REGISTERED: case EARLY: case BLOCKING:
+        return fitting < MAX_WINDOW ? fitting : MAX_WINDOW;
+    case PUT_BATCH: case GET_BATCH:
+        return BATCH;
+    case TRANSFER:
         return TRANSFER_MESSAGES;
-    return !streams ? 1 : fitting < MAX_WINDOW ? fitting : MAX_WINDOW;
+    default:
+        return 1;
+    }
 }
 
 static inline void check(const unsigned char *data, size_t size, unsigned char expected)
@@ -214,7 +232,7 @@ static double run(const struct job *job)
     memset(outgoing, FILL, extent);
     memset(incoming, 0, extent);
     bool streams = job->test == STREAM || job->test == TRANSFER;
-    double seconds = job->test == LATENCY ? ping_pong(job) : streams ? stream(job) : one_sided(job);
+    double seconds = job->test == LATENCY ? ping_pong(job) : streams ? stream(job) : own_test(job);
     meet();
     bool received = job->test == LATENCY || (rank == 0 ? job->test == GET : streams);
     if (received && !job->rewrite)
@@ -233,6 +251,8 @@ static double measure(struct job job, double seconds, int orders)
         double took = run(&job);
         if (last)
             return took / job.batches / window(&job);
+        if (job.test >= SENDER_COMPUTES)
+            took += job.batches * ABSENCE;
         /* One slow batch may only have opened a connection or registered memory. */
         last = took >= seconds / (job.batches == 1 ? 2 : 10);
         job.batches = last ? job.batches * seconds / took + 1 : job.batches * 4;
@@ -254,9 +274,9 @@ static void serve(int orders, const char *library, double bytes_per_pair)
     }
     setvbuf(stdout, NULL, _IOLBF, 0);
     printf("ready %.0f %s\n", bytes_per_pair, library);
-    char name[16];
+    char name[32];
     double seconds;
-    while (scanf("%15s %zu %d %lf", name, &job.size, &job.rewrite, &seconds) == 4) {
+    while (scanf("%31s %zu %d %lf", name, &job.size, &job.rewrite, &seconds) == 4) {
         for (job.test = 0; job.test < TESTS && strcmp(name, test_names[job.test]);)
             job.test++;
         if (job.test == TESTS || job.size < 1 || job.size > MAX_SIZE)

@@ -95,6 +95,11 @@ static struct {
     } shared;
 } target;
 
+static bool is_batch(const struct job *job)
+{
+    return job->test == PUT_BATCH || job->test == GET_BATCH;
+}
+
 static void open_target(const struct job *job)
 {
     if (target.test == job->test && target.size == job->size)
@@ -113,12 +118,12 @@ static void open_target(const struct job *job)
     meet();
     if (target.memory)
         MUST(ucp_mem_unmap(context, target.memory));
-    bool registered = job->test == PUT_REGISTERED;
+    bool registered = job->test == PUT_REGISTERED || is_batch(job);
     ucp_mem_map_params_t mapping = {
         .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
                       UCP_MEM_MAP_PARAM_FIELD_FLAGS,
         .address = registered ? incoming : NULL,
-        .length = job->size,
+        .length = is_batch(job) ? BATCH * job->size : job->size,
         .flags = registered ? 0 : UCP_MEM_MAP_ALLOCATE,
     };
     ucp_mem_attr_t mapped = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS};
@@ -152,12 +157,43 @@ static void fetch_adds(uint64_t count, uint64_t address)
 
 static double connections(uint64_t count);
 
-static double one_sided(const struct job *job)
+static double batches(const struct job *job)
+{
+    static void *requests[BATCH];
+    const size_t size = job->size;
+    const bool puts = job->test == PUT_BATCH;
+    unsigned char *own = puts ? outgoing : incoming;
+    memset(outgoing, FILL, BATCH * size);
+    memset(incoming, rank == 1 && !puts ? FILL : 0, BATCH * size);
+    meet();
+    double start = now();
+    for (uint64_t left = job->batches; rank == 0 && left > 0; left--) {
+        for (size_t slot = 0; slot < BATCH; slot++) {
+            uint64_t address = (uintptr_t)target.shared.start + slot * size;
+            requests[slot] = puts ? ucp_put_nbx(peer, own + slot * size, size, address, target.key, &plain)
+                                  : ucp_get_nbx(peer, own + slot * size, size, address, target.key, &plain);
+        }
+        finish(ucp_ep_flush_nbx(peer, &plain));
+        for (size_t slot = 0; slot < BATCH; slot++)
+            finish(requests[slot]);
+    }
+    double seconds = now() - start;
+    meet();
+    if (rank == puts)
+        check(incoming, BATCH * size, FILL);
+    return seconds;
+}
+
+static double own_test(const struct job *job)
 {
     if (job->test == CONNECT)
         return connections(job->batches);
     const size_t size = job->size, count = window(job);
+    if (job->test > GET_BATCH || (is_batch(job) && size > MAX_SIZE / BATCH))
+        errx(1, "no test %s of %zu bytes over UCP", test_names[job->test], size);
     open_target(job);
+    if (is_batch(job))
+        return batches(job);
     const uint64_t address = (uintptr_t)target.shared.start;
     if (rank == 1)
         memset(target.shared.start, job->test == GET ? FILL : 0, size);

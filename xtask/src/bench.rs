@@ -85,7 +85,7 @@ enum Table {
     Operations,
     /// The safe Rust API beside the C one, and an echo service beside tokio's TcpStream
     Rust,
-    /// ucx_perftest on both libraries, and polyrail perf
+    /// Each kind of call of ucx_perftest, on both libraries
     Perftest,
     /// shm latency with every module loaded, and with shm alone
     Modules,
@@ -93,6 +93,10 @@ enum Table {
     Crowd,
     /// Open MPI over shared memory and MPICH over TCP, beside their own transports
     Mpi,
+    /// What applications do through MPI: exchanges, collectives, early messages and datatypes
+    Patterns,
+    /// MPI while one side computes or sleeps: bursts, a passive target, and overlap
+    Overlap,
     /// The ofi module beside a bare libfabric program, and under MPICH
     Ofi,
     /// Several flows over a link that limits each; it needs root and iproute2
@@ -133,14 +137,16 @@ impl Args {
 /// Measures a table's chosen rows. The Markdown is empty if it has none.
 type Measure = fn(&Kit) -> Result<String>;
 
-const TABLES: [(Table, Measure); 11] = [
+const TABLES: &[(Table, Measure)] = &[
     (Table::Ucp, ucp::main_table),
     (Table::Operations, operations::table),
     (Table::Rust, rust::tables),
     (Table::Perftest, perftest::table),
     (Table::Modules, ucp::modules_table),
     (Table::Crowd, ucp::crowd_table),
-    (Table::Mpi, mpi::tables),
+    (Table::Mpi, mpi::point_to_point),
+    (Table::Patterns, mpi::patterns),
+    (Table::Overlap, mpi::overlap),
     (Table::Ofi, ofi::tables),
     (Table::Flows, network::flows_table),
     (Table::Tls, network::tls_table),
@@ -167,6 +173,12 @@ pub fn run(workspace: &Workspace, args: &Args) -> Result<()> {
                 failures += 1;
             }
         }
+    }
+    let losses = kit.losses.take();
+    if !losses.is_empty() {
+        let losses = format!("\n### Rows that lose\n\n{losses}");
+        print!("{losses}");
+        fs::write(kit.folder.join("report.md"), report + &losses)?;
     }
     ensure!(failures == 0, "{failures} of the tables failed");
     ensure!(measured, "no row's name has all the words {:?}", args.rows);

@@ -40,6 +40,12 @@ impl<const N: usize> From<[f64; N]> for Samples {
     }
 }
 
+/// The geometric mean of some ratios' medians.
+pub fn mean<'a>(ratios: impl IntoIterator<Item = &'a Samples>) -> f64 {
+    let logarithms = Vec::from_iter(ratios.into_iter().map(|ratio| ratio.median().ln()));
+    (logarithms.iter().sum::<f64>() / logarithms.len() as f64).exp()
+}
+
 /// About three significant digits.
 pub fn digits(figure: f64) -> String {
     let decimals = match figure.abs() {

@@ -1,11 +1,13 @@
 //! What the tables are measured with: the libraries, and the programs built against them.
 
+use std::cell::RefCell;
 use std::path::{Path, PathBuf, absolute};
 use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
+use super::figures::{Samples, digits};
 use super::pair::Contender;
 use super::{Args, Table};
 use crate::install::Build;
@@ -50,6 +52,8 @@ pub struct Kit<'a> {
     pub full_polyrail: PathBuf,
     /// The program on the Rust API, if a table needs it. It is always built from this tree.
     pub rust: Option<PathBuf>,
+    /// A line of Markdown for each figure in which Polyrail was slower than a rival.
+    pub losses: RefCell<String>,
 }
 
 impl<'a> Kit<'a> {
@@ -73,6 +77,7 @@ impl<'a> Kit<'a> {
                 .wants(Table::Rust)
                 .then(|| super::rust::build(&args.profile)))
             .transpose()?,
+            losses: RefCell::default(),
         };
         kit.compile("bare_shm", "bare_shm", |cc| cc)?;
         kit.compile("bare_tcp", "bare_tcp", |cc| cc)?;
@@ -98,6 +103,16 @@ impl<'a> Kit<'a> {
         cc.arg(self.folder.join(program));
         cc.arg(root().join(format!("xtask/bench/{source}.c")));
         link(&mut cc).arg("-ldl").run()
+    }
+
+    /// How many times faster Polyrail was than a rival in each round. It notes a row that loses.
+    pub fn over(&self, row: &str, rival: &str, theirs: &Samples, ours: &Samples) -> Samples {
+        let ratio = theirs.over(ours);
+        if ratio.median() < 0.995 {
+            let loss = format!("- {row}: {} of {rival}\n", digits(ratio.median()));
+            self.losses.borrow_mut().push_str(&loss);
+        }
+        ratio
     }
 
     pub fn ucx_version(&self) -> Result<String> {
@@ -202,7 +217,8 @@ fn build_polyrail(workspace: &Workspace, args: &Args) -> Result<[PathBuf; 2]> {
     let library = build(&["shm", "tcp", "ucx"])?;
     let prefix = library.install_in_target(workspace, "bench/polyrail")?;
     let full = library.install_in_target(workspace, "bench/full-polyrail")?;
-    if args.wants(Table::Perftest) || args.wants(Table::Mpi) || args.wants(Table::Ofi) {
+    use Table::{Mpi, Ofi, Overlap, Patterns, Perftest};
+    if [Perftest, Mpi, Patterns, Overlap, Ofi].iter().any(|&it| args.wants(it)) {
         build(&["core"])?.install(&prefix)?;
     }
     if args.wants(Table::Tls) || args.wants(Table::Flows) {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use super::figures::Unit::{self, Bandwidth, Rate, Time};
-use super::figures::markdown;
+use super::figures::{Samples, digits, markdown, mean, size};
 use super::kit::{Kit, Transport, find_or_fetch, folder_with};
 use super::pair::{Contender, Job, take_turns};
 
@@ -18,6 +18,36 @@ pub const ROWS: &[(&str, &str, usize, Unit)] = &[
     ("bandwidth, 64 KiB", "stream", 64 << 10, Bandwidth(64 << 10)),
     ("bandwidth, 1 MiB", "stream", 1 << 20, Bandwidth(1 << 20)),
 ];
+
+/// Each with its test in `mpi.c`, and its sizes. All run with warm buffers and with rewritten ones.
+#[rustfmt::skip]
+const PATTERNS: &[(&str, &str, &[usize])] = &[
+    ("exchange", "exchange", &[8, 4 << 10, 64 << 10, 1 << 20, 16 << 20]),
+    ("strided exchange", "strided", &[4 << 10, 4 << 20]),
+    ("allreduce", "allreduce", &[8, 64 << 10, 4 << 20]),
+    ("all-to-all", "alltoall", &[1 << 10, 256 << 10]),
+    ("early messages", "early", &[64, 16 << 10]),
+    ("blocking sends", "blocking", &[64]),
+];
+
+/// The time that one side waits in each round, while the other is away for 2 ms or it sleeps for 4.
+#[rustfmt::skip]
+const ABSENCES: &[(&str, &str, usize)] = &[
+    ("receive of 256 KiB while the sender computes", "sender-computes", 256 << 10),
+    ("32 sends of 64 B while the receiver computes", "burst", 64),
+    ("32 sends of 1 KiB while the receiver computes", "burst", 1 << 10),
+    ("250 sends of 4 KiB while the receiver computes", "long-burst", 4 << 10),
+    ("lock, put and unlock while the target computes", "passive", 8),
+    ("transfer of 4 MiB while nobody sleeps", "latency", 4 << 20),
+    ("transfer of 4 MiB left after the sender sleeps", "sender-sleeps", 4 << 20),
+    ("transfer of 4 MiB left after the receiver sleeps", "receiver-sleeps", 4 << 20),
+];
+
+struct Row {
+    name: String,
+    job: Job,
+    unit: Unit,
+}
 
 pub struct Mpi {
     pub name: &'static str,
@@ -37,9 +67,9 @@ const OPEN_MPI: Mpi = Mpi {
     conda: "openmpi=5 ucx=1.22",
     transport: Transport::Shm,
     launcher_flags: "--allow-run-as-root --bind-to none -n 2",
-    through_ucp: "OMPI_MCA_pml=ucx OMPI_MCA_opal_common_ucx_tls=any OMPI_MCA_opal_common_ucx_devices=any",
+    through_ucp: "OMPI_MCA_pml=ucx OMPI_MCA_osc=ucx OMPI_MCA_opal_common_ucx_tls=any OMPI_MCA_opal_common_ucx_devices=any",
     rival: "ob1 with sm",
-    through_rival: "OMPI_MCA_pml=ob1 OMPI_MCA_btl=sm,self",
+    through_rival: "OMPI_MCA_pml=ob1 OMPI_MCA_btl=sm,self OMPI_MCA_osc=^ucx",
 };
 
 pub const MPICH: Mpi = Mpi {
@@ -71,15 +101,47 @@ impl Mpi {
     }
 }
 
-pub fn tables(kit: &Kit) -> Result<String> {
-    let open_mpi = table(kit, &OPEN_MPI, kit.args.openmpi.as_deref())?;
-    Ok(open_mpi + &table(kit, &MPICH, kit.args.mpich.as_deref())?)
+pub fn point_to_point(kit: &Kit) -> Result<String> {
+    let rows = ROWS.iter().map(|&(name, test, bytes, unit)| Row {
+        name: name.to_owned(),
+        job: Job::Run(test, bytes, false),
+        unit,
+    });
+    tables(kit, "point to point", &Vec::from_iter(rows))
 }
 
-fn table(kit: &Kit, mpi: &Mpi, flag: Option<&Path>) -> Result<String> {
+pub fn patterns(kit: &Kit) -> Result<String> {
+    let mut rows = Vec::new();
+    for &(name, test, sizes) in PATTERNS {
+        for &bytes in sizes {
+            rows.extend([(false, "warm"), (true, "rewritten")].map(|(rewrite, buffers)| Row {
+                name: format!("{name}, {}, {buffers}", size(bytes)),
+                job: Job::Run(test, bytes, rewrite),
+                unit: Time,
+            }));
+        }
+    }
+    tables(kit, "patterns of applications", &rows)
+}
+
+pub fn overlap(kit: &Kit) -> Result<String> {
+    let rows = ABSENCES.iter().map(|&(name, test, bytes)| Row {
+        name: name.to_owned(),
+        job: Job::Run(test, bytes, false),
+        unit: Time,
+    });
+    tables(kit, "while one side is away", &Vec::from_iter(rows))
+}
+
+fn tables(kit: &Kit, subject: &str, rows: &[Row]) -> Result<String> {
+    let (open_mpi, mpich) = (kit.args.openmpi.as_deref(), kit.args.mpich.as_deref());
+    Ok(table(kit, (&OPEN_MPI, open_mpi), subject, rows)? + &table(kit, (&MPICH, mpich), subject, rows)?)
+}
+
+fn table(kit: &Kit, (mpi, flag): (&Mpi, Option<&Path>), subject: &str, rows: &[Row]) -> Result<String> {
     let args = kit.args;
-    let name = |row: &str| format!("{} {row}", mpi.transport.name());
-    let rows = Vec::from_iter(ROWS.iter().filter(|row| args.wants_row(&name(row.0))));
+    let name = |row: &Row| format!("{} {}", mpi.transport.name(), row.name);
+    let rows = Vec::from_iter(rows.iter().filter(|row| args.wants_row(&name(row))));
     if rows.is_empty() {
         return Ok(String::new());
     }
@@ -94,17 +156,23 @@ fn table(kit: &Kit, mpi: &Mpi, flag: Option<&Path>) -> Result<String> {
             .with(&args.set)
             .on_libucp_under(&kit.polyrail),
     ];
-    let jobs = Vec::from_iter(rows.iter().map(|row| Job::Run(row.1, row.2, false)));
+    let jobs = Vec::from_iter(rows.iter().map(|row| row.job));
     let samples = take_turns(&contenders, &jobs, args.rounds, args.seconds)?;
 
-    let lines = rows.iter().zip(samples).map(|(row, samples)| {
-        let [rival, ucx, ours] = &samples;
-        let mut line = vec![name(row.0)];
-        line.extend(samples.iter().map(|samples| row.3.show(samples)));
-        line.extend([rival, ucx].map(|other| other.over(ours).spread()));
-        line
-    });
+    let (mut lines, mut ratios) = (Vec::new(), Vec::<[Samples; 2]>::new());
+    for (row, samples) in rows.iter().zip(samples) {
+        let ([rival, ucx, ours], mut line) = (&samples, vec![name(row)]);
+        let over = [(mpi.rival, rival), ("UCX", ucx)];
+        let over = over.map(|(rival, theirs)| kit.over(&format!("MPI, {}", line[0]), rival, theirs, ours));
+        line.extend(samples.iter().map(|samples| row.unit.show(samples)));
+        line.extend(over.iter().map(Samples::spread));
+        lines.push(line);
+        ratios.push(over);
+    }
+    let means = [0, 1].map(|rival| digits(mean(ratios.iter().map(|it| &it[rival]))));
+    let line = ["Geometric mean", "", "", "", &means[0], &means[1]];
+    lines.push(line.map(str::to_owned).to_vec());
     let over_rival = format!("Over {}", mpi.rival);
     let headings = [mpi.rival, "UCX", "Polyrail", &over_rival, "Over UCX"];
-    Ok(markdown(mpi.title, &headings, &Vec::from_iter(lines)))
+    Ok(markdown(&format!("{}: {subject}", mpi.title), &headings, &lines))
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::figures::{Samples, Unit::Time, digits, goal, markdown, size};
+use super::figures::{Samples, Unit::Time, digits, markdown, mean, size};
 use super::kit::{Kit, Transport, libucp_folder};
 use super::pair::Contender;
 use crate::process::Checked;
@@ -27,8 +27,6 @@ pub const ROWS: &[(&str, &str)] = &[
     ("swap32", "32-bit swap, registered memory"),
     ("fetch-add64", "64-bit fetch-add, registered memory"),
 ];
-/// The goal for the geometric mean. That for each row is 1.
-const MEAN_GOAL: f64 = 1.25;
 
 pub fn table(kit: &Kit) -> Result<String> {
     let args = kit.args;
@@ -54,17 +52,14 @@ pub fn table(kit: &Kit) -> Result<String> {
         }
     }
 
-    let (mut lines, mut logarithms) = (Vec::new(), 0.0);
+    let (mut lines, mut ratios) = (Vec::new(), Vec::new());
     for ((_, name), [ucx, ours]) in rows.iter().zip(&samples) {
-        let ratio = ucx.over(ours);
-        logarithms += ratio.median().ln();
-        let verdict = goal(1, ratio.median() >= 1.0);
+        let ratio = kit.over(&format!("CPU time: {name}"), "UCX", ucx, ours);
         let (ucx, ours) = (Time.show(ucx), Time.show(ours));
-        lines.push(vec![name.to_string(), ucx, ours, ratio.spread(), verdict]);
+        lines.push(vec![name.to_string(), ucx, ours, ratio.spread()]);
+        ratios.push(ratio);
     }
-    let mean = (logarithms / rows.len() as f64).exp();
-    let verdict = goal(MEAN_GOAL, mean >= MEAN_GOAL);
-    let line = ["Geometric mean", "", "", &digits(mean), &verdict];
+    let line = ["Geometric mean", "", "", &digits(mean(&ratios))];
     lines.push(line.map(str::to_owned).to_vec());
     let title = format!(
         "CPU time of one operation of {} on shm{}",
@@ -75,7 +70,7 @@ pub fn table(kit: &Kit) -> Result<String> {
             ""
         }
     );
-    let headings = ["UCX", "Polyrail", "Over UCX", "Goal"];
+    let headings = ["UCX", "Polyrail", "Over UCX"];
     Ok(markdown(&title, &headings, &lines))
 }
 

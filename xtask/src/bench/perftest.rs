@@ -1,90 +1,87 @@
-//! `ucx_perftest` on UCX, the same binary on Polyrail, and `polyrail perf`.
+//! `ucx_perftest` on UCX, and the same binary on Polyrail.
 
 use std::net::TcpListener;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 
-use super::figures::Unit::{self, Bandwidth, Rate, Time};
-use super::figures::{Samples, goal, markdown};
-use super::kit::Kit;
-use super::kit::Transport::{self, Shm, Tcp};
+use super::figures::{Samples, Unit, digits, markdown, mean};
+use super::kit::{Kit, Transport};
 use super::pair::{Contender, show_round};
 use crate::process::Checked;
 
-struct Row {
-    name: &'static str,
-    transport: Transport,
-    test: &'static str,
-    size: usize,
-    /// These programs run for a count, not a time: about what UCX does in two seconds.
-    iterations: f64,
-    unit: Unit,
-    goal: f64,
-}
-
-const MIB: usize = 1 << 20;
-
+/// The flags of each kind of call, and about how many of them shm and tcp do in two seconds, since
+/// this program runs for a count and not a time.
 #[rustfmt::skip]
-const ROWS: &[Row] = &[
-    Row { name: "shm tag latency, 8 B", transport: Shm, test: "tag_lat", size: 8, iterations: 6e6, unit: Time, goal: 0.87 },
-    Row { name: "shm tag rate, 8 B", transport: Shm, test: "tag_bw", size: 8, iterations: 40e6, unit: Rate, goal: 0.9 },
-    Row { name: "shm tag bandwidth, 1 MiB", transport: Shm, test: "tag_bw", size: MIB, iterations: 25e3, unit: Bandwidth(MIB), goal: 2.0 },
-    Row { name: "tcp tag latency, 8 B", transport: Tcp, test: "tag_lat", size: 8, iterations: 200e3, unit: Time, goal: 0.95 },
-    Row { name: "tcp tag rate, 8 B", transport: Tcp, test: "tag_bw", size: 8, iterations: 600e3, unit: Rate, goal: 5.0 },
-    Row { name: "tcp tag bandwidth, 1 MiB", transport: Tcp, test: "tag_bw", size: MIB, iterations: 4e3, unit: Bandwidth(MIB), goal: 3.0 },
+const ROWS: &[(&str, [f64; 2])] = &[
+    ("-t tag_lat", [4e6, 200e3]),
+    ("-t tag_bw", [40e6, 1e6]),
+    ("-t tag_lat -U", [4e6, 200e3]),
+    ("-t tag_lat -M multi", [4e6, 200e3]),
+    ("-t tag_bw -M multi", [30e6, 1e6]),
+    ("-t tag_lat -I -E sleep", [200e3, 100e3]),
+    ("-t tag_lat -D iov,iov -s 64,64", [3e6, 200e3]),
+    ("-t tag_sync_lat", [2e6, 100e3]),
+    ("-t tag_sync_bw", [10e6, 400e3]),
+    ("-t ucp_am_lat", [4e6, 200e3]),
+    ("-t ucp_am_bw", [30e6, 1e6]),
+    ("-t ucp_am_bw -s 16384", [1e6, 200e3]),
+    ("-t stream_lat", [4e6, 200e3]),
+    ("-t stream_bw", [20e6, 1e6]),
+    ("-t ucp_put_lat", [4e6, 200e3]),
+    ("-t ucp_put_bw", [40e6, 1e6]),
+    ("-t ucp_get", [10e6, 200e3]),
+    ("-t ucp_fadd", [20e6, 100e3]),
+    ("-t tag_lat -s 65536", [200e3, 40e3]),
+    ("-t tag_bw -s 1048576", [25e3, 4e3]),
 ];
 
 pub fn table(kit: &Kit) -> Result<String> {
-    let (args, mut lines) = (kit.args, Vec::new());
     let perftest = kit.ucx.join("bin/ucx_perftest");
     ensure!(perftest.exists(), "there is no {}", perftest.display());
-    let polyrail = kit.polyrail.join("bin/polyrail");
-    for row in ROWS.iter().filter(|row| args.wants_row(row.name)) {
-        let contender = |name, words: &[PathBuf]| {
-            // The limit also ends a side that spins for a peer that has died.
-            let limit = ["timeout", "--foreground", "300"].map(PathBuf::from);
-            Contender::new(name, [&limit, words].concat(), row.transport)
-        };
-        let under_polyrail = [
-            polyrail.clone(),
-            "run".into(),
-            "--".into(),
-            perftest.clone(),
-        ];
-        let contenders = [
-            contender("UCX", std::slice::from_ref(&perftest)),
-            contender("Polyrail", &under_polyrail).with(&args.set),
-            contender("polyrail perf", &[polyrail.clone(), "perf".into()]).with(&args.set),
-        ];
-        let mut samples = [(); 3].map(|()| Samples::default());
+    let tables = Transport::BOTH.map(|transport| on_transport(kit, &perftest, transport));
+    tables.into_iter().collect()
+}
+
+fn on_transport(kit: &Kit, perftest: &Path, transport: Transport) -> Result<String> {
+    let contender = |name, words: &[PathBuf]| {
+        // The limit also ends a side that spins for a peer that has died.
+        let limit = ["timeout", "--foreground", "300"].map(PathBuf::from);
+        Contender::new(name, [&limit, words, &[perftest.into()]].concat(), transport)
+    };
+    let run = [kit.polyrail.join("bin/polyrail"), "run".into(), "--".into()];
+    let (args, mut lines, mut ratios) = (kit.args, Vec::new(), Vec::new());
+    let contenders = [contender("UCX", &[]), contender("Polyrail", &run).with(&args.set)];
+    for (flags, counts) in ROWS {
+        if !args.wants_row(&format!("{} {flags}", transport.name())) {
+            continue;
+        }
+        let count = (counts[transport as usize] * args.seconds).ceil() as u64;
+        let mut samples = [(); 2].map(|()| Samples::default());
         for round in 0..usize::from(args.rounds) {
             show_round(round, args.rounds);
-            for index in (0..3).map(|place| (place + round) % 3) {
-                samples[index].push(seconds_per_message(kit, &contenders[index], row)?);
+            for index in [round % 2, 1 - round % 2] {
+                samples[index].push(seconds_per_message(kit, &contenders[index], flags, count)?);
             }
         }
-        let [ucx, preloaded, native] = &samples;
-        let ratios = [ucx.over(preloaded), ucx.over(native)];
-        let mut line = vec![row.name.to_owned()];
-        line.extend(samples.iter().map(|samples| row.unit.show(samples)));
-        line.extend(ratios.iter().map(Samples::spread));
-        line.push(goal(
-            row.goal,
-            ratios.iter().all(|r| r.median() >= row.goal),
-        ));
-        lines.push(line);
+        let ([ucx, ours], name) = (&samples, format!("{} `{flags}`", transport.name()));
+        let ratio = kit.over(&name, "UCX", ucx, ours);
+        lines.push(vec![name, Unit::Time.show(ucx), Unit::Time.show(ours), ratio.spread()]);
+        ratios.push(ratio);
     }
-    #[rustfmt::skip]
-    let headings = ["On UCX", "On Polyrail", "`polyrail perf`", "On Polyrail, over UCX", "`perf`, over UCX", "Goal"];
-    Ok(markdown("`ucx_perftest`", &headings, &lines))
+    if !ratios.is_empty() {
+        let line = ["Geometric mean", "", "", &digits(mean(&ratios))];
+        lines.push(line.map(str::to_owned).to_vec());
+    }
+    let title = format!("`ucx_perftest` on {}, for each message", transport.name());
+    Ok(markdown(&title, &["UCX", "Polyrail", "Over UCX"], &lines))
 }
 
 /// Over the whole run, counting both directions of a ping-pong.
-fn seconds_per_message(kit: &Kit, contender: &Contender, row: &Row) -> Result<f64> {
+fn seconds_per_message(kit: &Kit, contender: &Contender, flags: &str, iterations: u64) -> Result<f64> {
     let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
     let side = |cpu: u16| {
         let mut command = contender.command();
@@ -94,10 +91,9 @@ fn seconds_per_message(kit: &Kit, contender: &Contender, row: &Row) -> Result<f6
     let mut server = side(kit.args.cpus[1]);
     let mut server = Server(server.arg("-q").stdout(Stdio::null()).spawn()?);
     server.wait_until_listening(port)?;
-    let iterations = (row.iterations * kit.args.seconds).ceil() as u64;
     let csv = side(kit.args.cpus[0])
-        .args(["127.0.0.1", "-f", "-v", "-t", row.test])
-        .args(["-s", &row.size.to_string()])
+        .args(["127.0.0.1", "-f", "-v"])
+        .args(flags.split(' '))
         .args(["-n", &iterations.to_string()])
         .args(["-w", &iterations.div_ceil(10).min(10_000).to_string()])
         .text()?;

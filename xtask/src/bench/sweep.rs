@@ -105,6 +105,11 @@ pub fn tables(kit: &Kit) -> Result<String> {
                     is_latency: test == "latency",
                     points: sizes.iter().copied().zip(samples).collect(),
                 };
+                for (bytes, [default, tuned, ours]) in &series.points {
+                    let row = format!("{}, {}", series.name, size(*bytes));
+                    kit.over(&row, "UCX", default, ours);
+                    kit.over(&row, "tuned UCX", tuned, ours);
+                }
                 lines.extend([false, true].map(|tuned| Line {
                     tuned,
                     rewritten: rewrite,

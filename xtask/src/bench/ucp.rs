@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::Result;
 
 use super::figures::Unit::{self, Bandwidth, Rate, Time};
-use super::figures::{digits, goal, markdown};
+use super::figures::{digits, markdown};
 use super::kit::Kit;
 use super::kit::Transport::{self, Shm, Tcp};
 use super::pair::{Job, take_turns};
@@ -14,8 +14,7 @@ const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 const SMALL_LATENCY: Job = Job::Run("latency", 8, false);
 
-/// The goals are ratios over UCX on its defaults and tuned.
-struct Row(Transport, &'static str, Job, Unit, [f64; 2]);
+struct Row(Transport, &'static str, Job, Unit);
 
 const fn run(test: &'static str, size: usize) -> Job {
     Job::Run(test, size, false)
@@ -23,23 +22,27 @@ const fn run(test: &'static str, size: usize) -> Job {
 
 #[rustfmt::skip]
 const ROWS: &[Row] = &[
-    Row(Shm, "shm tag latency, 8 B", SMALL_LATENCY, Time, [1.0, 1.0]),
-    Row(Shm, "shm tag rate, 8 B", run("stream", 8), Rate, [1.2, 1.2]),
-    Row(Shm, "shm tag latency, 4 KiB", run("latency", 4 * KIB), Time, [1.1, 1.0]),
-    Row(Shm, "shm tag latency, 64 KiB", run("latency", 64 * KIB), Time, [2.0, 1.0]),
-    Row(Shm, "shm tag bandwidth, 1 MiB", run("stream", MIB), Bandwidth(MIB), [2.5, 1.0]),
-    Row(Shm, "shm put, 1 MiB, registered memory", run("put-registered", MIB), Bandwidth(MIB), [2.5, 1.0]),
-    Row(Shm, "shm put, 1 MiB, allocated memory", run("put", MIB), Bandwidth(MIB), [2.5, 1.0]),
-    Row(Shm, "shm get, 8 B, allocated memory", run("get", 8), Time, [40.0, 5.0]),
-    Row(Shm, "shm fetch-add, allocated memory", run("fetch-add", 8), Time, [1.2, 1.2]),
-    Row(Shm, "start to first message", Job::Start, Time, [5.0, 5.0]),
-    Row(Tcp, "tcp tag latency, 8 B", SMALL_LATENCY, Time, [1.05, 1.05]),
-    Row(Tcp, "tcp get, 8 B", run("get", 8), Time, [1.05, 1.05]),
-    Row(Tcp, "tcp tag rate, 8 B", run("stream", 8), Rate, [10.0, 10.0]),
-    Row(Tcp, "tcp tag bandwidth, 4 KiB", run("stream", 4 * KIB), Bandwidth(4 * KIB), [4.0, 4.0]),
-    Row(Tcp, "tcp tag latency, 64 KiB", run("latency", 64 * KIB), Time, [3.5, 1.0]),
-    Row(Tcp, "tcp tag bandwidth, 1 MiB", run("stream", MIB), Bandwidth(MIB), [3.5, 1.0]),
-    Row(Tcp, "tcp put, 1 MiB", run("put", MIB), Bandwidth(MIB), [1.2, 1.1]),
+    Row(Shm, "shm tag latency, 8 B", SMALL_LATENCY, Time),
+    Row(Shm, "shm tag rate, 8 B", run("stream", 8), Rate),
+    Row(Shm, "shm tag latency, 4 KiB", run("latency", 4 * KIB), Time),
+    Row(Shm, "shm tag latency, 64 KiB", run("latency", 64 * KIB), Time),
+    Row(Shm, "shm tag bandwidth, 1 MiB", run("stream", MIB), Bandwidth(MIB)),
+    Row(Shm, "shm put, 1 MiB, registered memory", run("put-registered", MIB), Bandwidth(MIB)),
+    Row(Shm, "shm put, 1 MiB, allocated memory", run("put", MIB), Bandwidth(MIB)),
+    Row(Shm, "shm get, 8 B, allocated memory", run("get", 8), Time),
+    Row(Shm, "shm fetch-add, allocated memory", run("fetch-add", 8), Time),
+    Row(Shm, "shm puts of 64 B, 10,000 to a flush", run("put-batch", 64), Rate),
+    Row(Shm, "shm gets of 64 B, 10,000 to a flush", run("get-batch", 64), Rate),
+    Row(Shm, "start to first message", Job::Start, Time),
+    Row(Tcp, "tcp tag latency, 8 B", SMALL_LATENCY, Time),
+    Row(Tcp, "tcp get, 8 B", run("get", 8), Time),
+    Row(Tcp, "tcp tag rate, 8 B", run("stream", 8), Rate),
+    Row(Tcp, "tcp tag bandwidth, 4 KiB", run("stream", 4 * KIB), Bandwidth(4 * KIB)),
+    Row(Tcp, "tcp tag latency, 64 KiB", run("latency", 64 * KIB), Time),
+    Row(Tcp, "tcp tag bandwidth, 1 MiB", run("stream", MIB), Bandwidth(MIB)),
+    Row(Tcp, "tcp put, 1 MiB", run("put", MIB), Bandwidth(MIB)),
+    Row(Tcp, "tcp puts of 64 B, 10,000 to a flush", run("put-batch", 64), Rate),
+    Row(Tcp, "tcp gets of 64 B, 10,000 to a flush", run("get-batch", 64), Rate),
 ];
 
 pub fn main_table(kit: &Kit) -> Result<String> {
@@ -55,19 +58,18 @@ pub fn main_table(kit: &Kit) -> Result<String> {
             kit.on_polyrail(&kit.polyrail, transport, 2),
         ];
         let samples = take_turns(&contenders, &jobs, args.rounds, args.seconds)?;
-        for (Row(_, name, _, unit, goals), samples) in rows.into_iter().zip(samples) {
+        for (Row(_, name, _, unit), samples) in rows.into_iter().zip(samples) {
             let [_, default, tuned, ours] = &samples;
-            let ratios = [default.over(ours), tuned.over(ours)];
-            let is_met = (ratios.iter().zip(goals)).all(|(ratio, goal)| ratio.median() >= *goal);
+            let ratios = [("UCX", default), ("tuned UCX", tuned)];
+            let ratios = ratios.map(|(rival, theirs)| kit.over(name, rival, theirs, ours));
             let mut line = vec![name.to_string()];
             line.extend(samples.iter().map(|samples| unit.show(samples)));
             line.extend(ratios.map(|ratio| ratio.spread()));
-            line.push(goal(format!("{} / {}", goals[0], goals[1]), is_met));
             lines.push(line);
         }
     }
     #[rustfmt::skip]
-    let headings = ["Floor", "UCX", "UCX tuned", "Polyrail", "Over UCX", "Over tuned", "Goal"];
+    let headings = ["Floor", "UCX", "UCX tuned", "Polyrail", "Over UCX", "Over tuned"];
     Ok(markdown(
         "One C program on both libraries",
         &headings,
@@ -98,10 +100,9 @@ pub fn modules_table(kit: &Kit) -> Result<String> {
         Time.show(alone),
         Time.show(every),
         ratio.spread(),
-        goal("1.05", ratio.median() <= 1.05),
     ];
     let title = format!("With {} installed, and TCP listening", modules.join(", "));
-    let headings = ["shm alone", "Every module", "Times slower", "Goal"];
+    let headings = ["shm alone", "Every module", "Times slower"];
     Ok(markdown(&title, &headings, &[line]))
 }
 
@@ -127,14 +128,10 @@ pub fn crowd_table(kit: &Kit) -> Result<String> {
             Time.show(alone),
             Time.show(crowded),
             ratio.spread(),
-            match library {
-                "UCX" => String::new(),
-                _ => goal("64 KiB / 1.3", kib < 64.0 && ratio.median() <= 1.3),
-            },
         ]);
     }
     let title = format!("{count} processes, after talking all to all");
     #[rustfmt::skip]
-    let headings = ["Memory per pair", "Latency of two alone", "In the crowd", "Times slower", "Goal"];
+    let headings = ["Memory per pair", "Latency of two alone", "In the crowd", "Times slower"];
     Ok(markdown(&title, &headings, &lines))
 }

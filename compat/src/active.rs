@@ -15,7 +15,7 @@ use crate::request::{Callback, Kind, Request};
 use crate::status::{Code, Failure, Result, invalid};
 use crate::worker::Worker;
 use polyrail::ActiveOptions;
-use polyrail::raw::{Completion, EndpointId, MessageId, Offered, Started};
+use polyrail::raw::{Buffer, Completion, EndpointId, Engine, MessageId, Offered, Started};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 
@@ -379,7 +379,7 @@ impl Worker {
 #[inline(always)]
 fn checked_id(id: u32) -> Result<u32> {
     if id >= WHOLE {
-        let cause = format_args!("the active message id {id} is above 65535");
+        let cause = format!("the active message id {id} is above 65535");
         return Err(invalid(cause));
     }
     Ok(id)
@@ -425,7 +425,7 @@ extern "C" fn ucp_am_send_nbx(
     barrier(
         #[inline(always)]
         || {
-            let ((worker, endpoint), mut id) = (handle.parts()?, checked_id(id)?);
+            let mut id = checked_id(id)?;
             // SAFETY: the program gave that many bytes.
             let header = unsafe { header.slice(header_length)? };
             let (flags, mut options) = (call.flags().or(0), ActiveOptions::default());
@@ -447,7 +447,7 @@ extern "C" fn ucp_am_send_nbx(
                 },
             );
             attempted.map_or_else(
-                || send(worker, endpoint, (id, header, options), (data, count), call),
+                || send(&handle, (id, header, options), (data, count), call),
                 Ok,
             )
         },
@@ -456,12 +456,18 @@ extern "C" fn ucp_am_send_nbx(
 
 #[inline(never)]
 fn send(
-    worker: &Worker,
-    endpoint: EndpointId,
+    handle: &Handle<Endpoint>,
     (id, header, options): (u32, &[u8], ActiveOptions),
     (data, count): (Data, usize),
     call: Call,
 ) -> Result<Request> {
+    let attempt = |engine: &mut Engine, endpoint, buffer: &Buffer| {
+        engine.try_send_active(endpoint, id, header, buffer, options)
+    };
+    if let Some(done) = attempt::send_joined(handle, (data, count), call, attempt) {
+        return Ok(done);
+    }
+    let (worker, endpoint) = handle.parts()?;
     worker.send_message(call, data, count, move |engine, buffer, cookie| {
         engine.send_active(endpoint, id, header, buffer, options, cookie)
     })

@@ -9,9 +9,18 @@ use crate::operation::Call;
 use crate::pointer::{Data, Handle};
 use crate::request::{Ending, Kind, Request};
 use crate::worker::Worker;
-use polyrail::raw::{Buffer, EndpointId, Engine};
+use polyrail::raw::{Buffer, EndpointId, Engine, MessageId};
 use polyrail::{Atomic, AtomicOp, RemoteKey};
-use std::mem::ManuallyDrop;
+use std::mem::{ManuallyDrop, MaybeUninit};
+
+#[inline(always)]
+fn is_on_host(worker: &Worker, call: Call) -> bool {
+    match call.memory_type().get() {
+        Some(UCS_MEMORY_TYPE_HOST) => true,
+        Some(..=UCS_MEMORY_TYPE_ROCM_MANAGED) => false,
+        _ => worker.gpus.is_none(),
+    }
+}
 
 /// A buffer of bytes in host memory.
 #[inline(always)]
@@ -32,12 +41,7 @@ fn bare(worker: &Worker, data: Data, count: usize, call: Call) -> Option<Manuall
             return None;
         }
     }
-    match call.memory_type().get() {
-        Some(UCS_MEMORY_TYPE_HOST) => {}
-        Some(..=UCS_MEMORY_TYPE_ROCM_MANAGED) => return None,
-        _ if worker.gpus.is_some() => return None,
-        _ => {}
-    }
+    is_on_host(worker, call).then_some(())?;
     // SAFETY: the program keeps the buffer until the operation ends.
     Some(ManuallyDrop::new(unsafe {
         Buffer::on_host(data.0, length)
@@ -64,6 +68,59 @@ pub fn send(
     let buffer = bare(worker, data, count, call)?;
     let _lock = worker.lock();
     attempt(&mut *worker.try_engine()?, id, &buffer).then_some(Request::DONE)
+}
+
+/// The same for a send from a few short pieces, which are joined here.
+#[inline(always)]
+pub fn send_joined(
+    endpoint: &Handle<Endpoint>,
+    (list, count): (Data, usize),
+    call: Call,
+    attempt: impl FnOnce(&mut Engine, EndpointId, &Buffer) -> bool,
+) -> Option<Request> {
+    const LONGEST: usize = 1 << 10;
+    let (worker, id) = open(endpoint, call.given()?)?;
+    let is_plain = call.datatype().get() == Some(UCP_DATATYPE_IOV)
+        && !call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+        && !call.memh().is_present()
+        && !list.0.is_null();
+    (is_plain && is_on_host(worker, call)).then_some(())?;
+    let (mut joined, mut length) = (MaybeUninit::<[u8; LONGEST]>::uninit(), 0);
+    let start = joined.as_mut_ptr().cast::<u8>();
+    // SAFETY: the program gave `count` pieces.
+    for piece in unsafe { list.slice::<Iov>(count) }.ok()? {
+        if piece.length > LONGEST - length || piece.buffer.0.is_null() {
+            return None;
+        }
+        // SAFETY: the program gave the piece's bytes, and there is room for them.
+        unsafe {
+            start
+                .add(length)
+                .copy_from_nonoverlapping(piece.buffer.0, piece.length)
+        };
+        length += piece.length;
+    }
+    // SAFETY: so many bytes were written, and an attempt is over when it returns.
+    let buffer = ManuallyDrop::new(unsafe { Buffer::on_host(start, length) });
+    let _lock = worker.lock();
+    attempt(&mut *worker.try_engine()?, id, &buffer).then_some(Request::DONE)
+}
+
+/// A receive of a message that a probe has removed.
+#[inline(always)]
+pub fn fetch(
+    worker: Handle<Worker>,
+    data: Data,
+    count: usize,
+    message: MessageId,
+    call: Call,
+) -> Option<Request> {
+    let worker = worker.optional()?;
+    let buffer = bare(worker, data, count, call.given()?)?;
+    let _lock = worker.lock();
+    let request = call.request().get().or(worker.requests.first())?;
+    let outcome = worker.try_engine()?.try_fetch(message, &buffer)?;
+    Some(end_receive(worker, outcome.into(), (request, call)))
 }
 
 #[inline(always)]
@@ -102,11 +159,17 @@ fn take(
     [tag, mask]: [u64; 2],
     (request, call): (Request, Call),
 ) -> Option<Request> {
-    let ending = Ending::from(worker.try_engine()?.try_take(tag, mask, buffer)?);
+    let outcome = worker.try_engine()?.try_take(tag, mask, buffer)?;
+    Some(end_receive(worker, outcome.into(), (request, call)))
+}
+
+/// What a call gives whose receive has ended in it.
+#[inline(always)]
+fn end_receive(worker: &Worker, ending: Ending, (request, call): (Request, Call)) -> Request {
     if call.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
         worker.claim(request, Kind::Tag, call);
         request.announce(ending);
-        return Some(request);
+        return request;
     }
     if call.request().is_present() {
         worker.claim(request, Kind::Tag, call);
@@ -114,7 +177,7 @@ fn take(
     }
     // SAFETY: for a tagged receive, the field points to a `ucp_tag_recv_info_t`.
     unsafe { call.recv_info().or(Data::NULL).out() }.put_if_wanted(ending.info);
-    Some(Request::DONE)
+    Request::DONE
 }
 
 /// An addition to a 64-bit word, with both of the program's words in host memory.

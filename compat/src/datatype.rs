@@ -149,7 +149,7 @@ impl Block {
         // SAFETY: the size is not zero.
         let data = layout.and_then(|layout| NonNull::new(unsafe { alloc::alloc(layout) }));
         let Some((data, layout)) = data.zip(layout) else {
-            let cause = format_args!("out of memory for a message of {length} bytes");
+            let cause = format!("out of memory for a message of {length} bytes");
             return Err(fail(UCS_ERR_NO_MEMORY, cause));
         };
         Ok(Self {

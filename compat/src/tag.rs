@@ -9,7 +9,7 @@ use crate::pointer::{Data, Handle, Out};
 use crate::request::{Callback, Kind, Request};
 use crate::status::Code;
 use crate::worker::Worker;
-use polyrail::raw::MessageId;
+use polyrail::raw::{Buffer, Engine, MessageId};
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_tag_send_nbx(
@@ -46,6 +46,10 @@ extern "C" fn send(
     call: Call,
 ) -> Request {
     barrier(|| {
+        let attempt = |engine: &mut Engine, id, buffer: &Buffer| engine.try_send(id, tag, buffer);
+        if let Some(done) = attempt::send_joined(&endpoint, (data, count), call, attempt) {
+            return Ok(done);
+        }
         let (worker, id) = endpoint.parts()?;
         worker.send_message(call, data, count, move |engine, buffer, cookie| {
             engine.send(id, tag, buffer, cookie)
@@ -213,6 +217,15 @@ extern "C" fn ucp_tag_msg_recv_nbx(
     message: u64,
     call: Call,
 ) -> Request {
+    shortcut(
+        #[inline(always)]
+        || attempt::fetch(worker, data, count, MessageId::from_bits(message), call),
+        || fetch(worker, data, count, message, call),
+    )
+}
+
+#[inline(never)]
+fn fetch(worker: Handle<Worker>, data: Data, count: usize, message: u64, call: Call) -> Request {
     barrier(|| {
         worker.get()?.transfer(
             call,

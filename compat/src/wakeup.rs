@@ -24,7 +24,7 @@ pub fn join_event_fd(engine: &mut Engine, params: Masked<WorkerParams>) -> Resul
     // SAFETY: the program keeps the descriptor open for the call.
     let set = unsafe { BorrowedFd::borrow_raw(set) };
     epoll::add(set, engine.descriptor()?, data, flags).map_err(|error| {
-        let cause = format_args!("cannot add the worker to the event_fd: {error}");
+        let cause = format!("cannot add the worker to the event_fd: {error}");
         fail(UCS_ERR_IO_ERROR, cause)
     })?;
     Ok(true)

@@ -15,6 +15,9 @@ const RESERVE: u64 = 256 << 10;
 const OVERHEAD: u64 = 320;
 /// The most credit that one peer keeps in hand.
 const MAX_WINDOW: u64 = 8 << 20;
+/// The least loan, where the budget allows: a burst of 256 messages of 8 KiB, and as much again
+/// because it is refilled only when half is spent.
+const FIRST_WINDOW: u64 = 2 * 256 * (OVERHEAD + (8 << 10));
 /// A peer that has needed no grant for this long is idle.
 const IDLE: Duration = Duration::from_millis(50);
 
@@ -109,7 +112,8 @@ impl Default for ReceiveCredit {
     fn default() -> Self {
         Self {
             allowance: RESERVE,
-            low_water: RESERVE / 2,
+            // Its first message earns it a loan, in time for a burst.
+            low_water: RESERVE,
             window: RESERVE,
             wanted: 0,
             held: 0,
@@ -262,7 +266,13 @@ impl Budget {
 
     fn next_window(&self, account: &ReceiveCredit) -> u64 {
         let most = MAX_WINDOW.min(self.limit / 16);
-        (account.window * 2).min(most).max(RESERVE)
+        // Only the first few peers get it unearned, or their loans would crowd out the busy ones.
+        let least = if self.lent + FIRST_WINDOW <= self.limit / 4 {
+            FIRST_WINDOW
+        } else {
+            0
+        };
+        (account.window * 2).max(least).min(most).max(RESERVE)
     }
 }
 

@@ -60,6 +60,14 @@ impl<T: Transport> Offer<T> {
         self.with(shim::network::encryption_table::<T::Interface>())
     }
 
+    /// Adds [`Knock`](crate::optional::Knock).
+    pub fn knock(self) -> Self
+    where
+        T::Interface: crate::optional::Knock,
+    {
+        self.with(shim::interface::knock_table::<T::Interface>())
+    }
+
     /// Adds [`Recall`].
     pub fn recall(self) -> Self
     where

@@ -22,6 +22,13 @@ pub trait Wakeup: Interface {
     fn arm(&mut self) -> Result<bool>;
 }
 
+/// Gets the attention of a peer whose program is not polling. A transport needs it only if its
+/// messages leave the peer's descriptor alone while that is not armed.
+pub trait Knock: Wakeup {
+    /// Makes the descriptor of the connection's other end readable, if the connection is up.
+    fn knock(&mut self, connection: ConnectionId);
+}
+
 /// Lets a flush or a close wait until the peer's side has what was sent. A transport needs it
 /// unless a complete send already survives this process's exit and a cut link.
 pub trait Delivery: Interface {

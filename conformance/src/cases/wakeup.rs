@@ -36,6 +36,11 @@ pub(super) const CASES: &[Case] = &[
         rule: "After `arm` returns `OK`, a lost connection makes the descriptor readable.",
         run: loss,
     },
+    Case {
+        name: "wakeup.knock",
+        rule: "A knock makes the other end's descriptor readable though it is not armed, and delivers nothing.",
+        run: knock,
+    },
 ];
 
 pub(super) fn applies(rig: &Rig) -> Step {
@@ -62,6 +67,23 @@ fn idle(rig: &mut Rig) -> Step {
     rig.link()?;
     fall_asleep(rig, FAR)?;
     ensure!(descriptor(rig) == first, "the descriptor changed");
+    Ok(())
+}
+
+fn knock(rig: &mut Rig) -> Step {
+    applies(rig)?;
+    let way = rig.link()?;
+    for way in [way, way.back()] {
+        rig.exchange(way, [Shape::of(8)])?;
+        rig.wait("a descriptor to fall quiet", |rig| {
+            Ok(!rig.ends[way.to].readable()?)
+        })?;
+        rig.ends[way.to].mode = Mode::Away;
+        needs(rig.ends[way.from].interface().knock(way.out), "knock table")?;
+        rig.wait("the knock", |rig| rig.ends[way.to].readable())?;
+        rig.ends[way.to].mode = Mode::Spinning;
+        rig.exchange(way, [Shape::of(8)])?;
+    }
     Ok(())
 }
 

@@ -185,6 +185,9 @@ impl Station {
     }
 
     fn run(&self) {
+        // A thread of this class never takes a core from the one that woke it, until that yields.
+        // SAFETY: the parameters are valid, and all zeros are.
+        unsafe { libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed()) };
         let (mut ready, mut seats) = (Vec::with_capacity(64), Vec::new());
         loop {
             ready.clear();
@@ -198,27 +201,27 @@ impl Station {
             if agenda.is_over || waited.is_err_and(|error| error != rustix::io::Errno::INTR) {
                 return;
             }
-            let mut numbers = Vec::from_iter(ready.iter().map(|event| event.data.u64()));
-            if numbers.contains(&TIMER) {
+            let mut numbers = Vec::from_iter(ready.iter().map(|event| (event.data.u64(), true)));
+            if numbers.contains(&(TIMER, true)) {
                 agenda.alarm = None;
             }
             while let Some(&(_, number)) = agenda.due.first().filter(|it| it.0 <= now) {
                 agenda.due.pop_first();
                 agenda.seats.entry(number).and_modify(|seat| seat.1 = None);
-                numbers.push(number);
+                numbers.push((number, false));
             }
             numbers.sort_unstable();
-            numbers.dedup();
-            seats.extend(
-                numbers
-                    .iter()
-                    .filter_map(|number| Some(agenda.seats.get(number)?.0.clone())),
-            );
+            numbers.dedup_by_key(|it| it.0);
+            seats.extend(numbers.iter().filter_map(|(number, was_called)| {
+                Some((agenda.seats.get(number)?.0.clone(), *was_called))
+            }));
             if let Some(&(next, _)) = agenda.due.first() {
                 self.set_alarm(&mut agenda, next);
             }
             drop(agenda);
-            seats.drain(..).for_each(|seat| seat.look_in());
+            seats
+                .drain(..)
+                .for_each(|(seat, was_called)| seat.look_in(was_called));
         }
     }
 }

@@ -3,6 +3,7 @@
 //! The thread looks in seldom, so that a program which polls does not feel it. After a visit that
 //! moved something long before the program came back, it looks in again very soon, and then ever
 //! more seldom. So a program that alternates computing and communicating is served at once.
+//! Between the seldom looks, a peer's traffic or its knock can call the thread once.
 
 use super::{Station, fork};
 use crate::iface::Presence;
@@ -12,13 +13,15 @@ use std::cell::UnsafeCell;
 use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 /// A program that has not polled for this long is elsewhere.
 const ABSENCE: Duration = Duration::from_micros(40);
 /// The least and the most time between two looks, in microseconds.
 const PERIODS: (u64, u64) = (50, 25_600);
+/// From this period on, the thread listens for a call between two looks.
+const LISTENING_PERIOD: u64 = 800;
 /// A visit was worth its cost if it moved something this long before the program came back.
 const WORTH: Duration = Duration::from_micros(250);
 /// The longest visit while other workers may be waiting.
@@ -39,6 +42,8 @@ pub(crate) struct Seat {
     inside: UnsafeCell<Inside>,
     presence: Arc<Presence>,
     period: AtomicU64,
+    /// The thread was called while the program seemed present, and is about to look once more.
+    is_in_doubt: AtomicBool,
     /// With this seat's number there.
     station: Option<(Arc<Station>, u64)>,
 }
@@ -67,6 +72,7 @@ impl Seat {
                     served_at: None,
                 }),
                 period: AtomicU64::new(PERIODS.1),
+                is_in_doubt: AtomicBool::new(false),
                 station,
             })
         };
@@ -179,15 +185,33 @@ impl Seat {
             .for_each(|(station, number)| station.schedule(number, Some(when)));
     }
 
-    /// The thread's part: takes the worker over if its program is elsewhere.
-    pub(super) fn look_in(&self) {
+    /// The thread has found the program present. `may_listen` if no `fork` can copy a held lock.
+    fn come_back(&self, was_called: bool, was_in_doubt: bool, may_listen: bool) {
+        let Some((station, number)) = self.station() else {
+            return;
+        };
+        if was_called && !was_in_doubt {
+            // It may have left only just now.
+            self.is_in_doubt.store(true, Relaxed);
+            return station.schedule(number, Some(Instant::now() + ABSENCE));
+        }
+        if may_listen && !was_in_doubt && self.period.load(Relaxed) >= LISTENING_PERIOD {
+            (self.presence).for_each_descriptor(|it| _ = station.watch(number, it));
+        }
+        self.look_again(2);
+    }
+
+    /// The thread's part: takes the worker over if its program is elsewhere. It `was_called` by one
+    /// of the worker's descriptors, or else by its timer.
+    pub(super) fn look_in(&self, was_called: bool) {
+        let was_in_doubt = self.is_in_doubt.swap(false, Relaxed);
         let (start, no_fork) = (Instant::now(), fork::try_hold_off());
         let is_free = no_fork.is_some() && self.presence.absence(start) >= ABSENCE;
         let (Some(visit), Some((station, number))) = (
             is_free.then(|| self.gate.try_visit()).flatten(),
             self.station(),
         ) else {
-            return self.look_again(2);
+            return self.come_back(was_called, was_in_doubt, no_fork.is_some());
         };
         // SAFETY: the visitor is inside.
         let inside = unsafe { &mut *self.inside.get() };

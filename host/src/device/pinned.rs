@@ -39,7 +39,9 @@ pub(super) struct Chunk {
 impl Chunk {
     /// For when the pool is spent: slower, but no transfer ever waits for another's buffers.
     pub fn unpinned(size: usize) -> Self {
-        let mut bytes = vec![0; size];
+        // A panic fails the worker with an error, where a failed allocation would end the process.
+        let mut bytes =
+            bytemuck::allocation::try_zeroed_vec(size).expect("memory to stage a GPU's bytes in");
         Self {
             address: bytes.as_mut_ptr() as usize,
             size,

@@ -14,6 +14,7 @@ pub(crate) use in_flight::{InFlight, Purpose, Unrecorded};
 pub use pause::Pause;
 pub(crate) use pause::is_wary;
 pub(crate) use presence::Presence;
+pub(crate) use schedule::Look;
 pub(crate) use sleep::wait_readable;
 pub(crate) use transmit::{Batching, Sent, Wire};
 
@@ -131,6 +132,14 @@ impl Ifaces {
             list,
             sleep,
         };
+        let plugins = ifaces.list.iter().filter_map(|iface| iface.plugin.as_ref());
+        // SAFETY: an interface's descriptor stays open until `retire` has let go of it.
+        unsafe {
+            ifaces
+                .schedule
+                .presence()
+                .set_descriptors(plugins.filter_map(Interface::descriptor))
+        };
         Ok((ifaces, locals, unopened))
     }
 
@@ -190,6 +199,12 @@ impl Ifaces {
     ) -> driver::Result<()> {
         self.schedule.stir(index);
         sockets::dial(config, self.plugin(index)?, id, remote, local)
+    }
+
+    pub fn knock(&mut self, index: usize, id: ConnectionId) {
+        if let Ok(plugin) = self.plugin(index) {
+            plugin.knock(id);
+        }
     }
 
     pub fn ends(&mut self, index: usize, id: ConnectionId) -> Option<(SocketAddr, SocketAddr)> {
@@ -270,6 +285,10 @@ impl Ifaces {
         self.schedule.cool(index);
         let plugin = self.list[index].plugin.take()?;
         self.sleep.forget(&plugin);
+        plugin
+            .descriptor()
+            .into_iter()
+            .for_each(|it| self.schedule.presence().forget(it));
         Some(plugin)
     }
 }

@@ -4,7 +4,7 @@
 //! never yields back costs a whole time slice, and no message cuts that short. So yields are timed,
 //! and after a dear one the worker naps on its descriptor instead for a while.
 
-use super::wait_readable;
+use super::{Presence, wait_readable};
 use std::cell::Cell;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -17,6 +17,9 @@ const DEAR: Duration = Duration::from_millis(1);
 const WARY: Duration = Duration::from_millis(200);
 /// The program may be waiting for something that does not wake this worker.
 const NAP: Duration = Duration::from_micros(200);
+
+/// A program that pauses in a progress call counts as present for so long.
+const LONGEST: Duration = Duration::from_millis(10);
 
 /// What a thread has learnt of its core, whichever workers it polls.
 #[derive(Clone, Copy)]
@@ -42,17 +45,31 @@ pub(crate) fn is_wary() -> bool {
 /// A short wait that an idle worker asks for, to be taken with no lock held.
 #[derive(Debug)]
 #[must_use]
-pub struct Pause(pub(crate) Option<Arc<OwnedFd>>);
+pub struct Pause {
+    presence: Arc<Presence>,
+    /// What to nap on, in place of a yield.
+    descriptor: Option<Arc<OwnedFd>>,
+}
 
 impl Pause {
+    pub(crate) fn new(presence: Arc<Presence>, descriptor: Option<Arc<OwnedFd>>) -> Self {
+        Self {
+            presence,
+            descriptor,
+        }
+    }
+
     /// Yields, or sleeps for a fraction of a millisecond unless the worker gets work.
     pub fn take(self) {
-        if let Some(descriptor) = self.0 {
-            return wait_readable(descriptor, Some(NAP));
-        }
         let start = Instant::now();
+        self.presence.note(start + LONGEST);
+        if let Some(descriptor) = self.descriptor {
+            wait_readable(descriptor, Some(NAP));
+            return self.presence.note(Instant::now());
+        }
         std::thread::yield_now();
         let took = start.elapsed();
+        self.presence.note(start + took);
         CORE.set(Core {
             is_shared: took > TAKEN,
             wary_until: (took > DEAR).then(|| start + took + WARY),

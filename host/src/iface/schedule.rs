@@ -15,10 +15,19 @@ const COOLING: Duration = Duration::from_millis(10);
 const MAX_STRIDE: u32 = 128;
 /// A program whose calls take this long on average is doing work of its own between them.
 const SPINNING_CALL: Duration = Duration::from_micros(20);
-/// A program that pauses in a progress call counts as present for so long.
-const LONGEST_PAUSE: Duration = Duration::from_millis(10);
 /// The most calls between two yields while other threads want this core.
 const SHARED_STRIDE: u32 = 4;
+
+/// What a look at the clock tells a progress call.
+#[derive(Default)]
+pub(crate) struct Look {
+    /// The time, if it should sweep.
+    pub sweep: Option<Instant>,
+    /// Whether it should end with a pause if it finds nothing to do.
+    pub is_weary: bool,
+    /// For how long nothing has moved.
+    pub idle: Duration,
+}
 
 struct Warmth {
     is_cheap: bool,
@@ -143,10 +152,8 @@ impl Schedule {
         self.hot.retain(|&other| other != index);
     }
 
-    /// Gives the time if this call should sweep, and whether it should end with a pause if it finds
-    /// nothing to do.
     #[cold]
-    pub fn look_at_clock(&mut self) -> (Option<Instant>, bool) {
+    pub fn look_at_clock(&mut self) -> Look {
         let (now, core) = (Instant::now(), CORE.get());
         let elapsed = now - std::mem::replace(&mut self.last_look, now);
         // A pause says nothing of how often the program calls.
@@ -184,18 +191,15 @@ impl Schedule {
             .filter(|_| core.wary_until.is_some())
             .map_or(self.idle_since, |at| at.max(self.idle_since));
         self.has_paused = !has_moved && spinning && now - idle_since >= patience;
-        self.presence.note(if self.has_paused {
-            now + LONGEST_PAUSE
-        } else {
-            now
-        });
+        self.presence.note(now);
         let is_due = self
             .last_sweep
             .is_none_or(|last| now - last >= SWEEP_PERIOD);
-        (
-            is_due.then(|| *self.last_sweep.insert(now)),
-            self.has_paused,
-        )
+        Look {
+            sweep: is_due.then(|| *self.last_sweep.insert(now)),
+            is_weary: self.has_paused,
+            idle: now - self.idle_since,
+        }
     }
 
     /// After a sweep. A plugin's cheap interfaces stay hot for good, and so do the others while

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod explain;
+mod judge;
 mod local;
 mod protocols;
 mod rails;
@@ -12,6 +13,7 @@ mod site;
 mod tuning;
 
 pub(crate) use explain::Inquiry;
+pub(crate) use judge::{Judge, Way};
 pub(crate) use local::Local;
 pub(crate) use protocols::{MAX_EAGER, MemoryClass, Protocols};
 pub use report::{Lane, Lanes, Protocol, ProtocolRange, Rejection, Role};

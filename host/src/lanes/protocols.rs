@@ -9,6 +9,9 @@ pub(crate) const MAX_EAGER: usize = 16 << 20;
 /// Costs never place the threshold outside this range. Programs rely on small sends not waiting,
 /// and the upper end is what a peer's credit always covers.
 const AUTOMATIC_EAGER: (usize, usize) = (8 << 10, 96 << 10);
+/// The upper end where a receiver can choose to read. Beyond it, one copy in place of two can gain
+/// more than a rendezvous costs.
+const ADAPTIVE_EAGER: usize = 32 << 10;
 /// The share of messages assumed to arrive before their receive, and so to be copied once more.
 const UNEXPECTED_SHARE: f64 = 0.1;
 /// What the two hosts spend on a rendezvous, besides its frames' time on the lane.
@@ -42,6 +45,8 @@ pub(crate) struct Protocols {
     pub rendezvous_from: usize,
     /// From this size a receiver reads the payload; below, it asks for it in pieces.
     pub get_from: Option<usize>,
+    /// Whether the receiver times both ways and takes the faster, so that `get_from` is only a guess.
+    is_adaptive: bool,
     /// Whether the sender's device writes a payload that is not read.
     is_written: bool,
     /// The longest payload of one frame.
@@ -112,9 +117,17 @@ impl Protocols {
             .into_iter()
             .chain(get_from.and(get.wins_from(eager)))
             .min();
-        let automatic = by_cost
-            .unwrap_or(usize::MAX)
-            .clamp(AUTOMATIC_EAGER.0, AUTOMATIC_EAGER.1);
+        let is_adaptive = tuning.scheme == Scheme::Cheapest
+            && one_sided.max_get > 0
+            && lane.can(
+                Capabilities::CPU_GET | Capabilities::NEVER_CUT | Capabilities::FREE_REGISTRATION,
+            );
+        let most = if is_adaptive {
+            ADAPTIVE_EAGER
+        } else {
+            AUTOMATIC_EAGER.1
+        };
+        let automatic = by_cost.unwrap_or(usize::MAX).clamp(AUTOMATIC_EAGER.0, most);
         // One more, so that a threshold that lands on a round size leaves that size eager.
         let rendezvous_from = tuning
             .rendezvous_threshold
@@ -134,6 +147,7 @@ impl Protocols {
         Self {
             rendezvous_from,
             gpu_copy_from,
+            is_adaptive,
             is_written: tuning.scheme == Scheme::Put && one_sided.max_put > 0,
             max_payload: lane.device.max_payload,
             get_from: get_from.map(|size| size.max(1)),
@@ -169,6 +183,7 @@ impl Protocols {
     /// How a payload moves that waits for its receiver, where devices can reach it.
     pub fn rendezvous(&self, length: usize) -> Protocol {
         match self.get_from {
+            _ if self.is_adaptive => Protocol::RendezvousAdaptive,
             Some(from) if length >= from => Protocol::RendezvousGet,
             _ if self.is_written => Protocol::RendezvousPut,
             _ => Protocol::RendezvousStream,

@@ -32,6 +32,8 @@ pub enum Protocol {
     RendezvousGet,
     /// Written by the sender, once the receiver says where.
     RendezvousPut,
+    /// The receiver reads the payload or has it streamed, whichever it has found faster.
+    RendezvousAdaptive,
     /// In pieces through host memory, from or into a GPU's.
     RendezvousStaged,
 }
@@ -55,6 +57,7 @@ impl fmt::Display for Protocol {
             Self::RendezvousStream => "rendezvous-stream",
             Self::RendezvousGet => "rendezvous-get",
             Self::RendezvousPut => "rendezvous-put",
+            Self::RendezvousAdaptive => "rendezvous-adaptive",
             Self::RendezvousStaged => "rendezvous-staged",
         })
     }

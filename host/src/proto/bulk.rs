@@ -90,6 +90,11 @@ impl Transfer {
         self.method
     }
 
+    /// The bytes that are in place. By one lane alone, they are the first ones.
+    pub fn landed(&self) -> usize {
+        self.landed
+    }
+
     /// Notes that the buffer may have been written up to `end`.
     #[inline(always)]
     pub fn reach(&mut self, end: usize) {

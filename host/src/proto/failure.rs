@@ -458,5 +458,6 @@ pub(crate) fn remove_peer(
     }
     rx.endpoints.remove_peer(id);
     rx.ops.forget_peer(id);
+    rx.adaptive.forget(id);
     bequests
 }

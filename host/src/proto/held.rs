@@ -77,6 +77,8 @@ pub(super) struct Message {
     pub taker: Taker,
     /// Whether all its inline bytes are here, or never will be.
     pub is_whole: bool,
+    /// A probe has shown it, so the program counts on receiving it.
+    pub is_promised: bool,
     /// Why it cannot be received whole.
     pub error: Option<Error>,
     /// What it counts for in the budget.
@@ -105,6 +107,15 @@ impl Message {
     #[inline(always)]
     pub fn body(&self) -> &[u8] {
         &self.bytes[self.inline.start + usize::from(self.heading.header_length)..self.inline.end]
+    }
+
+    /// Whether one copy into so much room is all that it takes to receive it.
+    #[inline(always)]
+    pub fn is_copied_by(&self, room: usize) -> bool {
+        self.is_whole
+            && self.heading.source == Source::Inline
+            && self.error.is_none()
+            && self.heading.length <= room
     }
 
     /// The place of some inline bytes, which stays the same while the message is held.
@@ -154,6 +165,7 @@ impl Messages {
         let start = body.wrapping_neg() & (alignment - 1);
         (message.id, message.heading, message.taker) = (MessageId::from_bits(bits), heading, taker);
         (message.is_whole, message.cost, message.inline) = (false, 0, start..start + stored);
+        message.is_promised = false;
         Ok((message.id, message))
     }
 
@@ -167,6 +179,7 @@ impl Messages {
                 heading,
                 taker: Taker::Nobody,
                 is_whole: false,
+                is_promised: false,
                 error: None,
                 cost: 0,
                 id: MessageId::null(),

@@ -348,7 +348,7 @@ pub(super) fn on_withdraw(rx: &mut Rx, peer: PeerId, op: u64, forced: bool) -> R
     let Some(id) = awaited.filter(|&id| rx.messages[id].is_whole) else {
         return Ok(());
     };
-    if tag::withdraw(rx, id) {
+    if (forced || !rx.messages[id].is_promised) && tag::withdraw(rx, id) {
         free(rx, id);
     } else if forced {
         rx.peers[peer].inbox.awaited.remove(&op);
@@ -424,6 +424,24 @@ pub(crate) fn release(rx: &mut Rx, id: MessageId, refusal: Option<i32>) {
     // An active message was delivered even if its payload was not wanted.
     let unwanted = (message.heading.class == Class::Tagged).then_some(Refusal::Abandoned);
     discard(rx, id, refusal.map(Refusal::ByHandler).or(unwanted));
+}
+
+/// Receives a message that [a copy is enough for](super::held::Message::is_copied_by).
+#[inline(always)]
+pub(super) fn copy_out(rx: &mut Rx, id: MessageId, buffer: &Buffer) -> Outcome {
+    let message = &rx.messages[id];
+    let outcome = outcome(&message.heading);
+    buffer.fill(message.body());
+    free(rx, id);
+    outcome
+}
+
+/// Does a whole [`fetch`] if a copy is all that it takes.
+#[inline(always)]
+pub(crate) fn try_fetch(rx: &mut Rx, id: MessageId, buffer: &Buffer) -> Option<Outcome> {
+    let message = rx.messages.get(id)?;
+    let is_here = message.taker == Taker::Program && message.is_copied_by(buffer.len());
+    (is_here && buffer.is_bare() && gpu::is_host(rx, buffer)).then(|| copy_out(rx, id, buffer))
 }
 
 /// Receives the payload of a message that the program was given.

@@ -26,7 +26,7 @@ pub(crate) mod pieces;
 pub(crate) mod report;
 pub(crate) mod returned;
 pub(crate) mod rma;
-mod rndv;
+pub(crate) mod rndv;
 pub(crate) mod stream;
 pub(crate) mod tag;
 mod tx;
@@ -126,6 +126,7 @@ pub(crate) struct Rx {
     handlers: am::Handlers,
     streams: stream::Streams,
     regions: rma::Regions,
+    adaptive: rndv::adaptive::Adaptive,
     gpus: gpu::Gpus,
     /// Counts the program's fences.
     fences: u64,
@@ -156,6 +157,7 @@ impl Rx {
             handlers: am::Handlers::default(),
             streams: stream::Streams::default(),
             regions: rma::Regions::default(),
+            adaptive: rndv::adaptive::Adaptive::default(),
             gpus: gpu::Gpus::new(&context),
             fences: 0,
             scratch: vec![0; tx::LONGEST_JOINED].into(),
@@ -177,6 +179,18 @@ impl Rx {
     /// Whether a GPU's copies are under way, whose end wakes no sleeper.
     pub fn is_copying(&self) -> bool {
         self.gpus.is_copying()
+    }
+
+    /// Grows with each operation that may have to wait for a peer. `None` while there is none.
+    pub fn waits(&self) -> Option<u64> {
+        (self.ops.len() > 0).then(|| self.ops.serial())
+    }
+
+    /// The peers that operations are waiting for, with repeats. Of very many it gives only some.
+    pub fn awaited_peers(&self) -> impl Iterator<Item = PeerId> {
+        const MOST: usize = 256;
+        let busy = self.peers.busy().iter().copied().take(MOST);
+        busy.chain(self.ops.awaited(MOST))
     }
 
     pub fn add_connection(&mut self, iface: usize) -> Result<ConnectionId> {

@@ -3,7 +3,7 @@
 //! An operation is *finished* when its result is decided. It is *reported*, and its record goes,
 //! once nothing *holds* its buffer any more: neither a plugin nor a retransmit queue.
 
-use super::bulk::Transfer;
+use super::bulk::{Remote, Transfer};
 use super::pieces::Pieces;
 use super::{Rx, atomic, eager, flush, gpu, message, rma, rndv, stream, tag};
 use crate::event::{Completion, Event, Operation, Outcome, Started, Waiting};
@@ -171,6 +171,7 @@ pub(super) struct Ops {
     by_endpoint: SecondaryMap<EndpointId, Group>,
     by_peer: SecondaryMap<PeerId, Vec<OpId>>,
     serial: u64,
+    newest: usize,
     headroom: Headroom,
 }
 
@@ -243,6 +244,7 @@ impl Ops {
             .pop()
             .map_or_else(|| self.grow(), |index| index as usize);
         let id = OpId::new(self.serial, index);
+        self.newest = index;
         let place = self.list(owner.endpoint, owner.peer, id);
         let op = &mut self.all[index];
         // A vacant record has nothing to drop.
@@ -293,6 +295,20 @@ impl Ops {
         let op = self.all.get(OpId::index_in(wire))?;
         op.id
             .filter(|id| id.to_wire() == wire && op.peer == peer && !op.is_finished)
+    }
+
+    /// Counts the operations that have ever had a record.
+    pub fn serial(&self) -> u64 {
+        self.serial
+    }
+
+    /// The peers that operations are waiting for, among so many records around the newest.
+    pub fn awaited(&self, records: usize) -> impl Iterator<Item = PeerId> {
+        let (older, newer) = self.all.split_at(self.newest.saturating_sub(records / 2));
+        let waits = |op: &&Op| {
+            op.id.is_some() && !matches!(op.state, State::Stream(stream::State::Receiving { .. }))
+        };
+        (newer.iter().chain(older).take(records).filter(waits)).map(|op| op.peer)
     }
 
     pub fn of_endpoint(&self, endpoint: EndpointId) -> &[OpId] {
@@ -548,6 +564,9 @@ impl Rx {
         let (refill, is_buffer_lost) = (op.fills.take(), op.is_buffer_lost);
         if op.posted != 0 {
             self.tags.forget_matched(op.posted);
+        }
+        if let Some(Remote::Offer(_)) = op.transfer.remote {
+            rndv::adaptive::on_end(self, op.peer, id, error.is_none());
         }
         if is_buffer_lost {
             std::mem::forget(op);

@@ -6,7 +6,10 @@
 //! by put       Rts ──►   ◄── Cts, with an offer   the sender's device writes   Fin ──►
 //! ```
 //!
-//! The receiver chooses, and either side falls back to a stream where its device cannot help.
+//! The receiver chooses, and either side falls back to a stream where its device cannot help. A
+//! receiver that has asked for a stream may still read the rest, and its `Fin` then ends the send.
+
+pub(crate) mod adaptive;
 
 use super::bulk::{self, Method, Remote};
 use super::held::{Heading, Source};
@@ -63,7 +66,10 @@ pub(super) fn start(tx: &mut Tx, id: OpId, outgoing: Outgoing) -> Step {
     let rx = &mut *tx.rx;
     let (op, gpu) = (&rx.ops[id], gpu::share(rx, id));
     let peer = &rx.peers[op.peer];
-    let is_read = peer.protocols.rendezvous(op.transfer.length) == Protocol::RendezvousGet;
+    let is_read = match peer.protocols.rendezvous(op.transfer.length) {
+        Protocol::RendezvousAdaptive => op.buffer.staged().is_none(),
+        protocol => protocol == Protocol::RendezvousGet,
+    };
     let offer = offer(rx, id, is_read.then_some(Access::REMOTE_READ), gpu);
     let op = &mut rx.ops[id];
     let header_length = op.prefix.len() as u16;
@@ -228,11 +234,20 @@ pub(super) fn fetch(rx: &mut Rx, id: OpId, sender_op: u64, offer: Option<Offer>)
     {
         return;
     }
-    if !offer.devices.is_empty() && !rx.peers[peer].order.is_get_denied() {
+    let (protocol, buffer) = (
+        rx.peers[peer].protocols.rendezvous(length),
+        &rx.ops[id].buffer,
+    );
+    let is_adaptive = protocol == Protocol::RendezvousAdaptive;
+    let is_able = !is_adaptive || (buffer.staged().is_none() && buffer.contiguous().is_some());
+    if is_able && !offer.devices.is_empty() && !rx.peers[peer].order.is_get_denied() {
         rx.ops[id].transfer.remote = Some(Remote::Offer(Box::new(offer)));
-        return bulk::start(rx, id, Method::Read);
+        return match is_adaptive {
+            true => adaptive::admit(rx, peer, id),
+            false => bulk::start(rx, id, Method::Read),
+        };
     }
-    match rx.peers[peer].protocols.rendezvous(length) {
+    match protocol {
         // A plugin may not be asked to register while it is delivering.
         Protocol::RendezvousPut => bulk::start(rx, id, Method::Expose),
         _ => ask(rx, id, sender_op, false),
@@ -347,7 +362,9 @@ pub(super) fn on_cts(
     }
     op.state = Any::Rndv(State::Sending { receiver_op, last });
     op.transfer.length = (offset + length) as usize;
-    op.leases.clear();
+    // The receiver may yet read what a stream has not brought.
+    op.leases
+        .retain(|lease| offer.is_empty() && lease.is_revocable());
     let method = match Offer::unpack(offer) {
         _ if op.pieces.is_some() => Method::Packed(receiver_op),
         Some(offer) if offset == 0 && last => {
@@ -427,6 +444,7 @@ pub(super) fn awaits_fin(state: &State) -> bool {
     matches!(
         state,
         State::Offered { .. }
+            | State::Sending { .. }
             | State::Awaiting {
                 is_exposed: true,
                 ..

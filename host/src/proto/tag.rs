@@ -264,20 +264,10 @@ pub(crate) fn try_receive(
 /// Does a whole [`receive`] if the oldest message matches, and a copy is all that it takes.
 #[inline(always)]
 pub(crate) fn try_take(rx: &mut Rx, [tag, mask]: [u64; 2], buffer: &Buffer) -> Option<Outcome> {
-    let is_here = |id| {
-        let message = &rx.messages[id];
-        message.is_whole
-            && message.heading.source == Source::Inline
-            && message.error.is_none()
-            && message.heading.length <= buffer.len()
-    };
     (buffer.is_bare() && gpu::is_host(rx, buffer)).then_some(())?;
+    let is_here = |id| rx.messages[id].is_copied_by(buffer.len());
     let id = rx.tags.unexpected.take_oldest(tag, mask, is_here)?;
-    let message = &rx.messages[id];
-    let outcome = message::outcome(&message.heading);
-    buffer.fill(message.body());
-    message::free(rx, id);
-    Some(outcome)
+    Some(message::copy_out(rx, id, buffer))
 }
 
 #[inline]
@@ -303,6 +293,7 @@ pub(crate) fn receive(
     Started::Pending(Operation(Waiting::Receive { order, tag, mask }))
 }
 
+#[inline(always)]
 pub(crate) fn probe(rx: &mut Rx, tag: u64, mask: u64, remove: bool) -> Option<Probed> {
     let unexpected = &mut rx.tags.unexpected;
     let id = match remove {
@@ -310,6 +301,7 @@ pub(crate) fn probe(rx: &mut Rx, tag: u64, mask: u64, remove: bool) -> Option<Pr
         false => unexpected.peek(tag, mask),
     }?;
     let message = rx.messages.get_mut(id)?;
+    message.is_promised = true;
     if remove {
         message.taker = Taker::Program;
     }

@@ -106,9 +106,10 @@ impl Engine {
 
     /// Finds the message that [`receive`](Self::receive) would. With `remove`, no receive or probe
     /// matches it again, and it must be fetched or released.
-    #[inline]
+    #[inline(always)]
     pub fn probe(&mut self, tag: u64, mask: u64, remove: bool) -> Option<Probed> {
         self.look(
+            #[inline(always)]
             |worker| tag::probe(&mut worker.rx, tag, mask, remove),
             |_| None,
         )
@@ -117,6 +118,15 @@ impl Engine {
     /// Receives the payload of an active message, or of a tagged one that a probe removed.
     pub fn fetch(&mut self, message: MessageId, buffer: Buffer, cookie: u64) -> Started {
         self.start(cookie, |tx| message::fetch(tx.rx, message, buffer, cookie))
+    }
+
+    /// Receives such a message if it is whole and fits, and gives its outcome.
+    #[inline(always)]
+    pub fn try_fetch(&mut self, message: MessageId, buffer: &Buffer) -> Option<Outcome> {
+        self.call(
+            #[inline(always)]
+            |worker| message::try_fetch(&mut worker.rx, message, buffer),
+        )
     }
 
     /// Fills a buffer of any kind with `bytes`, and ends as a receive of them would.

@@ -156,7 +156,7 @@ impl Engine {
     /// message or the bytes of a stream that it had begun to take go to the next receive, unless
     /// the message waits at its sender and does not fit: that receive goes on. A send of
     /// which nothing has left ends at once. One that waits for its receive ends when the peer has
-    /// answered, and goes on if a receive had matched it. Any other operation goes on.
+    /// answered, and goes on if a receive or a probe had found it. Any other operation goes on.
     pub fn cancel(&mut self, operation: Operation) {
         self.call(|worker| abort::cancel(&mut worker.tx(), operation));
     }

@@ -10,6 +10,7 @@ mod lifecycle;
 mod listen;
 mod progress;
 mod sink;
+mod stall;
 mod stop;
 mod upkeep;
 mod wakeup;
@@ -40,6 +41,7 @@ pub(crate) struct Worker {
     /// Why the context's other devices have no interface.
     unopened: Vec<Rejection>,
     wakeup: wakeup::Wakeup,
+    knocks: stall::Knocks,
     /// The background thread has moved something that no progress call has reported.
     has_news: bool,
     stage: stop::Stage,
@@ -70,6 +72,7 @@ impl Worker {
             listeners: slab::Slab::new(),
             unopened,
             wakeup: wakeup::Wakeup::default(),
+            knocks: stall::Knocks::default(),
             has_news: false,
             stage: stop::Stage::Running,
             process: std::process::id(),

@@ -4,7 +4,7 @@ use super::{Sink, Worker};
 use crate::Result;
 use crate::event::{Progress, Taker};
 use crate::ids::{EndpointId, PeerId};
-use crate::iface::{Pause, is_wary};
+use crate::iface::{Look, Pause, is_wary};
 use crate::proto::{failure, flush, pending, report, tag};
 use polyrail_loader::abi::MAX_RUN;
 use polyrail_loader::driver::{self, Next};
@@ -106,17 +106,17 @@ impl Worker {
     #[inline(never)]
     fn do_the_rest(&mut self) -> Option<bool> {
         let schedule = &mut self.ifaces.schedule;
-        let (sweep, is_weary) = if schedule.look_is_due() {
-            schedule.look_at_clock()
-        } else {
-            (None, false)
+        let look = match schedule.look_is_due() {
+            true => schedule.look_at_clock(),
+            false => Look::default(),
         };
-        let mut moved = match sweep {
+        let mut moved = match look.sweep {
             Some(now) => self.sweep(now),
             None => self.poll_hot(),
         };
+        moved = moved || (!look.idle.is_zero() && self.on_stall(look.idle));
         moved |= self.rx.has_work() && self.work();
-        (moved || !is_weary).then_some(moved)
+        (moved || !look.is_weary).then_some(moved)
     }
 
     #[inline(always)]
@@ -145,7 +145,9 @@ impl Worker {
                 moved_at = Some(Instant::now());
             }
             is_thorough = moved_at.is_none_or(|at| at.elapsed() > LINGER);
-            if is_thorough && self.arm_plugins() {
+            if is_thorough && self.on_stall(LINGER) {
+                moved_at = Some(Instant::now());
+            } else if is_thorough && self.arm_plugins() {
                 break Rest::Until(self.next_alarm());
             } else if !may_stay() {
                 break Rest::None;
@@ -293,6 +295,7 @@ impl Worker {
         if self.work() || self.has_news || !self.rx.events.is_empty() || !self.arm_plugins() {
             return Ok(false);
         }
+        self.knock();
         self.ifaces.set_alarm(self.next_alarm())?;
         self.note_stilled();
         self.publish(true);
@@ -326,11 +329,12 @@ impl Worker {
 
     /// The wait for a worker that is weary.
     pub fn pause(&mut self) -> Option<Pause> {
+        let presence = self.ifaces.schedule.presence().clone();
         if !is_wary() {
-            return Some(Pause(None));
+            return Some(Pause::new(presence, None));
         }
         self.ifaces.schedule.hurry();
         let is_armed = self.arm().ok()?;
-        is_armed.then(|| Pause(self.ifaces.descriptor().ok().cloned()))
+        is_armed.then(|| Pause::new(presence, self.ifaces.descriptor().ok().cloned()))
     }
 }

@@ -16,6 +16,7 @@ on_fabrics!(
     a_claimed_message_is_hidden_from_other_receives,
     dropping_a_claimed_message_fails_its_waiting_send,
     a_cancelled_receive_matches_nothing,
+    a_waiting_send_can_be_cancelled_until_a_probe_has_found_it,
     gather_lists_meet_scatter_lists,
     registered_windows_send_and_receive,
     values_pack_and_unpack,
@@ -200,6 +201,25 @@ fn dropping_a_claimed_message_fails_its_waiting_send(fabric: Fabric) {
     rig.until(|| rig.far().claim(9, EXACT).is_some());
     assert_eq!(rig.failure(send), ErrorKind::Cancelled);
     rig.round_trip();
+}
+
+fn a_waiting_send_can_be_cancelled_until_a_probe_has_found_it(fabric: Fabric) {
+    let rig = Rig::new(fabric);
+    for size in [0, 1 << 20] {
+        let mut send = rig.out.send_sync(4, pattern(1, size));
+        rig.round_trip();
+        send.cancel();
+        assert_eq!(rig.failure(send), ErrorKind::Cancelled);
+        assert!(rig.far().probe(4, EXACT).is_none());
+
+        let mut send = rig.out.send_sync(4, pattern(2, size));
+        rig.until(|| rig.far().probe(4, EXACT).is_some());
+        send.cancel();
+        rig.round_trip();
+        let received = rig.ok(rig.far().receive(4, EXACT, vec![0; size]));
+        assert_same(&received.buffer, &pattern(2, size));
+        rig.ok(send);
+    }
 }
 
 fn a_cancelled_receive_matches_nothing(fabric: Fabric) {

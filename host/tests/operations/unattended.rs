@@ -76,3 +76,47 @@ fn an_armed_descriptor_fires_for_work_that_is_started_later(fabric: Fabric) {
         while engine.progress() && !engine.has_events() {}
     }
 }
+
+/// Neither worker has a background thread, so only what one program does alone can happen.
+fn without_threads() -> Rig {
+    let rig = Rig::with(Fabric::Shm, &[("progress.background", "false")]);
+    rig.round_trip();
+    rig
+}
+
+#[test]
+fn a_receiver_reads_what_an_absent_sender_does_not_stream() {
+    let rig = without_threads();
+    // Enough of each size for both ways to be tried, and with streams that have half left.
+    for (round, size) in (0..40).zip([40_000, 9 << 20].into_iter().cycle()) {
+        let receive = rig.far().receive(1, EXACT, vec![0; size]);
+        let send = rig.out.send(1, pattern(round, size));
+        if round % 3 == 0 {
+            rig.far().progress();
+            rig.near.progress();
+        }
+        let received = finish(&[rig.far()], receive).unwrap();
+        assert_same(&received.buffer, &pattern(round, size));
+        rig.ok(send);
+    }
+}
+
+#[test]
+fn a_burst_of_256_fits_while_the_receiver_makes_no_call() {
+    for size in [0, 41, 1000, 1537, 8 << 10] {
+        let rig = without_threads();
+        // Each burst starts at another place in the ring and the window.
+        for _ in 0..4 {
+            rig.round_trip();
+            rig.round_trip();
+            for index in 0..256 {
+                let mut send = rig.out.send(1, pattern(index, size));
+                assert!(send.is_done(), "send {index} of {size} bytes waits");
+            }
+            for index in 0..256 {
+                let received = rig.ok(rig.far().receive(1, EXACT, vec![0; size]));
+                assert_same(&received.buffer, &pattern(index, size));
+            }
+        }
+    }
+}

@@ -35,6 +35,8 @@ impl TableId {
     pub const DEVICE_MEMORY: TableId = TableId(9);
     /// [`ShortTable`](crate::ShortTable).
     pub const SHORT: TableId = TableId(10);
+    /// [`KnockTable`](crate::KnockTable).
+    pub const KNOCK: TableId = TableId(11);
     /// [`DeliveryTable`](crate::DeliveryTable).
     pub const DELIVERY: TableId = TableId(20);
     /// [`RecallTable`](crate::RecallTable).

@@ -304,6 +304,8 @@ typedef uint32_t PolyrailTableId;
 #define POLYRAIL_TABLE_ID_DEVICE_MEMORY 9
 /** PolyrailShortTable. */
 #define POLYRAIL_TABLE_ID_SHORT 10
+/** PolyrailKnockTable. */
+#define POLYRAIL_TABLE_ID_KNOCK 11
 /** PolyrailDeliveryTable. */
 #define POLYRAIL_TABLE_ID_DELIVERY 20
 /** PolyrailRecallTable. */
@@ -805,6 +807,19 @@ typedef struct PolyrailFlowsTable {
   struct PolyrailFlowState (*state)(struct PolyrailInterfaceState *interface,
                                     PolyrailConnectionId connection);
 } PolyrailFlowsTable;
+
+/**
+ * For a transport whose messages do not make the peer's descriptor readable unless it is armed.
+ * Without it, a peer that has just stopped polling answers when its own timer next goes off.
+ */
+typedef struct PolyrailKnockTable {
+  /**
+   * Makes the wake-up descriptor of the connection's other end readable, armed or not. It sends
+   * no message, reports no events, and does nothing on a connection that is not up.
+   */
+  void (*knock)(struct PolyrailInterfaceState *interface, PolyrailConnectionId connection);
+} PolyrailKnockTable;
+} PolyrailKnockTable;
 
 /** How much a log line matters. */
 typedef uint32_t PolyrailLogLevel;

@@ -6,7 +6,7 @@ use crate::abi::{
     RecallTable, SocketAddress, Token, WakeupTable,
 };
 use crate::call::{Deferral, Identity};
-use crate::optional::{Delivery, Manager, Recall, Search, Wakeup};
+use crate::optional::{Delivery, Knock, Manager, Recall, Search, Wakeup};
 use crate::{
     Call, ConnectionId, Error, Events, Interface, ListenerId, Message, Reach, Result, Sent, Status,
 };
@@ -273,6 +273,16 @@ pub(crate) fn delivery_table<I: Delivery>() -> DeliveryTable {
     DeliveryTable {
         position: position::<I>,
     }
+}
+
+pub(crate) fn knock_table<I: Knock>() -> abi::KnockTable {
+    unsafe extern "C" fn knock<I: Knock>(state: *mut InterfaceState, connection: ConnectionId) {
+        // SAFETY: the state is live. A panic here is reported by the next progress call.
+        let opened = unsafe { &mut *state.cast::<Opened<I>>() };
+        opened.quietly(|interface| interface.knock(connection));
+    }
+
+    abi::KnockTable { knock: knock::<I> }
 }
 
 pub(crate) fn recall_table<I: Recall>() -> RecallTable {

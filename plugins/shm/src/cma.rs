@@ -5,7 +5,7 @@
 //! matches, the data was read from the right process while it was registered. A write could not be
 //! taken back in this way, so there is no put.
 
-use crate::{Shm, address::random, interface::ShmInterface};
+use crate::{Shm, interface::ShmInterface};
 use polyrail_plugin_api::optional::{
     Access, MemoryKind, OneSided, OneSidedInfo, Region, Registrar, Registration, Transfer,
 };
@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 /// A get runs inside the call, so this bounds how long it keeps the worker.
 const MAX_GET: usize = 4 << 20;
-/// The record's own address, a secret, and the start and length of what may be read.
+/// The record's own address, a number that no other record has, and the start and length of what may be read.
 type Record = [u64; 4];
 
 pub struct Registered(Box<[AtomicU64; 4]>);
@@ -33,7 +33,7 @@ impl Registrar for Shm {
             let place = record.as_ptr().expose_provenance() as u64;
             let values = [
                 place,
-                random()? as u64,
+                self.next_record.fetch_add(1, Ordering::Relaxed),
                 region.address as u64,
                 region.length as u64,
             ];
@@ -156,10 +156,10 @@ impl OneSided for Shm {
 }
 
 fn parse_key(key: &[u8]) -> Option<Record> {
-    let ([place, secret, start, length], []) = key.as_chunks() else {
+    let ([place, number, start, length], []) = key.as_chunks() else {
         return None;
     };
-    Some([place, secret, start, length].map(|word| u64::from_le_bytes(*word)))
+    Some([place, number, start, length].map(|word| u64::from_le_bytes(*word)))
 }
 
 fn denied(reason: &str) -> Error {

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! 0        reports, watch words and ring of the direction from the connector
-//! 10 KiB   the same, from the acceptor
+//! 24 KiB   the same, from the acceptor
 //! 64 KiB   the two windows, which have pages only while they are in use
 //! ```
 
@@ -14,7 +14,13 @@ pub use polyrail_plugin_api::MAX_HEADER;
 /// The unit of the ring. Any size is correct; that of a cache line is fastest.
 pub const LINE: usize = 64;
 /// The lines of a ring.
-pub const LINES: usize = 128;
+pub const LINES: usize = 352;
+/// The consumer reports its position after this many lines.
+pub const REPORT_EVERY: u64 = 32;
+/// While more lines than this are unread, payloads go in the window. So 256 of any length fit.
+pub const INLINE_LINES: u64 = 96;
+/// How often a producer looks for the consumer to come within that, which takes a few microseconds.
+pub const PATIENCE: usize = 128;
 /// The longest payload that travels in the ring.
 pub const INLINE_MAX: usize = 1536;
 /// The most bytes that are copied without a call.
@@ -22,7 +28,9 @@ pub const FEW: usize = 128;
 /// The longest payload.
 pub const MAX_PAYLOAD: usize = 32 << 10;
 /// The most that can be in flight to one peer.
-pub const WINDOW: usize = 512 << 10;
+pub const WINDOW: usize = 2 << 20;
+/// What a connection gets of it when the pool cannot pay for all.
+pub const MIDDLE_WINDOW: usize = 512 << 10;
 /// The part of the window that a connection may always use.
 pub const NARROW_WINDOW: usize = 64 << 10;
 /// The offset within a lane at which the window starts. The ring starts at 0.
@@ -33,7 +41,7 @@ pub const SEGMENT: usize = WINDOWS + 2 * WINDOW;
 /// Reports change often and watch words seldom, so they are kept a prefetched pair of lines apart.
 const WATCH_WORDS: usize = 128;
 const CONTROL: usize = 256;
-const DIRECTION: usize = 10 << 10;
+const DIRECTION: usize = 24 << 10;
 /// A multiple of every page size, so that a window's pages can be given back.
 const WINDOWS: usize = 64 << 10;
 /// The ring with its spare lines.
@@ -110,7 +118,7 @@ impl Lane {
     /// Asks for it to be taken from the other cores too.
     #[inline(always)]
     pub fn prepare_to_write(&self, line: usize) {
-        crate::prefetch::for_writing(self.word(line));
+        crate::prefetch::for_writing(self.word(line.min(LINES)));
     }
 
     /// The same for a part of the window.

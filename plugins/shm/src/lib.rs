@@ -28,7 +28,8 @@ use interface::ShmInterface;
 use polyrail_plugin_api::{
     Capabilities, Costs, Device, DeviceFlags, Module, Offer, Result, Setting, Settings, Transport,
 };
-use std::{path::PathBuf, sync::Mutex};
+use std::path::PathBuf;
+use std::sync::{Mutex, atomic::AtomicU64};
 
 const SETTINGS: &[Setting] = &[
     Setting::text(
@@ -38,7 +39,7 @@ const SETTINGS: &[Setting] = &[
     ),
     Setting::size(
         "pool",
-        "8 MiB",
+        "32 MiB",
         "Memory that each worker may use to deepen its pipelines to busy peers",
     ),
     Setting::bool(
@@ -67,7 +68,11 @@ fn nanoseconds(settings: &Settings, name: &str) -> u64 {
 
 /// Describes the plugin.
 pub fn module() -> Module {
-    let offer = Offer::<Shm>::new("shm").capabilities().wakeup().short();
+    let offer = Offer::<Shm>::new("shm")
+        .capabilities()
+        .wakeup()
+        .knock()
+        .short();
     Module::new("shm", env!("CARGO_PKG_VERSION"))
         .settings(SETTINGS)
         .transport(offer.sharing().registration().one_sided())
@@ -83,6 +88,8 @@ struct Shm {
     window_cost: (u64, u64),
     cma_cost: (u64, u64),
     regions: Mutex<sharing::Regions>,
+    /// Counts on from a random start, so that no other process's registrations look like ours.
+    next_record: AtomicU64,
 }
 
 impl Transport for Shm {
@@ -104,6 +111,7 @@ impl Transport for Shm {
                 settings.size("cma_bandwidth") as u64,
             ),
             regions: Mutex::default(),
+            next_record: AtomicU64::new(address::random()? as u64),
         })
     }
 

@@ -152,6 +152,13 @@ impl Link {
         true
     }
 
+    /// Makes the peer's socket readable. A fault is met again by whatever uses the socket next.
+    pub fn knock(&self) {
+        if let Ok(contact) = &self.contact {
+            let _ = packet::send(&contact.socket, packet::WAKE, &[], &[]);
+        }
+    }
+
     /// Reads the packets that have come.
     pub fn hear(&mut self) {
         let mut buffer = [0; MAX_PACKET];

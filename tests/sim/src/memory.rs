@@ -218,7 +218,9 @@ impl SimInterface {
         {
             return Ok(Sent::WouldBlock);
         }
-        if matches!(request.action, Action::Atomic(..))
+        if self.behaviour.is_local && matches!(request.action, Action::Get(_)) {
+            request.perform(state)?;
+        } else if matches!(request.action, Action::Atomic(..))
             || state.stalled.contains(&self.device)
             || self.dice.hit(self.behaviour.defer)
         {

@@ -16,6 +16,7 @@ pub(crate) struct Behaviour {
     pub place: u64,
     pub delay: u64,
     pub switched: bool,
+    pub is_local: bool,
     pub one_sided: OneSidedInfo,
     pub atomics: AtomicInfo,
 }
@@ -51,6 +52,7 @@ impl<const ONE_SIDED: bool> Transport for Sim<ONE_SIDED> {
             place: settings.integer("place").max(30 * chaos),
             delay: settings.integer("delay").max(3 * chaos),
             switched: settings.bool("switched"),
+            is_local: ONE_SIDED && settings.bool("local"),
             one_sided: OneSidedInfo::default(),
             atomics: AtomicInfo::default(),
         };
@@ -96,6 +98,10 @@ impl<const ONE_SIDED: bool> Transport for Sim<ONE_SIDED> {
             let name = format!("{stem}{index}");
             let mut device = Device::new(name, self.behaviour.max_payload, self.costs);
             device.pci_bus_id = self.bus_ids.get(index).cloned().unwrap_or_default();
+            if self.behaviour.is_local {
+                use polyrail_plugin_api::Capabilities as Can;
+                device.capabilities = Can::CPU_GET | Can::NEVER_CUT | Can::FREE_REGISTRATION;
+            }
             device
         };
         (0..self.devices as usize).map(device).collect()

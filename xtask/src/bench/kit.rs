@@ -218,7 +218,10 @@ fn build_polyrail(workspace: &Workspace, args: &Args) -> Result<[PathBuf; 2]> {
     let prefix = library.install_in_target(workspace, "bench/polyrail")?;
     let full = library.install_in_target(workspace, "bench/full-polyrail")?;
     use Table::{Mpi, Ofi, Overlap, Patterns, Perftest};
-    if [Perftest, Mpi, Patterns, Overlap, Ofi].iter().any(|&it| args.wants(it)) {
+    if [Perftest, Mpi, Patterns, Overlap, Ofi]
+        .iter()
+        .any(|&it| args.wants(it))
+    {
         build(&["core"])?.install(&prefix)?;
     }
     if args.wants(Table::Tls) || args.wants(Table::Flows) {

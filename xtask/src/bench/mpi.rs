@@ -114,11 +114,13 @@ pub fn patterns(kit: &Kit) -> Result<String> {
     let mut rows = Vec::new();
     for &(name, test, sizes) in PATTERNS {
         for &bytes in sizes {
-            rows.extend([(false, "warm"), (true, "rewritten")].map(|(rewrite, buffers)| Row {
-                name: format!("{name}, {}, {buffers}", size(bytes)),
-                job: Job::Run(test, bytes, rewrite),
-                unit: Time,
-            }));
+            rows.extend(
+                [(false, "warm"), (true, "rewritten")].map(|(rewrite, buffers)| Row {
+                    name: format!("{name}, {}, {buffers}", size(bytes)),
+                    job: Job::Run(test, bytes, rewrite),
+                    unit: Time,
+                }),
+            );
         }
     }
     tables(kit, "patterns of applications", &rows)
@@ -135,10 +137,16 @@ pub fn overlap(kit: &Kit) -> Result<String> {
 
 fn tables(kit: &Kit, subject: &str, rows: &[Row]) -> Result<String> {
     let (open_mpi, mpich) = (kit.args.openmpi.as_deref(), kit.args.mpich.as_deref());
-    Ok(table(kit, (&OPEN_MPI, open_mpi), subject, rows)? + &table(kit, (&MPICH, mpich), subject, rows)?)
+    Ok(table(kit, (&OPEN_MPI, open_mpi), subject, rows)?
+        + &table(kit, (&MPICH, mpich), subject, rows)?)
 }
 
-fn table(kit: &Kit, (mpi, flag): (&Mpi, Option<&Path>), subject: &str, rows: &[Row]) -> Result<String> {
+fn table(
+    kit: &Kit,
+    (mpi, flag): (&Mpi, Option<&Path>),
+    subject: &str,
+    rows: &[Row],
+) -> Result<String> {
     let args = kit.args;
     let name = |row: &Row| format!("{} {}", mpi.transport.name(), row.name);
     let rows = Vec::from_iter(rows.iter().filter(|row| args.wants_row(&name(row))));
@@ -163,7 +171,8 @@ fn table(kit: &Kit, (mpi, flag): (&Mpi, Option<&Path>), subject: &str, rows: &[R
     for (row, samples) in rows.iter().zip(samples) {
         let ([rival, ucx, ours], mut line) = (&samples, vec![name(row)]);
         let over = [(mpi.rival, rival), ("UCX", ucx)];
-        let over = over.map(|(rival, theirs)| kit.over(&format!("MPI, {}", line[0]), rival, theirs, ours));
+        let over =
+            over.map(|(rival, theirs)| kit.over(&format!("MPI, {}", line[0]), rival, theirs, ours));
         line.extend(samples.iter().map(|samples| row.unit.show(samples)));
         line.extend(over.iter().map(Samples::spread));
         lines.push(line);
@@ -174,5 +183,9 @@ fn table(kit: &Kit, (mpi, flag): (&Mpi, Option<&Path>), subject: &str, rows: &[R
     lines.push(line.map(str::to_owned).to_vec());
     let over_rival = format!("Over {}", mpi.rival);
     let headings = [mpi.rival, "UCX", "Polyrail", &over_rival, "Over UCX"];
-    Ok(markdown(&format!("{}: {subject}", mpi.title), &headings, &lines))
+    Ok(markdown(
+        &format!("{}: {subject}", mpi.title),
+        &headings,
+        &lines,
+    ))
 }

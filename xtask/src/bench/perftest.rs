@@ -50,11 +50,18 @@ fn on_transport(kit: &Kit, perftest: &Path, transport: Transport) -> Result<Stri
     let contender = |name, words: &[PathBuf]| {
         // The limit also ends a side that spins for a peer that has died.
         let limit = ["timeout", "--foreground", "300"].map(PathBuf::from);
-        Contender::new(name, [&limit, words, &[perftest.into()]].concat(), transport)
+        Contender::new(
+            name,
+            [&limit, words, &[perftest.into()]].concat(),
+            transport,
+        )
     };
     let run = [kit.polyrail.join("bin/polyrail"), "run".into(), "--".into()];
     let (args, mut lines, mut ratios) = (kit.args, Vec::new(), Vec::new());
-    let contenders = [contender("UCX", &[]), contender("Polyrail", &run).with(&args.set)];
+    let contenders = [
+        contender("UCX", &[]),
+        contender("Polyrail", &run).with(&args.set),
+    ];
     for (flags, counts) in ROWS {
         if !args.wants_row(&format!("{} {flags}", transport.name())) {
             continue;
@@ -69,7 +76,12 @@ fn on_transport(kit: &Kit, perftest: &Path, transport: Transport) -> Result<Stri
         }
         let ([ucx, ours], name) = (&samples, format!("{} `{flags}`", transport.name()));
         let ratio = kit.over(&name, "UCX", ucx, ours);
-        lines.push(vec![name, Unit::Time.show(ucx), Unit::Time.show(ours), ratio.spread()]);
+        lines.push(vec![
+            name,
+            Unit::Time.show(ucx),
+            Unit::Time.show(ours),
+            ratio.spread(),
+        ]);
         ratios.push(ratio);
     }
     if !ratios.is_empty() {
@@ -81,7 +93,12 @@ fn on_transport(kit: &Kit, perftest: &Path, transport: Transport) -> Result<Stri
 }
 
 /// Over the whole run, counting both directions of a ping-pong.
-fn seconds_per_message(kit: &Kit, contender: &Contender, flags: &str, iterations: u64) -> Result<f64> {
+fn seconds_per_message(
+    kit: &Kit,
+    contender: &Contender,
+    flags: &str,
+    iterations: u64,
+) -> Result<f64> {
     let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
     let side = |cpu: u16| {
         let mut command = contender.command();

@@ -202,6 +202,14 @@ impl Interface {
         (descriptor >= 0).then(|| unsafe { BorrowedFd::borrow_raw(descriptor) })
     }
 
+    /// Makes the descriptor of a connection's other end readable, and says whether it has a way to.
+    pub fn knock(&mut self, connection: ConnectionId) -> bool {
+        // SAFETY: the state is live.
+        let knock =
+            |table: &crate::abi::KnockTable| unsafe { (table.knock)(self.state, connection) };
+        self.transport.knock.map(knock).is_some()
+    }
+
     /// Prepares to sleep; `false` if there is work now.
     pub fn arm(&mut self) -> Result<bool> {
         let table = required(self.transport.wakeup, "wake-up descriptor")?;

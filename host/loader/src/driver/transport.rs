@@ -56,6 +56,7 @@ pub struct Transport {
     pub(super) recall: Option<&'static RecallTable>,
     pub(super) short: Option<&'static ShortTable>,
     pub(super) wakeup: Option<&'static WakeupTable>,
+    pub(super) knock: Option<&'static crate::abi::KnockTable>,
     pub(super) manager: Option<&'static ManagerTable>,
     pub(super) one_sided: Option<&'static OneSidedTable>,
     pub(super) atomic: Option<&'static AtomicTable>,
@@ -74,6 +75,7 @@ impl Transport {
         let base: &TransportTable = plugin
             .table(index)?
             .ok_or_else(|| Error::invalid(format!("it gave no table for the transport {name}")))?;
+        let knock = plugin.table(index)?;
         let (wakeup, manager) = (plugin.table(index)?, plugin.table(index)?);
         let (one_sided, atomic) = (plugin.table(index)?, plugin.table(index)?);
         let (registration, sharing) = (plugin.table(index)?, plugin.table(index)?);
@@ -97,6 +99,7 @@ impl Transport {
             recall,
             short,
             wakeup,
+            knock,
             manager,
             one_sided,
             atomic,

@@ -7,10 +7,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 pub const LINE: usize = 24;
 pub const LINES: usize = 5;
+pub const REPORT_EVERY: u64 = 1;
+pub const INLINE_LINES: u64 = LINES as u64 - 1;
+pub const PATIENCE: usize = 1;
 pub const MAX_HEADER: usize = 8;
 pub const INLINE_MAX: usize = 16;
 pub const MAX_PAYLOAD: usize = 2 * LINE;
 pub const WINDOW: usize = 3 * LINE;
+pub const MIDDLE_WINDOW: usize = WINDOW;
 pub const NARROW_WINDOW: usize = WINDOW;
 pub const WINDOW_START: usize = (LINES + 1) * LINE;
 

@@ -36,7 +36,7 @@ fn produce(mut producer: Producer, lengths: &[usize], short: bool, consumer: &Th
             continue;
         }
         loop {
-            let pushed = producer.push(&header, length, [&payload[..]].into_iter());
+            let pushed = producer.push(&header, length, [&payload[..]].into_iter(), |_| false);
             if let Pushed::Done(call) = pushed.unwrap() {
                 call.inspect(|_| consumer.unpark());
                 break;

@@ -4,7 +4,8 @@ use super::{ShmInterface, has_news};
 use crate::doorbell::BITS;
 use crate::link::Attention;
 use crate::watch::{Call, Departure};
-use polyrail_plugin_api::{Context, Result, optional::Wakeup};
+use polyrail_plugin_api::optional::{Knock, Wakeup};
+use polyrail_plugin_api::{ConnectionId, Context, Result};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
@@ -151,5 +152,13 @@ impl Wakeup for ShmInterface {
         let mut idle = true;
         self.poller.ready(|_| idle = false)?;
         Ok(idle)
+    }
+}
+
+impl Knock for ShmInterface {
+    fn knock(&mut self, ConnectionId(id): ConnectionId) {
+        if let Some(link) = self.links.get(id) {
+            link.knock();
+        }
     }
 }

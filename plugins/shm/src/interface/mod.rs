@@ -10,7 +10,7 @@ use crate::Shm;
 use crate::address::Address;
 use crate::dial::Dial;
 use crate::doorbell::Doorbell;
-use crate::lane::{INLINE_MAX, MAX_HEADER, MAX_PAYLOAD};
+use crate::lane::{MAX_HEADER, MAX_PAYLOAD};
 use crate::link::{Attention, Link};
 use crate::listener::Listener;
 use crate::poller::Poller;
@@ -218,29 +218,30 @@ impl Interface for ShmInterface {
         }
         let id = connection.0;
         let link = self.links.listed(id);
-        loop {
-            match link.producer.push(header, length, message.parts()) {
-                Ok(Pushed::Done(call)) => {
-                    if call.is_some_and(|call| !link.call(call)) {
-                        return self.live_link(connection).map(|_| Sent::WouldBlock);
-                    }
-                    if length > INLINE_MAX {
-                        self.pool.note_use(id, link);
-                    }
-                    return Ok(Sent::Taken);
+        let filled = link.producer.filled();
+        let pushed = (link.producer).push(header, length, message.parts(), |bytes| {
+            self.pool.widen(bytes)
+        });
+        match pushed {
+            Ok(Pushed::Done(call)) => {
+                if link.producer.filled() != filled {
+                    self.pool.note_use(id, link);
                 }
-                Ok(Pushed::WindowFull) if self.pool.widen(link) => {}
-                Ok(Pushed::WindowFull | Pushed::RingFull) => {
-                    if link.blocked_at.replace(link.producer.returned()).is_none() {
-                        self.blocked.push(id);
-                    }
-                    return Ok(Sent::WouldBlock);
+                if call.is_some_and(|call| !link.call(call)) {
+                    return self.live_link(connection).map(|_| Sent::WouldBlock);
                 }
-                Err(Corrupt) => {
-                    let error = link.end_as_corrupt();
-                    self.attend(id);
-                    return Err(error);
+                Ok(Sent::Taken)
+            }
+            Ok(Pushed::Full) => {
+                if link.blocked_at.replace(link.producer.returned()).is_none() {
+                    self.blocked.push(id);
                 }
+                Ok(Sent::WouldBlock)
+            }
+            Err(Corrupt) => {
+                let error = link.end_as_corrupt();
+                self.attend(id);
+                Err(error)
             }
         }
     }

@@ -5,7 +5,6 @@
 //! wide ones, and a window that falls out of use gives its pages back.
 
 use super::Links;
-use crate::lane::WINDOW;
 use crate::link::{Link, Lull};
 use std::time::{Duration, Instant};
 
@@ -13,7 +12,7 @@ use std::time::{Duration, Instant};
 pub const LINGER: Duration = Duration::from_millis(250);
 
 pub struct Pool {
-    /// How many more windows may be wide.
+    /// The bytes by which windows may still be widened.
     available: usize,
     /// The connections whose windows hold pages.
     holders: Vec<u32>,
@@ -22,7 +21,7 @@ pub struct Pool {
 impl Pool {
     pub fn new(bytes: usize) -> Self {
         Self {
-            available: bytes / WINDOW,
+            available: bytes,
             holders: Vec::new(),
         }
     }
@@ -35,18 +34,14 @@ impl Pool {
         }
     }
 
-    /// Widens a window that has filled, if it is narrow and the pool allows.
-    pub fn widen(&mut self, link: &mut Link) -> bool {
-        let granted = !link.producer.is_wide() && self.available > 0;
-        if granted {
-            self.available -= 1;
-            link.producer.widen();
-        }
-        granted
+    /// Pays for a wider window, if the pool has so many bytes left.
+    pub fn widen(&mut self, bytes: usize) -> bool {
+        let left = self.available.checked_sub(bytes);
+        left.map(|left| self.available = left).is_some()
     }
 
     pub fn forget(&mut self, id: u32, link: &Link) {
-        self.available += usize::from(link.producer.is_wide());
+        self.available += link.producer.widening();
         self.holders.retain(|&holder| holder != id);
     }
 
@@ -58,7 +53,7 @@ impl Pool {
     pub(super) fn trim(&mut self, links: &mut Links, now: Instant) {
         self.holders.retain(|&id| {
             let link = links.listed(id);
-            let (filled, wide) = (link.producer.filled(), link.producer.is_wide());
+            let (filled, widening) = (link.producer.filled(), link.producer.widening());
             let lull = link
                 .window_use
                 .as_mut()
@@ -67,7 +62,7 @@ impl Pool {
             let trimmed = lull >= Some(LINGER) && link.producer.trim() == Ok(true);
             if trimmed {
                 link.window_use = None;
-                self.available += usize::from(wide);
+                self.available += widening;
             }
             !trimmed
         });

@@ -4,7 +4,7 @@ use super::ShmInterface;
 use crate::link::Link;
 use crate::{
     lane::{FEW, INLINE_MAX},
-    ring::{Front, LINE_PAYLOAD, Pushed},
+    ring::{Front, LINE_PAYLOAD},
 };
 use polyrail_plugin_api::ConnectionId;
 use polyrail_plugin_api::optional::{Arrived, Next, SHORT_HEADER, Short};
@@ -59,13 +59,10 @@ fn push_slowly(link: &mut Link, header: u128, payload: &[u8]) -> bool {
     if link.producer.push_short(header, payload) {
         return link.producer.is_watched() || notify(link);
     }
-    // A fault is met again by the send that follows.
-    let Ok(Pushed::Done(call)) =
-        (link.producer).push(&header, payload.len(), [payload].into_iter())
-    else {
-        return false;
-    };
-    call.is_none_or(|call| link.call(call))
+    // A fault is met again by the send that follows, which also takes what needs the window.
+    link.producer.catch_up(payload.len()).is_ok()
+        && link.producer.push_short(header, payload)
+        && (link.producer.is_watched() || notify(link))
 }
 
 #[cold]

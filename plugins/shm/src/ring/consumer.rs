@@ -33,7 +33,7 @@ type View<'a> = ([u8; SHORT_HEADER], &'a [u8]);
 impl Record {
     #[inline(always)]
     fn view(self, lane: &Lane) -> View<'_> {
-        let (start, mut header) = (self.line % LINES * LINE, [0; SHORT_HEADER]);
+        let (start, mut header) = (self.line * LINE, [0; SHORT_HEADER]);
         lane.read(start + WORD, &mut header);
         (
             header,
@@ -47,8 +47,9 @@ struct Cursor {
     position: u64,
     /// The position at which the next report is due.
     report_at: u64,
-    /// Good until then, as each lap starts with a report.
+    /// These are good until then, as each lap starts with a report.
     short_word: u64,
+    lap_start: u64,
 }
 
 impl Cursor {
@@ -57,13 +58,14 @@ impl Cursor {
             position,
             report_at: (position + 1).next_multiple_of(REPORT_EVERY),
             short_word: short_word(position),
+            lap_start: position - line_of(position) as u64,
         }
     }
 
     /// The lines of a `lone` record are fetched together, where a run's would crowd each other out.
     #[inline(always)]
     fn take(&mut self, lane: &Lane, lone: bool) -> Front {
-        let (position, line) = (self.position, line_of(self.position));
+        let (position, line) = (self.position, (self.position - self.lap_start) as usize);
         if position >= self.report_at {
             return Front::ReportDue;
         }
@@ -72,12 +74,12 @@ impl Cursor {
         // By a branch, so that the next record's place need not wait for this one's line.
         if length <= LINE_PAYLOAD as u64 {
             self.position = position + 1;
-        } else if (word >> 32) as u32 == stamp_of(position).wrapping_sub(1) {
+        } else if (word >> 32) as u32 == ((self.short_word >> 32) as u32).wrapping_sub(1) {
             return Front::Empty;
         } else if length <= INLINE_MAX as u64 {
             let lines = span(line, payload_start(SHORT_HEADER) + length as usize);
             if lone {
-                (1..lines).for_each(|later| lane.prepare_to_read((line + later) % LINES));
+                (1..lines).for_each(|later| lane.prepare_to_read(line + later));
             }
             self.position = position + lines as u64;
         } else {
@@ -170,11 +172,10 @@ impl Consumer {
         }
         let line = line_of(self.cursor.position);
         let start = payload_start(header_len);
-        let inline = payload_len <= INLINE_MAX;
-        let (offset, length) = if inline {
-            (line * LINE + start, start + payload_len)
-        } else {
-            (self.locate(word, payload_len)?, start)
+        let (offset, length) = match payload_len {
+            _ if word & IN_WINDOW != 0 => (self.locate(word, payload_len)?, start),
+            ..=INLINE_MAX => (line * LINE + start, start + payload_len),
+            _ => return Err(Corrupt),
         };
         // The host decides by the header, so it gets a copy that the peer cannot change.
         let mut header = [0; MAX_HEADER];
@@ -197,8 +198,7 @@ impl Consumer {
 
     /// Whether the next record's payload is in the window.
     fn has_long(&self) -> bool {
-        self.peek()
-            .is_some_and(|word| payload_len_of(word) > INLINE_MAX)
+        self.peek().is_some_and(|word| word & IN_WINDOW != 0)
     }
 
     /// The offset in the lane of the window's next payload.

@@ -13,7 +13,9 @@ mod producer;
 pub use consumer::{Consumer, Front};
 pub use producer::{Producer, Pushed};
 
-use crate::lane::{INLINE_MAX, LINE, LINES, MAX_HEADER, MAX_PAYLOAD, NARROW_WINDOW, WINDOW};
+use crate::lane::{
+    INLINE_MAX, LINE, LINES, MAX_HEADER, MAX_PAYLOAD, NARROW_WINDOW, REPORT_EVERY, WINDOW,
+};
 
 const WORD: usize = 8;
 /// A header up to this length is copied in one move, which the host's loads then need not wait for.
@@ -22,8 +24,8 @@ pub const SHORT_HEADER: usize = MAX_HEADER / 4;
 pub const LINE_PAYLOAD: usize = LINE - payload_start(SHORT_HEADER);
 /// How far ahead the lines of a burst are fetched, so that their transfers between cores overlap.
 const AHEAD: u64 = 2;
-/// The consumer reports its position after this many lines.
-const REPORT_EVERY: u64 = LINES as u64 / 4;
+/// In a record's word: its payload is in the window.
+const IN_WINDOW: u64 = 1 << 23;
 /// In a record's word: its payload is at the start of the window, not after the one before.
 const RESTART: u64 = 1 << 31;
 
@@ -32,6 +34,7 @@ const _: () = assert!(
     REPORT_EVERY as usize + 2 * (payload_start(MAX_HEADER) + INLINE_MAX).div_ceil(LINE) <= LINES
 );
 const _: () = assert!(MAX_PAYLOAD <= NARROW_WINDOW && NARROW_WINDOW <= WINDOW);
+const _: () = assert!((LINES as u64).is_multiple_of(REPORT_EVERY));
 
 /// The shared memory holds something that no correct peer writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,7 +63,7 @@ fn short_word(position: u64) -> u64 {
 
 #[inline(always)]
 fn payload_len_of(word: u64) -> usize {
-    (word & 0xff_ffff) as usize
+    (word & (IN_WINDOW - 1)) as usize
 }
 
 /// How far a record of `length` bytes at `line` moves the position.

@@ -1,13 +1,16 @@
 //! Writing records.
 
 use super::*;
-use crate::lane::{Lane, WINDOW_START};
+use crate::lane::{INLINE_LINES, Lane, MIDDLE_WINDOW, PATIENCE, WINDOW_START};
 use crate::watch::{Call, Departure, Notifier, Watcher};
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 /// The most of the window that is fetched for the next payload.
 const WINDOW_AHEAD: usize = 4 << 10;
+/// A window is widened after so many laps even if it never fills. Writing a line costs several
+/// times as much while the consumer's own cache still has it, which a long lap prevents.
+const BUSY_LAPS: u64 = 16;
 /// What a report that frees room counts for, where a message counts 1.
 const REPORT_ACTIVITY: u32 = 16;
 
@@ -16,8 +19,8 @@ const REPORT_ACTIVITY: u32 = 16;
 pub enum Pushed {
     /// It is published, and the consumer may need a call.
     Done(Option<Call>),
-    RingFull,
-    WindowFull,
+    /// The ring or the window has no room.
+    Full,
 }
 
 /// The end that writes.
@@ -30,14 +33,21 @@ pub struct Producer {
     filled: u64,
     freed: u64,
     /// How much of the window may be used.
-    window: usize,
+    width: usize,
+    /// How often the window's end was reached since it last gave its pages back.
+    laps: u64,
+    /// The consumer was waited for in vain, and has not caught up since.
+    is_spilling: bool,
     notifier: Notifier,
     room: Watcher,
     awaiting_room: bool,
     /// For each line, the position one lap after the last record that started there.
-    next_starts: [u64; LINES],
-    /// Up to this position there is room, and `short_word` holds.
+    next_starts: [u32; LINES],
+    /// Up to this position there is room in the lap, and the fields below hold.
     clear_until: u64,
+    /// The same for a record of several lines.
+    inline_until: u64,
+    lap_start: u64,
     short_word: u64,
 }
 
@@ -49,12 +59,16 @@ impl Producer {
             consumed: 0,
             filled: 0,
             freed: 0,
-            window: NARROW_WINDOW,
+            width: NARROW_WINDOW,
+            laps: 0,
+            is_spilling: false,
             notifier: Notifier::new(membarrier),
             room: Watcher::new(membarrier),
             awaiting_room: false,
-            next_starts: std::array::from_fn(|line| line as u64),
+            next_starts: std::array::from_fn(|line| line as u32),
             clear_until: 0,
+            inline_until: 0,
+            lap_start: 0,
             short_word: 0,
         }
     }
@@ -63,26 +77,23 @@ impl Producer {
     /// Then [`notify`](Self::notify), unless it [`is_watched`](Self::is_watched).
     #[inline(always)]
     pub fn push_short(&mut self, header: [u8; SHORT_HEADER], payload: &[u8]) -> bool {
-        let (position, line) = (self.position, line_of(self.position));
+        let (position, line) = (self.position, (self.position - self.lap_start) as usize);
         let start = payload_start(SHORT_HEADER);
-        let lines = if payload.len() <= LINE_PAYLOAD {
-            1
-        } else {
-            (start + payload.len()).div_ceil(LINE)
+        let (lines, until) = match payload.len() {
+            length if length <= LINE_PAYLOAD => (1, self.clear_until),
+            length => ((start + length).div_ceil(LINE), self.inline_until),
         };
         let end = position + lines as u64;
-        if payload.len() > INLINE_MAX || end > self.clear_until {
+        if payload.len() > INLINE_MAX || end > until {
             return false;
         }
         self.lane.write(line * LINE + start, payload);
         self.lane.write(line * LINE + WORD, &header);
-        self.publish(position..end, self.short_word | payload.len() as u64);
+        let word = self.short_word | payload.len() as u64;
+        self.publish(position..end, [line, line + lines], word);
         // As many lines as it took, for a like message a little later.
-        self.lane.prepare_to_write(line_of(end + AHEAD));
-        if payload.len() > LINE_PAYLOAD {
-            (1..end - position)
-                .for_each(|later| self.lane.prepare_to_write(line_of(end + AHEAD + later)));
-        }
+        let next = line + lines + AHEAD as usize;
+        (next..next + lines).for_each(|later| self.lane.prepare_to_write(later));
         true
     }
 
@@ -98,45 +109,49 @@ impl Producer {
         self.notifier.published(self.lane.data_watch())
     }
 
-    /// Stores the word of the record that takes these lines.
+    /// Stores the word of the record that takes these positions, which are on these lines.
     #[inline(always)]
-    fn publish(&mut self, Range { start, end }: Range<u64>, word: u64) {
-        self.next_starts[line_of(start)] = start + LINES as u64;
-        if self.next_starts[line_of(end)] != end {
+    fn publish(&mut self, Range { start, end }: Range<u64>, [first, next]: [usize; 2], word: u64) {
+        self.next_starts[first] = (start + LINES as u64) as u32;
+        if self.next_starts[next] != end as u32 {
             // Old payload there could pass for a record's word.
             let empty = u64::from(stamp_of(end).wrapping_sub(1)) << 32;
-            self.lane.word(line_of(end)).store(empty, Relaxed);
+            self.lane.word(next).store(empty, Relaxed);
         }
-        self.lane.word(line_of(start)).store(word, Release);
+        self.lane.word(first).store(word, Release);
         self.position = end;
     }
 
-    /// Publishes a message whose `parts` add up to `payload_len`, within the lane's limits.
+    /// Publishes a message whose `parts` add up to `payload_len`, within the lane's limits. It asks
+    /// `widen` for leave to use so many more bytes of the window.
     #[inline(always)]
     pub fn push<'a>(
         &mut self,
         header: &[u8],
         payload_len: usize,
         parts: impl Iterator<Item = &'a [u8]>,
+        widen: impl FnMut(usize) -> bool,
     ) -> Result<Pushed, Corrupt> {
-        let inline = payload_len <= INLINE_MAX;
         let line = line_of(self.position);
         let start = payload_start(header.len());
+        let inline = payload_len <= LINE_PAYLOAD
+            || (payload_len <= INLINE_MAX
+                && self.is_keeping_up(span(line, start + payload_len))?);
         let span = span(line, start + if inline { payload_len } else { 0 });
         // The line after the record must be free too, as its word may need resetting.
         let needed = self.position + span as u64 + 1;
         if needed - self.consumed > LINES as u64 {
             self.refresh()?;
             if needed - self.consumed > LINES as u64 {
-                return Ok(Pushed::RingFull);
+                return Ok(Pushed::Full);
             }
         }
         let (mut offset, flags) = if inline {
             (line * LINE + start, 0)
         } else {
-            match self.reserve(payload_len)? {
+            match self.reserve(payload_len, widen)? {
                 Some(reserved) => reserved,
-                None => return Ok(Pushed::WindowFull),
+                None => return Ok(Pushed::Full),
             }
         };
         for part in parts {
@@ -147,10 +162,9 @@ impl Producer {
 
         let lengths = (header.len() << 24 | payload_len) as u64;
         let word = u64::from(stamp_of(self.position)) << 32 | flags | lengths;
-        self.publish(self.position..self.position + span as u64, word);
-        let lap_end = (self.position + 1).next_multiple_of(LINES as u64);
-        self.clear_until = lap_end.min(self.consumed + LINES as u64 - 1);
-        self.short_word = short_word(self.position);
+        let end = self.position + span as u64;
+        self.publish(self.position..end, [line, line_of(end)], word);
+        self.note_room();
         let call = self.notify();
         if !inline && payload_len < MAX_PAYLOAD {
             self.prepare_window(payload_len);
@@ -158,37 +172,87 @@ impl Producer {
         Ok(Pushed::Done(call))
     }
 
+    /// Lets [`push_short`](Self::push_short) use the room that the consumer has returned, for a
+    /// payload of this length.
+    pub fn catch_up(&mut self, length: usize) -> Result<(), Corrupt> {
+        match length > LINE_PAYLOAD {
+            true => {
+                _ = self.is_keeping_up((payload_start(SHORT_HEADER) + length).div_ceil(LINE))?
+            }
+            false => self.refresh()?,
+        }
+        self.note_room();
+        Ok(())
+    }
+
+    fn note_room(&mut self) {
+        self.lap_start = self.position - line_of(self.position) as u64;
+        self.clear_until = self.lap_start.min(self.consumed) + LINES as u64 - 1;
+        self.inline_until = self.clear_until.min(self.consumed + INLINE_LINES);
+        self.short_word = short_word(self.position);
+    }
+
+    /// Whether the consumer is close enough behind for a record of so many lines. One that is only
+    /// slower is waited for a moment, since a payload in the window would slow it further.
+    fn is_keeping_up(&mut self, lines: usize) -> Result<bool, Corrupt> {
+        let fits = |this: &Self| this.position + lines as u64 - this.consumed <= INLINE_LINES;
+        for _ in 0..if self.is_spilling { 1 } else { PATIENCE } {
+            if fits(self) {
+                break;
+            }
+            std::hint::spin_loop();
+            self.refresh()?;
+        }
+        self.is_spilling = !fits(self);
+        Ok(!self.is_spilling)
+    }
+
+    /// Where the next payload starts in the window, and whether it fits there.
+    fn place(&self, length: usize) -> (u64, bool) {
+        let start = match (self.filled % WINDOW as u64) as usize + length > self.width {
+            true => self.filled.next_multiple_of(WINDOW as u64),
+            false => self.filled,
+        };
+        let end = start + length.next_multiple_of(LINE) as u64;
+        (
+            start,
+            end - self.freed <= WINDOW as u64 || self.freed == self.filled,
+        )
+    }
+
     /// Takes the lines for another payload of this length from the other cores, if they are free.
     fn prepare_window(&self, length: usize) {
         let length = length.min(WINDOW_AHEAD);
-        let mut start = self.filled;
-        if (start % WINDOW as u64) as usize + length > self.window {
-            start = start.next_multiple_of(WINDOW as u64);
-        }
-        if start + length as u64 - self.freed <= WINDOW as u64 {
+        if let (start, true) = self.place(length) {
             self.lane
                 .prepare_window((start % WINDOW as u64) as usize, length);
         }
     }
 
     /// Takes room in the window. Gives its offset in the lane and the flags for the record.
-    fn reserve(&mut self, length: usize) -> Result<Option<(usize, u64)>, Corrupt> {
-        let (mut start, mut flags) = (self.filled, 0);
-        if (start % WINDOW as u64) as usize + length > self.window {
-            (start, flags) = (start.next_multiple_of(WINDOW as u64), RESTART);
-        }
-        let end = start + length.next_multiple_of(LINE) as u64;
-        let fits = |this: &Self| end - this.freed <= WINDOW as u64 || this.freed == this.filled;
-        if !fits(self) {
+    fn reserve(
+        &mut self,
+        length: usize,
+        mut widen: impl FnMut(usize) -> bool,
+    ) -> Result<Option<(usize, u64)>, Corrupt> {
+        if self.place(length) != (self.filled, true) {
             self.refresh()?;
-            if !fits(self) {
-                return Ok(None);
+            self.laps += 1;
+            let is_behind = self.filled - self.freed > 2 * length as u64 || !self.place(length).1;
+            if is_behind || self.laps > BUSY_LAPS {
+                let mut widths = [WINDOW, MIDDLE_WINDOW].into_iter();
+                let width = widths.find(|&width| width > self.width && widen(width - self.width));
+                self.width = width.unwrap_or(self.width);
             }
         }
-        self.filled = end;
+        let (start, true) = self.place(length) else {
+            return Ok(None);
+        };
+        let flags = if start == self.filled { 0 } else { RESTART };
+        self.filled = start + length.next_multiple_of(LINE) as u64;
         Ok(Some((
             WINDOW_START + (start % WINDOW as u64) as usize,
-            flags,
+            IN_WINDOW | flags,
         )))
     }
 
@@ -232,13 +296,9 @@ impl Producer {
         self.filled
     }
 
-    pub fn is_wide(&self) -> bool {
-        self.window == WINDOW
-    }
-
-    /// Allows the whole window to be used.
-    pub fn widen(&mut self) {
-        self.window = WINDOW;
+    /// The bytes that it was given leave to use.
+    pub fn widening(&self) -> usize {
+        self.width - NARROW_WINDOW
     }
 
     /// If the consumer has read the whole window, narrows it and gives its pages back.
@@ -247,7 +307,7 @@ impl Producer {
         let drained = self.freed == self.filled;
         if drained {
             self.lane.discard_window();
-            self.window = NARROW_WINDOW;
+            (self.width, self.laps) = (NARROW_WINDOW, 0);
         }
         Ok(drained)
     }

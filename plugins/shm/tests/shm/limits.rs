@@ -96,7 +96,7 @@ fn a_connection_shrinks_to_its_rings_once_traffic_stops() {
         let [near, far] = &mut workers;
         let ids = <[_; 2]>::from(near.join(far));
         let payload = pattern(6, 30_000);
-        let rings = 20.max(rustix::param::page_size() as u64 / 1024);
+        let rings = 48.max(rustix::param::page_size() as u64 / 1024);
         for _ in 0..2 {
             for (worker, id) in workers.iter_mut().zip(ids) {
                 worker.fill(id, &payload);

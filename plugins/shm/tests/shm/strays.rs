@@ -16,9 +16,9 @@ use std::os::fd::{AsFd, OwnedFd};
 // The wire format, as a peer of another build would have it.
 const NAME: std::ops::Range<usize> = 2..10;
 const SECRET: std::ops::Range<usize> = 10..26;
-const SEGMENT: u64 = (64 + 2 * 512) << 10;
+const SEGMENT: u64 = (64 + 2 * 2048) << 10;
 const FIRST_RECORD: u64 = 256;
-const ACCEPTORS_DIRECTION: u64 = 10 << 10;
+const ACCEPTORS_DIRECTION: u64 = 24 << 10;
 
 /// A bare connection to a worker's socket.
 pub fn knock(worker: &Worker) -> Result<OwnedFd, Errno> {
@@ -173,7 +173,8 @@ fn an_impossible_record_fails_only_its_connection() {
         word(2, 1, 0),
         word(1, 0, 0),
         word(1, 65, 0),
-        word(1, 1, 32_769),
+        word(1, 1, 1537),
+        word(1, 1, 1 << 23 | 32_769),
         u64::MAX,
     ] {
         let (id, _socket, segment) = impostor(&mut worker);

@@ -63,17 +63,23 @@ impl Setup {
                 ("coherent", &["true", "false"]),
             ]));
         }
-        let host = pick(&[
+        let mut host = pick(&[
             ("rendezvous.threshold", &["auto", "300", "4k", "1m"]),
             ("rendezvous.scheme", &["auto", "get", "put", "stream"]),
             ("unexpected.budget", &["128m", "128m", "600k", "64k", "1"]),
             ("peers.idle", &["0", "8"]),
             ("rails.max", &["1", "2", "2", "2", "3"]),
         ]);
+        let (workers, mut devices) = (rng.usize(2..=4), [1, 2, 2, 3][rng.usize(..4)]);
+        if transport == "simrdma" && seed % 4 == 3 {
+            network.push(("local", "true"));
+            host.push(("rendezvous.scheme", "auto"));
+            devices = 1;
+        }
         Self {
             seed,
-            workers: rng.usize(2..=4),
-            devices: [1, 2, 2, 3][rng.usize(..4)],
+            workers,
+            devices,
             transport,
             network,
             host,

@@ -1,0 +1,175 @@
+//! The receiver's side of a rendezvous that can go by a read or by a stream.
+//!
+//! It starts a peer's transfers a few at a time and all by one way, so that each can be timed. If a
+//! stream stops because its sender is elsewhere, it reads the rest itself.
+
+use super::{State, ask};
+use crate::ids::{OpId, PeerId};
+use crate::iface::Sent;
+use crate::lanes::{Judge, Way};
+use crate::proto::bulk::{self, Method};
+use crate::proto::op::State as Any;
+use crate::proto::{Rx, Tx};
+use crate::{Error, ErrorKind};
+use rustc_hash::FxHashMap;
+use std::collections::VecDeque;
+use std::time::Instant;
+
+/// Transfers start while fewer than this many, or fewer than this many bytes, are under way.
+const PIPELINE: (usize, usize) = (2, 512 << 10);
+
+struct Started {
+    id: OpId,
+    way: Way,
+    length: usize,
+    at: Instant,
+    /// Whether a read may still overtake its stream.
+    may_overtake: bool,
+}
+
+#[derive(Default)]
+struct Transfers {
+    waiting: VecDeque<OpId>,
+    started: VecDeque<Started>,
+    last_end: Option<Instant>,
+    /// By the logarithm of the size.
+    judges: FxHashMap<u32, Judge>,
+}
+
+#[derive(Default)]
+pub(in crate::proto) struct Adaptive {
+    peers: FxHashMap<PeerId, Transfers>,
+    /// The peers that have been asked for a stream since they were last found to have none.
+    streaming: Vec<PeerId>,
+}
+
+impl Adaptive {
+    pub fn forget(&mut self, peer: PeerId) {
+        self.peers.remove(&peer);
+    }
+}
+
+/// Takes a receive that has the sender's offer.
+pub(super) fn admit(rx: &mut Rx, peer: PeerId, id: OpId) {
+    let transfers = rx.adaptive.peers.entry(peer).or_default();
+    transfers.waiting.push_back(id);
+    start_next(rx, peer);
+}
+
+fn start_next(rx: &mut Rx, peer: PeerId) {
+    while let Some(transfers) = rx.adaptive.peers.get_mut(&peer)
+        && let Some(record) = rx.peers.get(peer).filter(|it| it.life.ending().is_none())
+        && let Some(&id) = transfers.waiting.front()
+    {
+        let op = rx.ops.live(id).map(|op| (&op.state, op.transfer.length));
+        let Some((&Any::Rndv(State::Reading { sender_op }), length)) = op else {
+            transfers.waiting.pop_front();
+            continue;
+        };
+        let guess = match record.protocols.get_from {
+            Some(from) if length >= from => Way::Read,
+            _ => Way::Stream,
+        };
+        let judge = transfers.judges.entry(length.ilog2());
+        let may_read = !record.order.is_get_denied();
+        let way = match may_read {
+            true => judge.or_insert(Judge::new(guess)).way(),
+            false => Way::Stream,
+        };
+        let started = &mut transfers.started;
+        let bytes = started.iter().map(|it| it.length).sum::<usize>();
+        let is_full = started.len() >= PIPELINE.0 && bytes >= PIPELINE.1;
+        if may_read && (is_full || started.front().is_some_and(|it| it.way != way)) {
+            return;
+        }
+        transfers.waiting.pop_front();
+        started.extend(may_read.then(|| Started {
+            id,
+            way,
+            length,
+            at: Instant::now(),
+            may_overtake: way == Way::Stream,
+        }));
+        if way == Way::Read {
+            bulk::start(rx, id, Method::Read);
+            continue;
+        }
+        if may_read && !rx.adaptive.streaming.contains(&peer) {
+            rx.adaptive.streaming.push(peer);
+        }
+        ask(rx, id, sender_op, false);
+    }
+}
+
+/// An operation that had an offer has ended.
+pub(in crate::proto) fn on_end(rx: &mut Rx, peer: PeerId, id: OpId, is_whole: bool) {
+    let Some(transfers) = rx.adaptive.peers.get_mut(&peer) else {
+        return;
+    };
+    let place = transfers.started.iter().position(|it| it.id == id);
+    let Some(ended) = place.and_then(|place| transfers.started.remove(place)) else {
+        return;
+    };
+    let now = Instant::now();
+    // Until the one before it ended, it was only waiting.
+    let start = (transfers.last_end.replace(now)).map_or(ended.at, |last| last.max(ended.at));
+    if is_whole && let Some(judge) = transfers.judges.get_mut(&ended.length.ilog2()) {
+        judge.record(
+            ended.way,
+            (now - start).as_secs_f32() * 1e9 / ended.length as f32,
+        );
+    }
+    start_next(rx, peer);
+}
+
+/// Reads the rest of the streams that have stopped, and says whether any has ended by that.
+pub(crate) fn overtake(tx: &mut Tx) -> bool {
+    let mut moved = false;
+    for peer in std::mem::take(&mut tx.rx.adaptive.streaming) {
+        let started = tx
+            .rx
+            .adaptive
+            .peers
+            .get_mut(&peer)
+            .map(|it| &mut it.started);
+        let stopped = started.into_iter().flatten();
+        let stopped =
+            stopped.filter_map(|it| std::mem::take(&mut it.may_overtake).then_some(it.id));
+        for id in Vec::from_iter(stopped) {
+            moved |= read_rest(tx, id).is_some();
+        }
+    }
+    moved
+}
+
+/// A read that fails leaves the stream to go on. It fails, for one, if the sender has sent it all.
+fn read_rest(tx: &mut Tx, id: OpId) -> Option<()> {
+    let op = tx.rx.ops.live(id).filter(|op| !op.is_held())?;
+    let Any::Rndv(State::Awaiting { sender_op, .. }) = op.state else {
+        return None;
+    };
+    let lane = tx.rx.peers[op.peer].route.lane()?;
+    let (mut offset, end) = (op.transfer.landed(), op.transfer.length);
+    let longest = tx.rx.local_of(lane).device.one_sided.max_get;
+    bulk::lease_for(tx.rx, id, Method::Read).then_some(())?;
+    while offset < end {
+        let length = longest.min(end - offset);
+        match tx.transfer(lane, id, (offset, length), false) {
+            Some(Ok(Sent::Done)) => offset += length,
+            Some(Ok(Sent::Pending(_))) => {
+                let text = "a plugin whose CPU does its gets has left one pending";
+                tx.rx.ops[id].doom(Some(Error::new(ErrorKind::System, text)));
+                break;
+            }
+            _ => {
+                tx.rx.ops[id].leases.clear();
+                return None;
+            }
+        }
+    }
+    let op = &mut tx.rx.ops[id];
+    op.transfer.reach(end);
+    op.state = Any::Rndv(State::Reading { sender_op });
+    super::on_landed(tx.rx, id);
+    Some(())
+}

@@ -185,9 +185,6 @@ impl Station {
     }
 
     fn run(&self) {
-        // A thread of this class never takes a core from the one that woke it, until that yields.
-        // SAFETY: the parameters are valid, and all zeros are.
-        unsafe { libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed()) };
         let (mut ready, mut seats) = (Vec::with_capacity(64), Vec::new());
         loop {
             ready.clear();

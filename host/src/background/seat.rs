@@ -51,7 +51,7 @@ pub(crate) struct Seat {
 struct Inside {
     worker: ManuallyDrop<Worker>,
     is_closed: bool,
-    /// Whether the thread has been here since the owner was, and when it first moved anything.
+    /// Whether the thread has been here since the owner was, and when it first helped.
     is_visited: bool,
     served_at: Option<Instant>,
 }
@@ -223,9 +223,9 @@ impl Seat {
         let may_stay =
             || !visit.is_owner_waiting() && !fork::is_awaited() && start.elapsed() < TURN;
         let worker = &mut *inside.worker;
-        let (moved, rest) =
+        let (has_helped, rest) =
             guarded(worker, |worker| worker.serve(may_stay)).unwrap_or((true, Rest::Until(None)));
-        inside.served_at = inside.served_at.or(moved.then_some(start));
+        inside.served_at = inside.served_at.or(has_helped.then_some(start));
         let when = match rest {
             Rest::None => Some(start),
             Rest::Until(alarm) => {

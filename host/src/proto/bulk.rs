@@ -315,6 +315,7 @@ fn device_limit(rx: &Rx, rail: ConnectionId, id: OpId, method: Method) -> usize 
 /// Registers an operation's buffer with these devices, as far as they allow.
 pub(super) fn lease(rx: &mut Rx, id: OpId, resources: Vec<u16>, access: Access) {
     let op = &mut rx.ops[id];
+    op.leases.reserve_exact(resources.len());
     for resource in resources {
         match Lease::new(&rx.context, resource, &op.buffer, access) {
             Ok(lease) => op.leases.push(lease),

@@ -15,6 +15,34 @@ impl Sink for Vec<u8> {
 pub(super) trait Field: Sized {
     fn write(&self, output: &mut impl Sink);
     fn read(input: &mut &[u8]) -> Option<Self>;
+
+    fn write_list(items: &[Self], output: &mut impl Sink) {
+        items.iter().for_each(|item| item.write(output));
+    }
+
+    fn read_list(count: usize, input: &mut &[u8]) -> Option<Vec<Self>> {
+        (0..count).map(|_| Self::read(input)).collect()
+    }
+}
+
+impl Field for u8 {
+    #[inline(always)]
+    fn write(&self, output: &mut impl Sink) {
+        output.append(&[*self]);
+    }
+
+    #[inline(always)]
+    fn read(input: &mut &[u8]) -> Option<Self> {
+        input.split_off_first().copied()
+    }
+
+    fn write_list(bytes: &[Self], output: &mut impl Sink) {
+        output.append(bytes);
+    }
+
+    fn read_list(count: usize, input: &mut &[u8]) -> Option<Vec<Self>> {
+        input.split_off(..count).map(<[u8]>::to_vec)
+    }
 }
 
 macro_rules! integer_fields {
@@ -35,7 +63,7 @@ macro_rules! integer_fields {
     )*};
 }
 
-integer_fields!(u8, u16, u32, u64, u128);
+integer_fields!(u16, u32, u64, u128);
 
 impl Field for bool {
     #[inline(always)]
@@ -54,13 +82,11 @@ impl<T: Field> Field for Vec<T> {
     fn write(&self, output: &mut impl Sink) {
         let count = u16::try_from(self.len()).unwrap_or(u16::MAX);
         count.write(output);
-        self[..count.into()]
-            .iter()
-            .for_each(|item| item.write(output));
+        T::write_list(&self[..count.into()], output);
     }
 
     fn read(input: &mut &[u8]) -> Option<Self> {
-        (0..u16::read(input)?).map(|_| T::read(input)).collect()
+        T::read_list(u16::read(input)?.into(), input)
     }
 }
 
@@ -93,7 +119,7 @@ macro_rules! record {
     ($name:ident { $($field:ident),* }) => {
         impl $crate::wire::codec::Field for $name {
             fn write(&self, output: &mut impl $crate::wire::codec::Sink) {
-                let mut body = Vec::<u8>::new();
+                let mut body = Vec::<u8>::with_capacity(128);
                 $(self.$field.write(&mut body);)*
                 body.write(output);
             }

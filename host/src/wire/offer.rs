@@ -19,7 +19,7 @@ record!(Offer {
 
 impl Offer {
     pub fn pack(&self) -> Vec<u8> {
-        let mut bytes = Vec::new();
+        let mut bytes = Vec::with_capacity(128);
         self.write(&mut bytes);
         bytes
     }

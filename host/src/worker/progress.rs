@@ -129,9 +129,10 @@ impl Worker {
         moved
     }
 
-    /// The background thread's progress, which goes on while it `may_stay`. Says whether anything moved.
+    /// The background thread's progress, which goes on while it `may_stay`. Says whether anybody
+    /// may have been waiting for what it did.
     pub fn serve(&mut self, may_stay: impl Fn() -> bool) -> (bool, Rest) {
-        let (mut moved_at, mut is_thorough) = (None, true);
+        let (mut moved_at, mut is_thorough, mut has_sent) = (None, true, false);
         let rest = loop {
             if self.require_running().is_err() {
                 break Rest::Until(None);
@@ -141,7 +142,9 @@ impl Worker {
             } else {
                 self.poll_primary() | self.poll_hot()
             };
-            if moved | (self.rx.has_work() && self.work()) {
+            let sent = self.rx.has_work() && self.work();
+            has_sent |= sent;
+            if moved | sent {
                 moved_at = Some(Instant::now());
             }
             is_thorough = moved_at.is_none_or(|at| at.elapsed() > LINGER);
@@ -157,7 +160,9 @@ impl Worker {
             self.has_news = true;
             self.wake_program();
         }
-        (moved_at.is_some(), rest)
+        // Merely to empty a ring helps nobody, and its sender would pay for each wake-up.
+        let has_other_traffic = moved_at.is_some() && self.ifaces.schedule.hot(0).is_some();
+        (has_sent || has_other_traffic, rest)
     }
 
     /// Does what was deferred and sends what is queued; says whether anything moved.

@@ -819,7 +819,6 @@ typedef struct PolyrailKnockTable {
    */
   void (*knock)(struct PolyrailInterfaceState *interface, PolyrailConnectionId connection);
 } PolyrailKnockTable;
-} PolyrailKnockTable;
 
 /** How much a log line matters. */
 typedef uint32_t PolyrailLogLevel;

@@ -51,8 +51,8 @@ impl Registration for Registered {
     }
 
     fn remote_key(&self) -> Vec<u8> {
-        let words = self.0.iter().map(|word| word.load(Ordering::Relaxed));
-        words.flat_map(u64::to_le_bytes).collect()
+        let words = self.0.each_ref().map(|word| word.load(Ordering::Relaxed));
+        words.map(u64::to_le_bytes).as_flattened().to_vec()
     }
 }
 

@@ -177,6 +177,7 @@ impl Consumer {
             ..=INLINE_MAX => (line * LINE + start, start + payload_len),
             _ => return Err(Corrupt),
         };
+        (1..span(line, length)).for_each(|later| self.lane.prepare_to_read(line + later));
         // The host decides by the header, so it gets a copy that the peer cannot change.
         let mut header = [0; MAX_HEADER];
         if header_len <= SHORT_HEADER {

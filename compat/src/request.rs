@@ -557,7 +557,7 @@ extern "C" fn ucp_stream_recv_request_test(request: Request, length: Out<usize>)
     request.test(|state| length.put_if_wanted(state.info.get().length))
 }
 
-/// Receives, gets and flushes end at once, and what a receive had matched goes to the next. A send ends if no receive or probe has found it.
+/// Receives, gets and flushes end at once, and what a receive had matched goes to the next. A send ends if its payload has not left, and no receive or probe has found it.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_request_cancel(worker: Handle<Worker>, request: Request) {
     barrier(|| {

@@ -225,7 +225,7 @@ impl<B: Send + 'static, M: Mode> Request<B, M> {
     ///
     /// A receive, a get or a flush ends at once, or as soon as no device has its buffer. What a
     /// receive had begun to take goes to the next one. A send ends at once if nothing of it has left.
-    /// One that waits for its receive ends when the peer has answered, unless a receive or a probe had found it.
+    /// One whose payload waits for its receive ends when the peer has answered, unless a receive or a probe had found it.
     /// Anything else goes on.
     pub fn cancel(&mut self) {
         if let (Some(core), &Stage::Pending(_, operation)) = (&self.core, &self.stage) {

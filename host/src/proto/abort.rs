@@ -75,10 +75,9 @@ pub(crate) fn cancel(tx: &mut Tx, operation: Operation) {
         State::Stream(stream::State::Receiving { endpoint, .. }) => {
             stream::cancel_receive(tx.rx, endpoint, id)
         }
-        // Only the peer knows whether a receive has matched it, and then it must go on.
-        State::Eager(eager::State::Unmatched) | State::Rndv(rndv::State::Offered { .. })
-            if op.transfer.method() == bulk::Method::Still =>
-        {
+        // Only the peer knows whether a receive has matched it, and then it must go on. So must a
+        // synchronous send whose payload has left: MPI programs cancel one and then receive it.
+        State::Rndv(rndv::State::Offered { .. }) if op.transfer.method() == bulk::Method::Still => {
             let (peer, op, forced) = (op.peer, id.to_wire(), false);
             tx.rx.peers.tell(peer, Frame::Withdraw { op, forced });
         }

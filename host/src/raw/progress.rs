@@ -155,7 +155,7 @@ impl Engine {
     /// A receive, a get or a flush ends at once, or as soon as no device has its buffer. A tagged
     /// message or the bytes of a stream that it had begun to take go to the next receive, unless
     /// the message waits at its sender and does not fit: that receive goes on. A send of
-    /// which nothing has left ends at once. One that waits for its receive ends when the peer has
+    /// which nothing has left ends at once. One whose payload waits for its receive ends when the peer has
     /// answered, and goes on if a receive or a probe had found it. Any other operation goes on.
     pub fn cancel(&mut self, operation: Operation) {
         self.call(|worker| abort::cancel(&mut worker.tx(), operation));

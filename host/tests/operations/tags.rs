@@ -16,7 +16,7 @@ on_fabrics!(
     a_claimed_message_is_hidden_from_other_receives,
     dropping_a_claimed_message_fails_its_waiting_send,
     a_cancelled_receive_matches_nothing,
-    a_waiting_send_can_be_cancelled_until_a_probe_has_found_it,
+    a_send_can_be_cancelled_until_its_payload_has_left_or_a_probe_has_found_it,
     gather_lists_meet_scatter_lists,
     registered_windows_send_and_receive,
     values_pack_and_unpack,
@@ -203,17 +203,18 @@ fn dropping_a_claimed_message_fails_its_waiting_send(fabric: Fabric) {
     rig.round_trip();
 }
 
-fn a_waiting_send_can_be_cancelled_until_a_probe_has_found_it(fabric: Fabric) {
+fn a_send_can_be_cancelled_until_its_payload_has_left_or_a_probe_has_found_it(fabric: Fabric) {
     let rig = Rig::new(fabric);
-    for size in [0, 1 << 20] {
-        let mut send = rig.out.send_sync(4, pattern(1, size));
-        rig.round_trip();
-        send.cancel();
-        assert_eq!(rig.failure(send), ErrorKind::Cancelled);
-        assert!(rig.far().probe(4, EXACT).is_none());
+    let mut send = rig.out.send(4, pattern(1, 1 << 20));
+    rig.round_trip();
+    send.cancel();
+    assert_eq!(rig.failure(send), ErrorKind::Cancelled);
+    assert!(rig.far().probe(4, EXACT).is_none());
 
+    for (size, is_probed) in [(1 << 20, true), (8, true), (8, false)] {
         let mut send = rig.out.send_sync(4, pattern(2, size));
-        rig.until(|| rig.far().probe(4, EXACT).is_some());
+        rig.round_trip();
+        assert!(!is_probed || rig.far().probe(4, EXACT).is_some());
         send.cancel();
         rig.round_trip();
         let received = rig.ok(rig.far().receive(4, EXACT, vec![0; size]));
@@ -236,8 +237,8 @@ fn a_cancelled_receive_matches_nothing(fabric: Fabric) {
 #[test]
 fn a_send_that_has_not_left_can_be_cancelled() {
     for fabric in [Fabric::Shm, Fabric::Tcp, Fabric::Minimal] {
-        let rig = Rig::new(fabric);
-        // More than the receiver's first credit, so the last ones are still queued.
+        // With no thread to grant more than the first credit, the last ones stay queued.
+        let rig = Rig::with(fabric, &[("progress.background", "false")]);
         let mut sends = Vec::from_iter((0..300).map(|tag| rig.out.send(tag, vec![1; 4000])));
         let mut cancelled = sends.remove(298);
         cancelled.cancel();

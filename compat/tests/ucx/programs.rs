@@ -92,6 +92,23 @@ fn the_library_is_a_quiet_guest() {
 }
 
 #[test]
+#[ignore = "needs UCX's headers: cargo xtask test ucp"]
+fn the_library_may_be_closed_at_any_time() {
+    let prefix = Prefix::with(&[]);
+    let program = prefix.compile("cc -ldl", "compat/tests/c/unloading.c");
+    let mut command = Command::new(program);
+    command.env("LD_LIBRARY_PATH", prefix.path("lib/polyrail/ucx"));
+    let log = command
+        .env("UCX_TLS", "sm")
+        .env("POLYRAIL_LOG", "debug")
+        .succeeds_within(120);
+    assert!(
+        log.contains("polyrail"),
+        "it ran on another library:\n{log}"
+    );
+}
+
+#[test]
 #[ignore = "needs libucp built: cargo xtask test ucp"]
 fn run_passes_on_arguments_statuses_and_signals() {
     let prefix = Prefix::with(&[]);

@@ -3,6 +3,7 @@
 mod descriptors;
 mod logs;
 mod memory;
+mod thread;
 
 use polyrail::{Config, Context};
 use polyrail_testkit::Limited;

@@ -3,6 +3,7 @@
 //! The speed of a shared machine drifts, so the contenders take turns at each row, and the figure
 //! that counts is the median of the ratios within each round. The programs are in `xtask/bench/`.
 
+mod applications;
 mod figures;
 mod kit;
 mod mpi;
@@ -97,6 +98,8 @@ enum Table {
     Patterns,
     /// MPI while one side computes or sleeps: bursts, a passive target, and overlap
     Overlap,
+    /// LAMMPS and HPCC from Debian's packages, which must be installed
+    Applications,
     /// The ofi module beside a bare libfabric program, and under MPICH
     Ofi,
     /// Several flows over a link that limits each; it needs root and iproute2
@@ -147,6 +150,7 @@ const TABLES: &[(Table, Measure)] = &[
     (Table::Mpi, mpi::point_to_point),
     (Table::Patterns, mpi::patterns),
     (Table::Overlap, mpi::overlap),
+    (Table::Applications, applications::table),
     (Table::Ofi, ofi::tables),
     (Table::Flows, network::flows_table),
     (Table::Tls, network::tls_table),

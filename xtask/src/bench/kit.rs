@@ -217,8 +217,8 @@ fn build_polyrail(workspace: &Workspace, args: &Args) -> Result<[PathBuf; 2]> {
     let library = build(&["shm", "tcp", "ucx"])?;
     let prefix = library.install_in_target(workspace, "bench/polyrail")?;
     let full = library.install_in_target(workspace, "bench/full-polyrail")?;
-    use Table::{Mpi, Ofi, Overlap, Patterns, Perftest};
-    if [Perftest, Mpi, Patterns, Overlap, Ofi]
+    use Table::{Applications, Mpi, Ofi, Overlap, Patterns, Perftest};
+    if [Perftest, Mpi, Patterns, Overlap, Applications, Ofi]
         .iter()
         .any(|&it| args.wants(it))
     {

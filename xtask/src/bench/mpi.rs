@@ -61,7 +61,7 @@ pub struct Mpi {
     pub through_rival: &'static str,
 }
 
-const OPEN_MPI: Mpi = Mpi {
+pub const OPEN_MPI: Mpi = Mpi {
     name: "openmpi",
     title: "Open MPI over shared memory",
     conda: "openmpi=5 ucx=1.22",

@@ -23,6 +23,12 @@ use std::time::{Duration, Instant};
 /// What the timer's events carry. Seats are numbered from 1.
 const TIMER: u64 = 0;
 
+/// The thread must notice its end even if the program has closed its timer, as daemons do.
+const LONGEST_SLEEP: Timespec = Timespec {
+    tv_sec: 2,
+    tv_nsec: 0,
+};
+
 /// The running thread, which ends when the last context that has needed it lets go of this.
 pub(crate) struct Background {
     station: Arc<Station>,
@@ -191,7 +197,7 @@ impl Station {
             let waited = epoll::wait(
                 &self.epoll,
                 rustix::buffer::spare_capacity(&mut ready),
-                None,
+                Some(&LONGEST_SLEEP),
             );
             let (mut agenda, now) = (self.agenda(), Instant::now());
             // The program may have closed every descriptor, as daemons do.

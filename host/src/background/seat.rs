@@ -61,6 +61,9 @@ unsafe impl Sync for Seat where Worker: Send {}
 
 impl Seat {
     pub fn new(worker: Worker, station: Option<&Arc<Station>>) -> Arc<Self> {
+        if station.is_some() {
+            fork::go_first(worker.rx.locals.iter().map(|it| &it.transport[..]));
+        }
         let make = |station| {
             Arc::new(Self {
                 gate: Gate::default(),
@@ -224,10 +227,11 @@ impl Seat {
             || !visit.is_owner_waiting() && !fork::is_awaited() && start.elapsed() < TURN;
         let worker = &mut *inside.worker;
         let (has_helped, rest) =
-            guarded(worker, |worker| worker.serve(may_stay)).unwrap_or((true, Rest::Until(None)));
+            guarded(worker, |worker| worker.serve(may_stay)).unwrap_or((false, Rest::ForGood));
         inside.served_at = inside.served_at.or(has_helped.then_some(start));
         let when = match rest {
             Rest::None => Some(start),
+            Rest::ForGood => None,
             Rest::Until(alarm) => {
                 let mut plugins = worker.ifaces.plugins().flatten();
                 let is_heard =

@@ -263,27 +263,32 @@ fn hold(
     payload: &[u8],
 ) -> Result<(), Fault> {
     let heading = heading(peer, label, channel, payload.len())?;
-    match rx.handlers.0.get(&(label as u32)) {
-        Some(&alignment) => {
-            let id = message::hold(rx, heading, payload.len(), alignment)?;
-            rx.messages[id].complete(payload);
-            rx.events.push_with(|| Event::Message(id));
-        }
-        None => rx.report.count_unhandled(label as u32),
-    }
+    let id = message::hold(rx, heading, payload.len(), alignment(rx, heading.key))?;
+    rx.messages[id].complete(payload);
+    announce(rx, id);
     Ok(())
 }
 
-/// Tells the program of a message that came in several frames.
+/// Tells the program of a message that is whole.
+#[inline(always)]
 pub(super) fn announce(rx: &mut Rx, id: MessageId) {
-    match rx
-        .handlers
-        .0
-        .contains_key(&(rx.messages[id].heading.key as u32))
-    {
-        true => rx.events.push_back(Event::Message(id)),
-        false => drop_unhandled(rx, id),
+    rx.events.push_with(|| Event::Message(id));
+}
+
+/// Says whether a message that the program is about to hear of has a handler, and drops it if not.
+/// Its arrival is too early to ask, since the background thread may bring it before the program has
+/// set its handlers.
+#[inline]
+pub(crate) fn admit(rx: &mut Rx, id: MessageId) -> bool {
+    let Some(message) = rx.messages.get_mut(id) else {
+        return false;
+    };
+    let alignment = rx.handlers.0.get(&(message.heading.key as u32));
+    let is_ready = alignment.is_some_and(|&it| message.align(&mut rx.pool, it).is_ok());
+    if !is_ready {
+        drop_unhandled(rx, id);
     }
+    is_ready
 }
 
 pub(crate) fn drop_unhandled(rx: &mut Rx, id: MessageId) {

@@ -12,7 +12,7 @@ use crate::iface::{Batching, Sent};
 use crate::memory::{Lease, Parts, RemoteKey};
 use crate::wire::{DeviceKey, Frame, Offer, Refusal};
 use crate::{Error, ErrorKind};
-use polyrail_loader::abi::{Access, Status};
+use polyrail_loader::abi::{Access, Capabilities, Status};
 use polyrail_loader::driver;
 
 /// The longest piece when rails share a transfer. Shorter ones would even them out better, at more
@@ -22,6 +22,8 @@ const STRIPE: usize = 256 << 10;
 const PIECES_PER_RAIL: usize = 4;
 /// How many pieces a rail of unknown speed may hold while others could take them.
 const RAIL_DEPTH: usize = 4;
+/// A get that the CPU does ends in its call. After so many bytes of them, other work has its turn.
+const LONGEST_TURN: usize = 4 << 20;
 /// How many queued transfers count when a rail's share is judged.
 const LOOKAHEAD: usize = 32;
 
@@ -138,8 +140,9 @@ pub(super) fn restart(rx: &mut Rx, id: OpId, method: Method) {
 
 /// Offers pieces to each of a peer's rails in turn, until none takes any.
 pub(super) fn progress(tx: &mut Tx, id: PeerId) -> bool {
-    let (mut moved, mut refusals) = (false, 0);
-    while let peer = &mut tx.rx.peers[id]
+    let (mut moved, mut refusals, mut copied) = (false, 0, 0);
+    while copied < LONGEST_TURN
+        && let peer = &mut tx.rx.peers[id]
         && let Some(&op) = peer.outbox.queue(Queue::Bulk).front()
         && let count = 1 + peer.route.rails().len()
         && let Some(rail) = (peer
@@ -149,6 +152,12 @@ pub(super) fn progress(tx: &mut Tx, id: PeerId) -> bool {
             .copied())
         .or(peer.route.lane())
     {
+        if tx.rx.local_of(rail).can(Capabilities::CPU_GET) {
+            let transfer = tx.rx.ops.live(op).map(|op| &op.transfer);
+            copied += transfer
+                .filter(|it| it.method == Method::Read)
+                .map_or(0, |it| it.length);
+        }
         match step(tx, rail, op) {
             Step::Blocked if refusals + 1 >= count => break,
             Step::Blocked => refusals += 1,

@@ -109,6 +109,20 @@ impl Message {
         &self.bytes[self.inline.start + usize::from(self.heading.header_length)..self.inline.end]
     }
 
+    /// Moves a whole message, unless what follows its user header is aligned already.
+    #[inline(always)]
+    pub fn align(&mut self, pool: &mut Pool, alignment: usize) -> Result<()> {
+        if self.body().as_ptr().addr() & (alignment - 1) != 0 {
+            let mut bytes = pool.take(self.inline.len() + alignment)?;
+            let start = padding(&bytes, self.heading, alignment);
+            let inline = start..start + self.inline.len();
+            bytes[inline.clone()].copy_from_slice(self.inline_mut());
+            pool.give(std::mem::replace(&mut self.bytes, bytes));
+            self.inline = inline;
+        }
+        Ok(())
+    }
+
     /// Whether one copy into so much room is all that it takes to receive it.
     #[inline(always)]
     pub fn is_copied_by(&self, room: usize) -> bool {
@@ -128,6 +142,13 @@ impl Message {
         std::mem::forget(std::mem::take(&mut self.bytes));
         (self.inline, self.heading.header_length) = (0..0, 0);
     }
+}
+
+/// The bytes to leave free at the start of a block, so that what follows the user header is aligned.
+#[inline(always)]
+fn padding(bytes: &Block, heading: Heading, alignment: usize) -> usize {
+    let body = bytes.as_ptr().addr() + usize::from(heading.header_length);
+    body.wrapping_neg() & (alignment - 1)
 }
 
 /// So many records keep a short block while they are vacant, which spares two visits to the pool.
@@ -161,8 +182,7 @@ impl Messages {
         }
         let bits = self.vacant.pop().unwrap_or_default();
         let message = &mut self.all[bits as u32 as usize];
-        let body = message.bytes.as_ptr().addr() + usize::from(heading.header_length);
-        let start = body.wrapping_neg() & (alignment - 1);
+        let start = padding(&message.bytes, heading, alignment);
         (message.id, message.heading, message.taker) = (MessageId::from_bits(bits), heading, taker);
         (message.is_whole, message.cost, message.inline) = (false, 0, start..start + stored);
         message.is_promised = false;

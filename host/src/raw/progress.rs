@@ -7,7 +7,7 @@ use crate::Result;
 use crate::background::Call;
 use crate::event::Waiting;
 use crate::iface::wait_readable;
-use crate::proto::{abort, pieces};
+use crate::proto::{abort, am, pieces};
 use crate::worker::Worker;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -75,10 +75,19 @@ impl Engine {
     /// The oldest event not yet taken. Any call can add events, not only progress.
     #[inline]
     pub fn next_event(&mut self) -> Option<Event> {
-        self.look(|worker| worker.rx.events.pop_front(), |_| None)
+        let next = |worker: &mut Worker| {
+            while let Some(&Event::Message(id)) = worker.rx.events.front()
+                && !am::admit(&mut worker.rx, id)
+            {
+                worker.rx.events.pop_front();
+                worker.finish_call();
+            }
+            worker.rx.events.pop_front()
+        };
+        self.look(next, |_| None)
     }
 
-    /// Whether [`next_event`](Self::next_event) has anything to give.
+    /// Whether [`next_event`](Self::next_event) has anything to look at.
     #[inline(always)]
     pub fn has_events(&self) -> bool {
         self.events() > 0

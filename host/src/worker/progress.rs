@@ -28,6 +28,8 @@ const LINGER: Duration = Duration::from_micros(30);
 pub(crate) enum Rest {
     None,
     Until(Option<Duration>),
+    /// It is stopping or has failed, so nothing should wake the thread for it.
+    ForGood,
 }
 
 impl Worker {
@@ -135,7 +137,7 @@ impl Worker {
         let (mut moved_at, mut is_thorough, mut has_sent) = (None, true, false);
         let rest = loop {
             if self.require_running().is_err() {
-                break Rest::Until(None);
+                break Rest::ForGood;
             }
             let moved = if is_thorough {
                 self.poll_and_keep_up()
@@ -150,9 +152,10 @@ impl Worker {
             is_thorough = moved_at.is_none_or(|at| at.elapsed() > LINGER);
             if is_thorough && self.on_stall(LINGER) {
                 moved_at = Some(Instant::now());
-            } else if is_thorough && self.arm_plugins() {
+            } else if is_thorough && !sent && self.arm_plugins() {
                 break Rest::Until(self.next_alarm());
-            } else if !may_stay() {
+            }
+            if !may_stay() {
                 break Rest::None;
             }
         };

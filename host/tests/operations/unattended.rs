@@ -2,7 +2,7 @@
 
 use crate::rig::{EXACT, Fabric, LIMIT, Rig, assert_same, finish, pattern};
 use polyrail::raw::{Buffer, Engine};
-use polyrail::{Atomic, AtomicOp, Permissions};
+use polyrail::{ActiveOptions, Atomic, AtomicOp, Permissions};
 use rustix::event::{PollFd, PollFlags, poll};
 
 on_fabrics!(
@@ -10,6 +10,7 @@ on_fabrics!(
     sends_travel_from_a_sender_that_makes_no_call,
     a_posted_receive_is_filled_with_no_call,
     registered_memory_is_served_with_no_call,
+    a_handler_may_be_set_at_any_time_before_the_first_progress,
     with_the_thread_off_a_silent_peer_accepts_nothing,
     an_armed_descriptor_fires_for_work_that_is_started_later,
 );
@@ -119,4 +120,28 @@ fn a_burst_of_256_fits_while_the_receiver_makes_no_call() {
             }
         }
     }
+}
+
+fn a_handler_may_be_set_at_any_time_before_the_first_progress(fabric: Fabric) {
+    let rig = Rig::new(fabric);
+    let eager = ActiveOptions::default().eager();
+    for size in [8, 70_000] {
+        let send = rig.out.send_active(3, b"odd", pattern(1, size), eager);
+        finish(&[&rig.near], send).unwrap();
+    }
+    // The thread has taken both in once it has matched this.
+    let _receive = rig.far().receive(1, EXACT, vec![0; 0]);
+    finish(&[&rig.near], rig.out.send_sync(1, "")).unwrap();
+    let (sender, lengths) = std::sync::mpsc::channel();
+    let handler = move |message: polyrail::ActiveMessage| {
+        let data = message.data().unwrap();
+        let is_right = data.as_ptr().addr().is_multiple_of(4096) && data == pattern(1, data.len());
+        sender
+            .send((data.len(), is_right, message.header().to_vec()))
+            .unwrap();
+    };
+    rig.far().on_message(3, 4096, handler).unwrap();
+    rig.round_trip();
+    let expected = [8, 70_000].map(|size| (size, true, b"odd".to_vec()));
+    assert_eq!(Vec::from_iter(lengths.try_iter()), expected);
 }

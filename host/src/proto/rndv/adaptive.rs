@@ -15,8 +15,9 @@ use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 use std::time::Instant;
 
-/// Transfers start while fewer than this many, or fewer than this many bytes, are under way.
-const PIPELINE: (usize, usize) = (2, 512 << 10);
+/// Two transfers may be under way, and up to this many while they have fewer than so many bytes.
+const MOST_STARTED: usize = 32;
+const PIPELINE_BYTES: usize = 512 << 10;
 
 struct Started {
     id: OpId,
@@ -78,7 +79,12 @@ fn start_next(rx: &mut Rx, peer: PeerId) {
         };
         let started = &mut transfers.started;
         let bytes = started.iter().map(|it| it.length).sum::<usize>();
-        let is_full = started.len() >= PIPELINE.0 && bytes >= PIPELINE.1;
+        let is_full = started.len()
+            >= if bytes < PIPELINE_BYTES {
+                MOST_STARTED
+            } else {
+                2
+            };
         if may_read && (is_full || started.front().is_some_and(|it| it.way != way)) {
             return;
         }

@@ -30,6 +30,7 @@ impl ShmInterface {
         if let Some(link) = self.links.get(id)
             && matches!(link.attention, Attention::Dozing | Attention::Asleep)
         {
+            self.is_disarmed |= link.attention == Attention::Asleep;
             link.attention = Attention::Polled;
             link.consumer.resume();
             self.polled.push(id);

@@ -50,6 +50,8 @@ pub struct ShmInterface {
     dozing: Vec<u32>,
     /// The connections on which a send waits for room.
     blocked: Vec<u32>,
+    /// A connection that would have woken a sleeper no longer would, which the host must hear of.
+    is_disarmed: bool,
     dials: Vec<(u32, Dial)>,
     pool: Pool,
     doorbell: Doorbell,
@@ -76,6 +78,7 @@ impl ShmInterface {
             polled: Vec::new(),
             dozing: Vec::new(),
             blocked: Vec::new(),
+            is_disarmed: false,
             dials: Vec::new(),
             pool: Pool::new(transport.pool),
             doorbell,
@@ -252,6 +255,7 @@ impl Interface for ShmInterface {
         if self.doorbell.has_rung() {
             self.answer_doorbell();
         }
+        let moved = moved | std::mem::take(&mut self.is_disarmed);
         let links = &mut self.links;
         let Some(first) = self
             .polled

@@ -15,7 +15,7 @@ use crate::request::{Callback, Kind, Request};
 use crate::status::{Code, Failure, Result, invalid};
 use crate::worker::Worker;
 use polyrail::ActiveOptions;
-use polyrail::raw::{Buffer, Completion, EndpointId, Engine, MessageId, Offered, Started};
+use polyrail::raw::{Completion, EndpointId, Engine, MessageId, Offered, Started};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 
@@ -461,7 +461,7 @@ fn send(
     (data, count): (Data, usize),
     call: Call,
 ) -> Result<Request> {
-    let attempt = |engine: &mut Engine, endpoint, buffer: &Buffer| {
+    let attempt = |engine: &mut Engine, endpoint, buffer| {
         engine.try_send_active(endpoint, id, header, buffer, options)
     };
     if let Some(done) = attempt::send_joined(handle, (data, count), call, attempt) {

@@ -70,13 +70,14 @@ pub fn send(
     attempt(&mut *worker.try_engine()?, id, &buffer).then_some(Request::DONE)
 }
 
-/// The same for a send from a few short pieces, which are joined here.
+/// The same for a send from a few short pieces, which are joined here. The buffer has another type,
+/// so that each of the two gets its own inlined copy of the call.
 #[inline(always)]
 pub fn send_joined(
     endpoint: &Handle<Endpoint>,
     (list, count): (Data, usize),
     call: Call,
-    attempt: impl FnOnce(&mut Engine, EndpointId, &Buffer) -> bool,
+    attempt: impl FnOnce(&mut Engine, EndpointId, ManuallyDrop<Buffer>) -> bool,
 ) -> Option<Request> {
     const LONGEST: usize = 1 << 10;
     let (worker, id) = open(endpoint, call.given()?)?;
@@ -103,7 +104,7 @@ pub fn send_joined(
     // SAFETY: so many bytes were written, and an attempt is over when it returns.
     let buffer = ManuallyDrop::new(unsafe { Buffer::on_host(start, length) });
     let _lock = worker.lock();
-    attempt(&mut *worker.try_engine()?, id, &buffer).then_some(Request::DONE)
+    attempt(&mut *worker.try_engine()?, id, buffer).then_some(Request::DONE)
 }
 
 /// A receive of a message that a probe has removed.

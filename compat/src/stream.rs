@@ -10,7 +10,7 @@ use crate::pointer::{Data, Handle, Out};
 use crate::request::{Callback, Kind, Request};
 use crate::status::invalid;
 use crate::worker::Worker;
-use polyrail::raw::{Buffer, Engine};
+use polyrail::raw::Engine;
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_stream_send_nbx(
@@ -41,7 +41,7 @@ extern "C" fn ucp_stream_send_nbx(
 fn send(endpoint: Handle<Endpoint>, data: Data, count: usize, call: Call) -> Request {
     barrier(|| {
         let (worker, id) = (endpoint.parts()?.0, endpoint.get()?.stream.get());
-        let attempt = |engine: &mut Engine, _, buffer: &Buffer| engine.try_send_stream(id, buffer);
+        let attempt = |engine: &mut Engine, _, buffer| engine.try_send_stream(id, buffer);
         if let Some(done) = attempt::send_joined(&endpoint, (data, count), call, attempt) {
             return Ok(done);
         }

@@ -9,7 +9,7 @@ use crate::pointer::{Data, Handle, Out};
 use crate::request::{Callback, Kind, Request};
 use crate::status::Code;
 use crate::worker::Worker;
-use polyrail::raw::{Buffer, Engine, MessageId};
+use polyrail::raw::{Engine, MessageId};
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_tag_send_nbx(
@@ -46,7 +46,7 @@ extern "C" fn send(
     call: Call,
 ) -> Request {
     barrier(|| {
-        let attempt = |engine: &mut Engine, id, buffer: &Buffer| engine.try_send(id, tag, buffer);
+        let attempt = |engine: &mut Engine, id, buffer| engine.try_send(id, tag, buffer);
         if let Some(done) = attempt::send_joined(&endpoint, (data, count), call, attempt) {
             return Ok(done);
         }

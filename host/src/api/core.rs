@@ -8,11 +8,13 @@ use super::mode::Mode;
 use super::pieces::Piecework;
 use super::slots::Slot;
 use super::watcher::{Wakers, Watcher};
-use crate::raw::{Completion, EndpointId, Engine, Event, ListenerId, MessageId};
+use crate::raw::{
+    Completion, EndpointId, Engine, Event, ListenerId, MessageId, Outcome, Progress, Taker,
+};
 use crate::{ConnectionRequest, Error, ErrorKind};
 use rustc_hash::FxHashMap;
 use slab::Slab;
-use std::{collections::VecDeque, task::Waker};
+use std::{collections::VecDeque, marker::PhantomData, task::Waker};
 
 /// The cookie of an operation that nobody waits for and that has no buffer.
 pub(super) const DETACHED: u64 = u64::MAX;
@@ -64,19 +66,37 @@ pub(super) fn stopped() -> Error {
     Error::new(ErrorKind::Closed, "the worker was closed")
 }
 
+/// Ends receives with no event. Each mode has a type of its own, and so its own inlined progress call.
+struct Settling<'a, M> {
+    slots: &'a mut Slab<Slot>,
+    later: &'a mut Vec<Later>,
+    mode: PhantomData<M>,
+}
+
+impl<M> Taker for Settling<'_, M> {
+    #[inline(always)]
+    fn received(&mut self, cookie: u64, outcome: Outcome) -> bool {
+        let ended = Completion::new(cookie, outcome, None);
+        let slot = self.slots.get_mut(cookie as usize);
+        slot.is_some_and(|slot| slot.end(ended, self.later).is_none())
+    }
+}
+
 impl<M: Mode> Core<M> {
-    #[inline]
+    #[inline(never)]
     pub(super) fn progress(&mut self) -> bool {
-        let (slots, later) = (&mut self.slots, &mut self.later);
-        let settle = |cookie, outcome| {
-            let ended = Completion::new(cookie, outcome, None);
-            (slots.get_mut(cookie as usize)).is_some_and(|slot| slot.end(ended, later).is_none())
-        };
-        let moved = self.engine.progress_with(settle);
-        if moved {
-            self.take_events();
+        let found = self.engine.progress_taking(&mut Settling::<M> {
+            slots: &mut self.slots,
+            later: &mut self.later,
+            mode: PhantomData,
+        });
+        if found == Progress::Events {
+            self.sort_events();
         }
-        moved
+        if found != Progress::Idle {
+            self.note_move();
+        }
+        found != Progress::Idle
     }
 
     #[inline]
@@ -87,7 +107,16 @@ impl<M: Mode> Core<M> {
         self.note_move();
     }
 
+    #[inline(never)]
     fn sort_events(&mut self) {
+        while self.piecework.is_empty()
+            && let Some((cookie, outcome)) = self.engine.next_success(|_| true)
+        {
+            self.complete(Completion::new(cookie, outcome, None));
+            if !self.engine.has_events() {
+                return;
+            }
+        }
         while let Some(event) = self.engine.next_event() {
             match event {
                 Event::Completed(ended) if self.piecework.is_empty() => self.complete(ended),
@@ -218,16 +247,22 @@ impl<M: Mode> Handle<M> {
     /// Borrows the core for a call that may give the engine work.
     #[inline(always)]
     pub fn with<R>(&self, run: impl FnOnce(&mut Core<M>) -> R) -> R {
-        self.peek(|core| {
-            core.disarm();
-            run(core)
-        })
+        self.peek(
+            #[inline(always)]
+            |core| {
+                core.disarm();
+                run(core)
+            },
+        )
     }
 
     /// Borrows the core for a call that leaves the engine as it is, or arms it again.
     #[inline(always)]
     pub fn peek<R>(&self, run: impl FnOnce(&mut Core<M>) -> R) -> R {
-        let (result, has_later) = self.enter(|core| (run(core), !core.later.is_empty()));
+        let (result, has_later) = self.enter(
+            #[inline(always)]
+            |core| (run(core), !core.later.is_empty()),
+        );
         if has_later {
             self.do_later();
         }

@@ -47,13 +47,15 @@ impl Slot {
         if let Some(reserved) = reservation {
             reserved.on_end(completion.buffer_lost);
         }
-        *self = Self::Ended(completion, reservation.take());
+        // Both fields are empty now, so there is nothing to drop.
+        let ended = Self::Ended(completion, reservation.take());
+        std::mem::forget(std::mem::replace(self, ended));
         None
     }
 }
 
 impl<M: Mode> Core<M> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn complete(&mut self, completion: Completion) {
         let index = completion.cookie as usize;
         if let Some(slot) = self.slots.get_mut(index)
@@ -66,7 +68,7 @@ impl<M: Mode> Core<M> {
     }
 
     /// Frees an operation's slot if it has ended, or else leaves `waker` there.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_completion(
         &mut self,
         index: usize,

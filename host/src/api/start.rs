@@ -29,23 +29,26 @@ impl<M: Mode> Handle<M> {
         start: impl FnOnce(&mut Engine, u64) -> Started,
     ) -> (Stage, Option<Box<Reserved>>) {
         // What is left of the claim may own the program's value, so it is dropped outside.
-        let (stage, left) = self.with(|core| {
-            let slot = core.slots.vacant_key();
-            let operation = match start(&mut core.engine, slot as u64) {
-                Started::Ended(ended) => return (Stage::Ended(ended), claim),
-                Started::Pending(operation) => operation,
-            };
-            let reserved = match claim {
-                Claim::Nothing => None,
-                Claim::Bytes(reserved) => Some(reserved),
-                Claim::Pieces(work) => {
-                    core.piecework.insert(slot as u64, Piecework::new(work));
-                    None
-                }
-            };
-            core.slots.insert(Slot::Waiting(None, reserved));
-            (Stage::Pending(slot, operation), Claim::Nothing)
-        });
+        let (stage, left) = self.with(
+            #[inline(always)]
+            |core| {
+                let slot = core.slots.vacant_key();
+                let operation = match start(&mut core.engine, slot as u64) {
+                    Started::Ended(ended) => return (Stage::Ended(ended), claim),
+                    Started::Pending(operation) => operation,
+                };
+                let reserved = match claim {
+                    Claim::Nothing => None,
+                    Claim::Bytes(reserved) => Some(reserved),
+                    Claim::Pieces(work) => {
+                        core.piecework.insert(slot as u64, Piecework::new(work));
+                        None
+                    }
+                };
+                core.slots.insert(Slot::Waiting(None, reserved));
+                (Stage::Pending(slot, operation), Claim::Nothing)
+            },
+        );
         match (&stage, left) {
             (Stage::Ended(ended), Claim::Bytes(mut reserved)) => {
                 reserved.on_end(ended.buffer_lost);

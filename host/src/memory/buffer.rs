@@ -433,6 +433,16 @@ impl Buffer {
         self.extras.is_none()
     }
 
+    /// The same buffer again, if it owns nothing.
+    #[inline(always)]
+    pub(crate) fn copy_if_bare(&self) -> Option<Self> {
+        self.is_bare().then(|| Self {
+            whole: self.whole,
+            extras: None,
+            place: self.place,
+        })
+    }
+
     /// Copies as much of `bytes` as fits to the start of the buffer.
     #[inline(always)]
     pub(crate) fn fill(&self, bytes: &[u8]) {

@@ -3,28 +3,42 @@
 use super::{
     Buffer, Completion, EndpointId, Engine, Held, MessageId, Operation, Outcome, Probed, Started,
 };
+use crate::event::Waiting;
 use crate::proto::{am, message, stream, tag};
 use crate::{ActiveOptions, Result, StreamChunk};
+use std::ops::Deref;
 
 impl Engine {
     /// Sends a tagged message. It ends when the buffer may be used again.
     #[inline(always)]
     pub fn send(&mut self, endpoint: EndpointId, tag: u64, buffer: Buffer, cookie: u64) -> Started {
-        match self.at_once(
-            #[inline(always)]
-            |tx| tag::try_send(tx, endpoint, tag, &buffer),
-        ) {
-            Some(()) => Started::done(cookie),
-            None => self.send_tagged(endpoint, (tag, false), buffer, cookie),
+        match self.send_at_once(endpoint, tag, &buffer) {
+            true => Started::done(cookie),
+            false => self.send_tagged(endpoint, (tag, false), buffer, cookie),
         }
+    }
+
+    /// One copy serves every caller, and its result fits a register.
+    #[inline(never)]
+    fn send_at_once(&mut self, endpoint: EndpointId, tag: u64, buffer: &Buffer) -> bool {
+        self.at_once(
+            #[inline(always)]
+            |tx| tag::try_send(tx, endpoint, tag, buffer),
+        )
+        .is_some()
     }
 
     /// Sends a short tagged message if there is room for it now, and says whether it did.
     #[inline(always)]
-    pub fn try_send(&mut self, endpoint: EndpointId, tag: u64, buffer: &Buffer) -> bool {
+    pub fn try_send(
+        &mut self,
+        endpoint: EndpointId,
+        tag: u64,
+        buffer: impl Deref<Target = Buffer>,
+    ) -> bool {
         self.at_once(
             #[inline(always)]
-            |tx| tag::try_send(tx, endpoint, tag, buffer),
+            |tx| tag::try_send(tx, endpoint, tag, &buffer),
         )
         .is_some()
     }
@@ -54,15 +68,24 @@ impl Engine {
     /// Receives the oldest message, from any peer, whose tag equals `tag` in the bits of `mask`.
     #[inline(always)]
     pub fn receive(&mut self, tag: u64, mask: u64, buffer: Buffer, cookie: u64) -> Started {
-        let posted = self.look(
-            #[inline(always)]
-            |worker| tag::try_receive(&mut worker.rx, [tag, mask], buffer, cookie),
-            |_| Err(Buffer::empty()),
-        );
-        match posted {
-            Ok(operation) => Started::Pending(operation),
-            Err(buffer) => self.receive_any([tag, mask], buffer, cookie),
+        match self.post_at_once(tag, mask, &buffer, cookie) {
+            Some(order) => Started::Pending(Operation(Waiting::Receive { order, tag, mask })),
+            None => self.receive_any([tag, mask], buffer, cookie),
         }
+    }
+
+    /// As [`send_at_once`](Self::send_at_once). Gives the receive's place in the order of posting.
+    #[inline(never)]
+    fn post_at_once(&mut self, tag: u64, mask: u64, buffer: &Buffer, cookie: u64) -> Option<u64> {
+        let buffer = buffer.copy_if_bare()?;
+        self.look(
+            #[inline(always)]
+            |worker| match tag::try_receive(&mut worker.rx, [tag, mask], buffer, cookie) {
+                Ok(Operation(Waiting::Receive { order, .. })) => Some(order),
+                _ => None,
+            },
+            |_| None,
+        )
     }
 
     /// Posts a receive if no message is waiting, or else gives the buffer back.
@@ -92,7 +115,10 @@ impl Engine {
 
     #[inline(never)]
     fn receive_any(&mut self, pattern: [u64; 2], buffer: Buffer, cookie: u64) -> Started {
-        match self.try_take(pattern[0], pattern[1], &buffer) {
+        match self.call(
+            #[inline(always)]
+            |worker| tag::try_take(&mut worker.rx, pattern, &buffer),
+        ) {
             Some(outcome) => Started::with(cookie, outcome),
             None => self.start(cookie, |tx| tag::receive(tx.rx, pattern, buffer, cookie)),
         }
@@ -154,7 +180,7 @@ impl Engine {
     }
 
     /// Reports active messages with this id as events, their data aligned to a power of two.
-    /// Messages with any other id are counted and dropped.
+    /// A message whose id is not accepted by the time of its event is counted and dropped.
     pub fn accept_active(&mut self, id: u32, alignment: usize) -> Result<()> {
         self.attempt(|worker| am::accept(&mut worker.rx, id, alignment))
     }
@@ -195,12 +221,12 @@ impl Engine {
         endpoint: EndpointId,
         id: u32,
         header: &[u8],
-        buffer: &Buffer,
+        buffer: impl Deref<Target = Buffer>,
         options: ActiveOptions,
     ) -> bool {
         self.at_once(
             #[inline(always)]
-            |tx| am::try_send(tx, endpoint, (id, options), (header, buffer)),
+            |tx| am::try_send(tx, endpoint, (id, options), (header, &buffer)),
         )
         .is_some()
     }
@@ -244,10 +270,14 @@ impl Engine {
 
     /// Appends a few bytes to a stream if there is room for them now, and says whether it did.
     #[inline(always)]
-    pub fn try_send_stream(&mut self, endpoint: EndpointId, buffer: &Buffer) -> bool {
+    pub fn try_send_stream(
+        &mut self,
+        endpoint: EndpointId,
+        buffer: impl Deref<Target = Buffer>,
+    ) -> bool {
         self.at_once(
             #[inline(always)]
-            |tx| stream::try_send(tx, endpoint, buffer),
+            |tx| stream::try_send(tx, endpoint, &buffer),
         )
         .is_some()
     }

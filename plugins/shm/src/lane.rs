@@ -118,7 +118,7 @@ impl Lane {
     /// Asks for it to be taken from the other cores too.
     #[inline(always)]
     pub fn prepare_to_write(&self, line: usize) {
-        crate::prefetch::for_writing(self.word(line.min(LINES)));
+        crate::prefetch::for_writing(self.word(line));
     }
 
     /// The same for a part of the window.

@@ -33,7 +33,7 @@ type View<'a> = ([u8; SHORT_HEADER], &'a [u8]);
 impl Record {
     #[inline(always)]
     fn view(self, lane: &Lane) -> View<'_> {
-        let (start, mut header) = (self.line * LINE, [0; SHORT_HEADER]);
+        let (start, mut header) = (self.line.min(LINES - 1) * LINE, [0; SHORT_HEADER]);
         lane.read(start + WORD, &mut header);
         (
             header,
@@ -66,7 +66,8 @@ impl Cursor {
     #[inline(always)]
     fn take(&mut self, lane: &Lane, lone: bool) -> Front {
         let (position, line) = (self.position, (self.position - self.lap_start) as usize);
-        if position >= self.report_at {
+        // The test of the line is implied by the other, and spares several below.
+        if position >= self.report_at || line >= LINES {
             return Front::ReportDue;
         }
         let word = lane.word(line).load(Acquire);

@@ -84,7 +84,8 @@ impl Producer {
             length => ((start + length).div_ceil(LINE), self.inline_until),
         };
         let end = position + lines as u64;
-        if payload.len() > INLINE_MAX || end > until {
+        // The test of the line is implied by the others, and spares several below.
+        if payload.len() > INLINE_MAX || end > until || line >= LINES - 1 {
             return false;
         }
         self.lane.write(line * LINE + start, payload);
@@ -93,7 +94,8 @@ impl Producer {
         self.publish(position..end, [line, line + lines], word);
         // As many lines as it took, for a like message a little later.
         let next = line + lines + AHEAD as usize;
-        (next..next + lines).for_each(|later| self.lane.prepare_to_write(later));
+        self.lane.prepare_to_write(next);
+        (next + 1..(next + lines).min(LINES)).for_each(|later| self.lane.prepare_to_write(later));
         true
     }
 

@@ -36,15 +36,16 @@ pub struct Args {
         hide_default_value = true
     )]
     case: String,
-    /// The time limit of each case, in seconds
-    #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
-    timeout: u32,
+    /// The time limit of each case, in seconds [default: 30, and three times the module's `timeout`]
+    #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..))]
+    timeout: Option<u32>,
     /// Connect each device to this one, instead of to itself
     #[arg(long, value_name = "DEVICE")]
     peer: Option<String>,
-    /// The address of this machine that a connection manager listens on
-    #[arg(long, value_name = "IP", default_value = "127.0.0.1")]
-    listen: IpAddr,
+    /// The address of this machine that a connection manager listens on [default: 127.0.0.1, or else
+    /// the first that its device has]
+    #[arg(long, value_name = "IP")]
+    listen: Option<IpAddr>,
     /// Show each case and its rule, and run none
     #[arg(long, conflicts_with = "plugin")]
     list: bool,
@@ -57,13 +58,17 @@ pub struct Args {
 }
 
 impl Args {
-    fn limit(&self) -> Duration {
-        Duration::from_secs(self.timeout.into())
+    /// Some cases wait until the module gives up on a peer, which takes its `silence`.
+    fn limit(&self, silence: Duration) -> Duration {
+        let given = self
+            .timeout
+            .map(|seconds| Duration::from_secs(seconds.into()));
+        given.unwrap_or(Duration::from_secs(30) + 3 * silence)
     }
 
     /// Shorter than the limit, so that a case can say what it was waiting for.
-    fn patience(&self) -> Duration {
-        self.limit() / 3
+    fn patience(&self, silence: Duration) -> Duration {
+        self.limit(silence) / 3
     }
 
     fn wants(&self, case: &Case) -> bool {
@@ -100,7 +105,7 @@ fn list(chosen: &[&Case], as_json: bool) -> Result<()> {
 }
 
 fn check(plugin: &str, args: &Args) -> Result<ExitCode> {
-    let offer: Offer = supervise::ask(&Job::Describe, args.limit())?
+    let offer: Offer = supervise::ask(&Job::Describe, args.limit(Duration::ZERO))?
         .map_err(|why| anyhow!("cannot check {plugin}: {why}"))?;
     let targets = Vec::from_iter(offer.targets.iter().map(Target::from));
     let mut plan = Vec::new();
@@ -124,11 +129,11 @@ fn check(plugin: &str, args: &Args) -> Result<ExitCode> {
     for &(listed, target, case) in &plan {
         let start = Instant::now();
         let job = Job::Run(listed.clone(), case.name.to_owned());
-        let outcome = match supervise::ask(&job, args.limit())? {
+        let outcome = match supervise::ask(&job, args.limit(offer.silence))? {
             Ok(None) => Outcome::Passed,
             Ok(Some(reason)) => Outcome::NotApplicable(reason),
             Err(how) => {
-                slow += usize::from(start.elapsed() > args.patience());
+                slow += usize::from(start.elapsed() > args.patience(offer.silence));
                 Outcome::Failed(how)
             }
         };

@@ -161,6 +161,12 @@ pub(crate) const HOST_SETTINGS: &[Setting] = &[
         "Most buffers that stay registered between transfers; 0 turns the cache off.",
     ),
     Setting::new(
+        "registration.watch",
+        Kind::choice("auto|always|never"),
+        "auto",
+        "Whether the program's memory is watched, so that it can stay registered. `auto` does not where a GPU may use it through HMM.",
+    ),
+    Setting::new(
         "atomics.domain",
         Kind::choice("cpu|device"),
         "cpu",

@@ -6,6 +6,7 @@ use crate::lanes::{Site, Tuning};
 use crate::memory::Regions;
 use crate::stat::ContextMeter;
 use crate::{Config, Error, ErrorKind, Result};
+use polyrail_loader::abi::Capabilities;
 use polyrail_loader::driver::{Registration, TrustedEntry};
 use polyrail_loader::{Modules, Resource};
 use polyrail_regcache::{Cache, Limits};
@@ -71,15 +72,20 @@ impl Context {
         modules.check_any_transport(&config).map_err(unusable)?;
         let tuning = Tuning::from(&config);
         let site = crate::discovery::discover(&config, &modules)?;
+        let watching = match config.text("registration.watch") {
+            "always" => Ok(()),
+            "never" => Err("`registration.watch` is `never`".to_owned()),
+            _ => polyrail_regcache::check_gpus("/".as_ref()),
+        };
+        let may_watch = watching.is_ok() && tuning.registration_cache.regions > 0;
+        let registrations = match (Cache::new(tuning.registration_cache), watching) {
+            (cache, Ok(())) => cache,
+            (cache, Err(cause)) => cache.without_watching(cause),
+        };
         Ok(Self(Arc::new(Inner {
             meter: ContextMeter::new(modules.reports()),
-            devices: Devices::new(
-                runtimes,
-                &modules,
-                &config,
-                tuning.registration_cache.regions > 0,
-            ),
-            registrations: Cache::new(tuning.registration_cache),
+            devices: Devices::new(runtimes, &modules, &config, may_watch),
+            registrations,
             config,
             modules,
             tuning,
@@ -118,6 +124,22 @@ impl Context {
 
     pub(crate) fn resources(&self) -> &[Resource] {
         self.0.modules.resources()
+    }
+
+    /// One of `made` that also serves `resource`, since their devices have common keys.
+    pub(crate) fn common_registration(
+        &self,
+        resource: u16,
+        made: &[(u16, Arc<Registration>)],
+    ) -> Option<Arc<Registration>> {
+        let domain = |index: u16| {
+            let Resource { module, device, .. } = &self.resources()[usize::from(index)];
+            (device.capabilities.contains(Capabilities::COMMON_KEYS))
+                .then_some((module, &device.name))
+        };
+        let own = domain(resource)?;
+        let found = made.iter().find(|it| domain(it.0) == Some(own));
+        found.map(|it| it.1.clone())
     }
 
     pub(crate) fn tuning(&self) -> &Tuning {

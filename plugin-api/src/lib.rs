@@ -11,6 +11,7 @@ compile_error!(
     "a Polyrail plugin needs panic = \"unwind\", so that a panic cannot end the process"
 );
 
+mod buffered;
 mod call;
 mod connections;
 pub mod device_memory;

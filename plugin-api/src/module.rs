@@ -3,8 +3,8 @@
 use crate::abi::{Bytes, ModuleTable, Table, TableId, TableRef};
 use crate::device_memory::{DeviceMemory, DevicePools};
 use crate::optional::{
-    Atomics, Delivery, Encryption, Flows, Manager, OneSided, Recall, Registrar, Sharing, Short,
-    Wakeup,
+    Atomics, Buffered, Delivery, Encryption, Flows, Manager, OneSided, Recall, Registrar, Sharing,
+    Short, Stalls, Wakeup,
 };
 use crate::report::{Checks, Counters};
 use crate::{Setting, Transport, shim};
@@ -112,6 +112,22 @@ impl<T: Transport> Offer<T> {
         T: OneSided,
     {
         self.with(shim::one_sided::table::<T>())
+    }
+
+    /// Adds [`Buffered`].
+    pub fn buffered(self) -> Self
+    where
+        T: Buffered,
+    {
+        self.with(shim::buffered::table::<T>())
+    }
+
+    /// Adds [`Stalls`].
+    pub fn stalls(self) -> Self
+    where
+        T::Interface: Stalls,
+    {
+        self.with(shim::buffered::stalls_table::<T::Interface>())
     }
 
     /// Adds [`Atomics`].

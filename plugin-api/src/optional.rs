@@ -5,11 +5,12 @@ use crate::call::Deferral;
 use crate::{Call, Completion, ConnectionId, Interface, ListenerId, Result, Sent, Transport};
 use std::{net::SocketAddr, os::fd::BorrowedFd, ptr::NonNull, sync::atomic::AtomicU64};
 
+pub use crate::buffered::{Buffered, Flush, Stalls};
 pub use crate::network::{Encryption, FlowState, Flows, Pressure};
 pub use crate::recall::Search;
 pub use abi::{
-    Access, AtomicInfo, AtomicOps, MAX_KEY, MemoryKind, OneSidedFlags, OneSidedInfo, Position,
-    Region, SHORT_HEADER,
+    Access, AtomicInfo, AtomicOps, BufferedInfo, MAX_KEY, MemoryKind, OneSidedFlags, OneSidedInfo,
+    Position, Region, SHORT_HEADER,
 };
 
 /// Lets a worker sleep until the interface has work.

@@ -84,12 +84,7 @@ fn make(workspace: &Workspace) -> Result<PathBuf> {
     for file in UCX_FILES {
         copy(&ucx.join(file), &bundle.join("ucx").join(file))?;
     }
-    let mut programs = files(&bundle)?;
-    programs.retain(|file| fs::read(file).is_ok_and(|bytes| bytes.starts_with(b"\x7fELF")));
-    Command::new("strip")
-        .arg("--strip-unneeded")
-        .args(programs)
-        .run()?;
+    strip(files(&bundle)?)?;
     // The runtime is kept off UCX's own search path, so that a double can take its place.
     for (from, to) in [
         ("lib/libcudart.so.13", "cudart/libcudart.so.13"),
@@ -120,14 +115,23 @@ fn build_double(name: &str, folder: &Path) -> Result<()> {
     Command::new(script).arg(name).arg(folder).run()
 }
 
-fn copy(from: &Path, to: &Path) -> Result<()> {
+/// Strips those of the files that are programs or libraries.
+pub fn strip(mut files: Vec<PathBuf>) -> Result<()> {
+    files.retain(|file| fs::read(file).is_ok_and(|bytes| bytes.starts_with(b"\x7fELF")));
+    Command::new("strip")
+        .arg("--strip-unneeded")
+        .args(files)
+        .run()
+}
+
+pub fn copy(from: &Path, to: &Path) -> Result<()> {
     to.parent().map_or(Ok(()), fs::create_dir_all)?;
     let copied = fs::copy(from, to).map(drop);
     copied.with_context(|| format!("cannot copy {}", from.display()))
 }
 
 /// The plain files under a folder.
-fn files(folder: &Path) -> Result<Vec<PathBuf>> {
+pub fn files(folder: &Path) -> Result<Vec<PathBuf>> {
     let mut found = Vec::new();
     for entry in fs::read_dir(folder)? {
         let path = entry?.path();

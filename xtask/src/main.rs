@@ -5,6 +5,7 @@ mod bench;
 mod crates;
 mod demo;
 mod gpu_bundle;
+mod ib_bundle;
 mod install;
 mod installed;
 mod memory;
@@ -43,6 +44,8 @@ enum Task {
     },
     /// Make target/gpu-bundle, which checks and measures a GPU on a machine with no Rust
     GpuBundle,
+    /// Make target/ib-bundle, which checks and measures RDMA between two machines with no Rust
+    IbBundle,
     /// Generate plugin.h from the Rust tables
     Abi {
         /// Also replace the frozen v1 copy. Never do this once v1 is released
@@ -61,6 +64,7 @@ fn run(task: Task) -> Result<()> {
             .args(freeze.then_some("--freeze"))
             .run(),
         Task::GpuBundle => gpu_bundle::run(&workspace),
+        Task::IbBundle => ib_bundle::run(&workspace),
         Task::Crates { parts } => crates::list(&workspace, &parts),
         Task::Demo => demo::run(&workspace),
         Task::Bench(args) => bench::run(&workspace, &args),

@@ -132,7 +132,7 @@ pub const SUITES: &[Suite] = &[
     Suite::new("mpi4py", &[Ignored("compat", "debian_shm::")]).needs(&[ROOT, IP, MPICH, OPEN_MPI, PIP, MPI4PY, NUMPY]).builds(LIBUCP),
     Suite::new("wheels", &[Ignored("compat", "wheels::quick::")]).needs(&[ROOT, IP, PIP]).builds(LIBUCP),
     Suite::new("ib", &[Tests("plugins/ib")]),
-    Suite::new("rdma", &[Ignored("plugins/ib", "vm::")]).needs(vm![MPICH]).builds(LIBUCP),
+    Suite::new("rdma", &[Ignored("plugins/ib", "vm::the_guests")]).needs(vm![MPICH]).builds(LIBUCP),
     Suite::new("cuda", &[Tests("tests/gpu")]).builds(&["plugins/cuda"]),
     Suite::new("rocm", &[Ignored("tests/gpu", "rocm::")]).builds(&["plugins/rocm"]),
     Suite::new("gni", &[Ignored("tests/gni", "commands::"), Ignored("tests/gni", "counts::")]).builds(&["plugins/gni", "compat"]),
@@ -145,6 +145,7 @@ pub const SUITES: &[Suite] = &[
     Suite::new("licences", &[Command(&["tests/licences"])]).needs(&[CONDA]),
     Suite::new("oldest-rust", &[Command(&["tests/oldest-rust"])]).needs(&[CONDA]),
 
+    Suite::new("rdma-jobs", &[Ignored("plugins/ib", "vm::the_long")]).needs(vm![MPICH, OPEN_MPI, PIP, MPI4PY, NUMPY]).builds(LIBUCP).long(),
     Suite::new("topology-vm", &[Ignored("host/topology", "vm::")]).needs(vm![Program("lstopo-no-graphics", "hwloc-nox")]).long(),
     Suite::new("ucx-clients", &[Ignored("compat", "long::")])
         .needs(&[ROOT, IP, MPICH, OPEN_MPI, PIP, MPI4PY, NUMPY, Debian("hpcc"), Debian("netpipe-mpich2"), Need::Tool("micromamba")]).builds(LIBUCP).long(),
@@ -156,6 +157,7 @@ pub const SUITES: &[Suite] = &[
     Suite::new("s390x", &[Command(&["tests/emulated", "s390x"])]).needs(emulated!["gcc-s390x-linux-gnu", "libc6-dev-s390x-cross"]).long(),
     Suite::new("bench", &[Call(crate::bench::check)]).needs(&[UCX]).long(),
     Suite::new("gpu-bundle", &[Call(crate::gpu_bundle::check)]).needs(&[Need::Tool("micromamba")]).builds(&["plugins/rocm"]).long(),
+    Suite::new("ib-bundle", &[Call(crate::ib_bundle::check)]).needs(vm![CONDA]).builds(&["plugins/ib"]).long(),
     Suite::new("moved-prefix", &[Call(installed::moved_prefix)]).long(),
     Suite::new("build-files", &[Call(installed::build_files), Call(installed::ucp_build_files)]).needs(&[Program("cmake", "cmake"), Program("pkg-config", "pkg-config"), Program("make", "make")]).long(),
     Suite::new("new-rust-plugin", &[Call(installed::new_rust_plugin)]).long(),

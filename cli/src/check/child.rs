@@ -2,19 +2,25 @@
 
 use std::fs::{File, Metadata};
 use std::io;
+use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{self, Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use polyrail_config::{Config, KNOWN_MODULES, nearest};
 use polyrail_conformance::{Outcome, Suite, Target};
+use polyrail_loader::abi::{DeviceFlags, SettingKind};
+use polyrail_loader::driver::SettingInfo;
 use polyrail_loader::{Modules, State};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::{Deserialize, Serialize};
 
 use super::Args;
 use crate::{modules, output};
+
+const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
 #[derive(Serialize, Deserialize)]
 pub enum Job {
@@ -30,20 +36,23 @@ pub struct Offer {
     pub module: String,
     pub version: String,
     pub path: Option<String>,
+    /// How long the module lets a peer be silent.
+    pub silence: Duration,
     pub targets: Vec<Listed>,
 }
 
 /// A [`Target`] on its way between the processes.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Listed {
-    Transport(String, [String; 2]),
+    /// With the address to listen on.
+    Transport(String, [String; 2], IpAddr),
     Accelerator(String, u32),
 }
 
 impl From<&Listed> for Target {
     fn from(listed: &Listed) -> Self {
         match listed.clone() {
-            Listed::Transport(name, devices) => Self::Transport { name, devices },
+            Listed::Transport(name, devices, _) => Self::Transport { name, devices },
             Listed::Accelerator(module, index) => Self::Accelerator { module, index },
         }
     }
@@ -62,7 +71,7 @@ pub fn run(plugin: &str, job: &str, args: &Args) -> Result<()> {
     match serde_json::from_str(job)? {
         Job::Describe => serde_json::to_writer(answer, &describe(plugin, args).map_err(explain))?,
         Job::Run(target, case) => {
-            let outcome = run_case(plugin, &Target::from(&target), &case, args);
+            let outcome = run_case(plugin, &target, &case, args);
             serde_json::to_writer(answer, &outcome.map_err(explain))?;
         }
     }
@@ -76,11 +85,21 @@ fn describe(plugin: &str, args: &Args) -> Result<Offer> {
     }
     let offered = || (modules.resources().iter()).map(|it| (it.transport.name(), &it.device.name));
     let mut targets = Vec::new();
-    for (transport, device) in offered() {
+    for (resource, (transport, device)) in modules.resources().iter().zip(offered()) {
         let peer = args.peer.as_ref().unwrap_or(device);
         if offered().any(|other| other == (transport, peer)) {
             let devices = [device.clone(), peer.clone()];
-            targets.push(Listed::Transport(transport.to_owned(), devices));
+            let (name, only_manages) = (transport.to_owned(), DeviceFlags::MANAGER_ONLY);
+            let listen = args.listen.or_else(|| {
+                let suite = Suite::loaded(modules.plugins()[0].clone()).config(config.clone());
+                let suite = suite.transport(transport).devices(device, peer);
+                resource
+                    .device
+                    .flags
+                    .contains(only_manages)
+                    .then(|| find_address(suite))?
+            });
+            targets.push(Listed::Transport(name, devices, listen.unwrap_or(LOOPBACK)));
         }
     }
     if let Some(peer) = &args.peer {
@@ -102,15 +121,55 @@ fn describe(plugin: &str, args: &Args) -> Result<Offer> {
         module: modules.plugins()[0].name.clone(),
         version: modules.plugins()[0].version.clone(),
         path: path.map(|path| path.display().to_string()),
+        silence: silence(&config, &modules),
         targets,
     })
 }
 
-fn run_case(plugin: &str, target: &Target, case: &str, args: &Args) -> Result<Option<String>> {
+/// The first of this machine's addresses at which a connection manager reaches itself. One for RDMA
+/// has only those of its devices.
+fn find_address(suite: Suite) -> Option<IpAddr> {
+    let own = nix::ifaddrs::getifaddrs()
+        .into_iter()
+        .flatten()
+        .filter_map(|it| {
+            let address = it.address?;
+            let v4 = address.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
+            v4.or(address.as_sockaddr_in6().map(|it| it.ip().into()))
+        });
+    let suite = suite.only("manager.ends").patience(Duration::from_secs(5));
+    let works =
+        |&ip: &IpAddr| (suite.clone().listen_on(ip).run(|_| ())).is_ok_and(|it| it.passed());
+    [LOOPBACK]
+        .into_iter()
+        .chain(own.filter(|ip| !ip.is_loopback()))
+        .find(works)
+}
+
+/// The module's setting `timeout`, if it has one.
+fn silence(config: &Config, modules: &Modules) -> Duration {
+    let plugin = &modules.plugins()[0];
+    let is_it = |it: &SettingInfo| it.name == "timeout" && it.kind == SettingKind::DURATION;
+    match plugin.settings.iter().any(is_it) {
+        true => config
+            .duration(&format!("{}.timeout", plugin.name))
+            .min(Duration::from_secs(3600)),
+        false => Duration::ZERO,
+    }
+}
+
+fn run_case(plugin: &str, listed: &Listed, case: &str, args: &Args) -> Result<Option<String>> {
     let (config, modules) = load(plugin)?;
+    let (target, patience) = (
+        &Target::from(listed),
+        args.patience(silence(&config, &modules)),
+    );
     let suite = Suite::loaded(modules.plugins()[0].clone()).config(config);
     drop(modules);
-    let suite = suite.listen_on(args.listen).patience(args.patience());
+    let suite = match *listed {
+        Listed::Transport(.., listen) => suite.listen_on(listen).patience(patience),
+        Listed::Accelerator(..) => suite.patience(patience),
+    };
     let case = target.cases().find(|it| it.name == case);
     match suite.run_case(target, case.context("there is no such case")?) {
         Outcome::Passed => Ok(None),

@@ -77,15 +77,7 @@ fn assert_carried(log: &str, transport: &str, ranks: usize) {
 
 /// A folder under `target` that `fill` prepares once.
 fn cached(name: &str, fill: impl FnOnce(&Path)) -> std::path::PathBuf {
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
-    let lock = std::fs::File::create(folder.with_file_name(format!("{name}.lock"))).unwrap();
-    rustix::fs::flock(&lock, rustix::fs::FlockOperation::LockExclusive).unwrap();
-    if !folder.join("complete").exists() {
-        let _ = std::fs::remove_dir_all(&folder);
-        fill(&folder);
-        std::fs::write(folder.join("complete"), "").unwrap();
-    }
-    folder
+    polyrail_testkit::cached(env!("CARGO_TARGET_TMPDIR").as_ref(), name, fill)
 }
 
 /// An environment of conda-forge's packages.

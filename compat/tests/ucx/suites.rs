@@ -6,30 +6,6 @@ use std::path::PathBuf;
 /// These need process spawning or a file system, which do not involve UCP.
 const UNRELATED: &str = "spawn|dynproc|test_io|test_file|util_dtlib|util_pool";
 
-/// The tests of mpi4py's source package.
-fn mpi4py_tests(version: &str) -> PathBuf {
-    cached(&format!("mpi4py-{version}-source"), |folder| {
-        let script = "python3 -m pip download --quiet --no-deps --no-binary mpi4py --dest \"$0\" \"mpi4py==$1\"
-            tar --extract --strip-components 1 --directory \"$0\" --file \"$0\"/*.tar.gz";
-        let mut fetch = Command::new("sh");
-        fetch.args(["-ec", script]).arg(folder).arg(version);
-        // An older one wants an older setuptools to say what it is.
-        let constraints = folder.with_extension("constraints");
-        std::fs::write(
-            &constraints,
-            if version < "4" {
-                "setuptools<70\ncython<3\n"
-            } else {
-                ""
-            },
-        )
-        .unwrap();
-        fetch
-            .env("PIP_CONSTRAINT", constraints)
-            .succeeds_within(900);
-    })
-}
-
 struct Mpi4py<'a> {
     launcher: String,
     python: &'a Path,
@@ -42,7 +18,8 @@ struct Mpi4py<'a> {
 
 impl Mpi4py<'_> {
     fn passes(&self, transport: &str) {
-        let (site, source) = (Site::new(), mpi4py_tests(self.version));
+        let (site, cache) = (Site::new(), env!("CARGO_TARGET_TMPDIR"));
+        let source = polyrail_testkit::mpi4py_tests(cache.as_ref(), self.version);
         let mut command = site.run(transport, "env");
         command
             .args(self.launcher.split(' '))

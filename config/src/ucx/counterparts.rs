@@ -246,7 +246,7 @@ fn ib_periods(given: &Given) -> Option<(f64, f64)> {
     scan::seconds(&given.word)?;
     let time = |name: &str| scan::seconds(&given.other(name)?);
     let mut timeouts = UD.iter().rev().map(|prefix| format!("{prefix}TIMEOUT"));
-    let timeout = timeouts.find_map(|name| time(&name)).unwrap_or(20.0);
+    let timeout = timeouts.find_map(|name| time(&name)).unwrap_or(30.0);
     let period = time("KEEPALIVE_INTERVAL").unwrap_or((timeout / 3.0).min(2.0));
     let period = period.clamp(0.01, DAY / 3.0);
     Some((period, timeout.max(3.0 * period).min(DAY)))

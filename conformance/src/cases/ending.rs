@@ -37,7 +37,7 @@ pub(super) const CASES: &[Case] = &[
 ];
 
 /// Waits for the loss, and checks that all the sends reported complete came before it.
-fn drained(rig: &mut Rig, way: Way) -> Step {
+pub(super) fn drained(rig: &mut Rig, way: Way) -> Step {
     rig.await_loss(way.to, way.into)?;
     rig.linger()?;
     let (arrived, completed) = (rig.compare(way)?, rig.completed(way));

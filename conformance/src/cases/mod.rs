@@ -1,6 +1,7 @@
 //! The cases, a file for each group of rules.
 
 mod atomics;
+mod buffered;
 mod capabilities;
 mod connections;
 mod delivery;
@@ -39,6 +40,7 @@ pub fn cases() -> impl Iterator<Item = &'static Case> {
         manager::CASES,
         network::CASES,
         one_sided::CASES,
+        buffered::CASES,
         atomics::CASES,
         sharing::CASES,
         report::CASES,

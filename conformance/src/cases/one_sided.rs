@@ -74,20 +74,21 @@ pub(super) const CASES: &[Case] = &[
     },
 ];
 
-const OPEN: Access = Access(Access::LOCAL_WRITE.0 | Access::REMOTE_READ.0 | Access::REMOTE_WRITE.0);
+pub(super) const OPEN: Access =
+    Access(Access::LOCAL_WRITE.0 | Access::REMOTE_READ.0 | Access::REMOTE_WRITE.0);
 
 /// A connection, with memory at both ends, for transfers in one direction.
-struct Lane {
-    way: Way,
+pub(super) struct Lane {
+    pub way: Way,
     direction: Direction,
-    local: Area,
-    remote: Area,
+    pub local: Area,
+    pub remote: Area,
     longest: usize,
 }
 
 impl Lane {
     /// Makes one whose peer is away, and tries one transfer.
-    fn new(rig: &mut Rig, direction: Direction, length: usize) -> Step<Self> {
+    pub fn new(rig: &mut Rig, direction: Direction, length: usize) -> Step<Self> {
         let longest = longest(rig, direction);
         needs(longest > 0, &format!("{direction:?}").to_lowercase())?;
         let lane = Self {
@@ -123,7 +124,7 @@ impl Lane {
     }
 
     /// Runs `(local offset, remote offset, length)` transfers at once, and checks every byte.
-    fn check(&self, rig: &mut Rig, transfers: &[(usize, usize, usize)]) -> Step {
+    pub fn check(&self, rig: &mut Rig, transfers: &[(usize, usize, usize)]) -> Step {
         let (source, target) = match self.direction {
             Put => (&self.local, &self.remote),
             Get => (&self.remote, &self.local),

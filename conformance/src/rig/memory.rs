@@ -59,6 +59,29 @@ pub(crate) enum Direction {
     Get,
 }
 
+fn keyless(
+    (local, length): (*mut u8, usize),
+    (remote, offset): (&Area, usize),
+    token: Token,
+) -> Transfer {
+    Transfer {
+        local,
+        length,
+        local_key: Bytes::of(&[]),
+        remote_address: (remote.address + offset) as u64,
+        remote_key: Bytes::of(&remote.remote_key),
+        token,
+    }
+}
+
+/// A plugin that always declines runs the case out of time.
+fn unless_declined(posted: Result<Posted>) -> Result<Posted> {
+    match posted {
+        Err(error) if error.status() == Status::UNAVAILABLE => Ok(Posted::WouldBlock),
+        posted => posted,
+    }
+}
+
 impl Rig {
     pub fn area(&mut self, end: usize, length: usize, access: Access) -> Step<Area> {
         let mut words = vec![0_u64; (length + 2 * MARGIN).div_ceil(8)];
@@ -126,6 +149,49 @@ impl Rig {
                 }
             }
         })
+    }
+
+    /// Makes a buffered put, from memory that is overwritten straight afterwards.
+    pub fn put_buffered(
+        &mut self,
+        way: Way,
+        bytes: &[u8],
+        remote: (&Area, usize),
+    ) -> Step<Result<usize>> {
+        self.post(way, |interface, token| {
+            let mut own = bytes.to_vec();
+            let transfer = keyless((own.as_mut_ptr(), own.len()), remote, token);
+            // SAFETY: the bytes and the key outlive the call.
+            let posted = unsafe { interface.put_buffered(way.out, &transfer) };
+            std::hint::black_box(&mut own).fill(UNTOUCHED);
+            match unless_declined(posted)? {
+                Posted::Pending => {
+                    std::mem::forget(own);
+                    Err(Error::new(Status::FAILED, "it kept its token"))
+                }
+                posted => Ok(posted),
+            }
+        })
+    }
+
+    /// Starts a buffered get, which is not given the local area's key.
+    pub fn get_buffered(
+        &mut self,
+        way: Way,
+        (local, offset): (&Area, usize),
+        remote: (&Area, usize),
+        length: usize,
+    ) -> Step<Result<usize>> {
+        assert!(offset + length <= local.length);
+        self.post(way, |interface, token| {
+            let transfer = keyless(((local.address + offset) as *mut u8, length), remote, token);
+            // SAFETY: the rig keeps the local area until every token is back.
+            unless_declined(unsafe { interface.get_buffered(way.out, &transfer) })
+        })
+    }
+
+    pub fn flush(&mut self, way: Way) -> Step<Result<usize>> {
+        self.post(way, |interface, token| interface.flush(way.out, token))
     }
 
     /// Starts an atomic on a word of `width` bytes.

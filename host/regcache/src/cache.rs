@@ -2,10 +2,16 @@
 #![forbid(unsafe_code)]
 
 use crate::table::Table;
+use crate::vouched::{Keeper, Vouched};
 use crate::watcher::Watcher;
 use crate::{Span, fork, userfault};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
+
+/// How many mappings that cannot be watched are remembered, and for how long. Nothing says when one
+/// is replaced by another that can, but a refusal that is out of date costs only speed.
+const REFUSALS: (usize, Duration) = (32, Duration::from_secs(1));
 
 /// The most that a cache keeps, over all devices.
 #[derive(Clone, Copy, Debug)]
@@ -41,6 +47,8 @@ struct State<R> {
     /// By device.
     tables: Vec<Table<R>>,
     now: u64,
+    vouched: Vouched,
+    refused: Vec<(Span, Instant)>,
 }
 
 impl<R> Cache<R> {
@@ -55,12 +63,40 @@ impl<R> Cache<R> {
             state: Mutex::new(State {
                 tables: Vec::new(),
                 now: 0,
+                vouched: Vouched::default(),
+                refused: Vec::new(),
             }),
             watcher: OnceLock::new(),
         }
     }
 
-    /// Whether the system lets the cache work; if not, the cause and its fix.
+    /// Has the cache keep only memory that is vouched for, and give `cause` for that.
+    pub fn without_watching(self, cause: String) -> Self {
+        let _ = self.watcher.set(Err(cause));
+        self
+    }
+
+    /// Takes the word of `keeper` that these bytes keep their pages until they are
+    /// [withdrawn](Self::withdraw).
+    pub fn vouch(&self, bytes: Span, keeper: Keeper) {
+        self.change_vouched(bytes, keeper, Vouched::add);
+    }
+
+    /// Undoes one [`vouch`](Self::vouch).
+    pub fn withdraw(&self, bytes: Span, keeper: Keeper) {
+        self.change_vouched(bytes, keeper, Vouched::remove);
+    }
+
+    fn change_vouched(&self, bytes: Span, keeper: Keeper, change: fn(&mut Vouched, &Span, Keeper)) {
+        if !bytes.is_empty() && !self.is_inherited() {
+            let (pages, state) = (pages_of(&bytes), &mut *self.lock());
+            change(&mut state.vouched, &pages, keeper);
+            // Before, an entry may be of an earlier mapping whose loss is not known yet.
+            (state.tables.iter_mut()).for_each(|table| table.remove_overlapping(&pages));
+        }
+    }
+
+    /// Whether the system lets the cache watch memory; if not, the cause and its fix.
     pub fn availability(&self) -> Result<(), String> {
         match self.watcher.get() {
             Some(started) => started.as_ref().map(drop).map_err(String::clone),
@@ -75,9 +111,7 @@ impl<R> Cache<R> {
         buffer: Span,
         mut register: impl FnMut(Wanted) -> Result<R, E>,
     ) -> Result<Arc<R>, E> {
-        let page = rustix::param::page_size();
-        let pages = buffer.start & !(page - 1)..buffer.end.saturating_add(page - 1) & !(page - 1);
-        match self.lasting(device, &pages, &mut register) {
+        match self.get_lasting(device, &buffer, &mut register) {
             Some(found) => Ok(found),
             None => self.with_room(|| register(Wanted::Once)).map(Arc::new),
         }
@@ -98,9 +132,9 @@ impl<R> Cache<R> {
     /// Lets go of memory that the program has freed. It costs a few loads if there is none.
     #[inline]
     pub fn tidy(&self) {
-        if let Some(Ok(watcher)) = self.watcher.get()
-            && (watcher.journal().count() != self.losses.load(Relaxed)
-                || fork::children() != self.children.load(Relaxed))
+        let watcher = self.watcher.get().and_then(|it| it.as_deref().ok());
+        if (watcher.is_some_and(|it| it.journal().count() != self.losses.load(Relaxed))
+            || fork::children() != self.children.load(Relaxed))
             && !self.is_inherited()
             && let Ok(mut state) = self.state.try_lock()
         {
@@ -116,22 +150,29 @@ impl<R> Cache<R> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn lasting<E>(
+    /// As [`get`](Self::get), unless the registration could not be kept.
+    pub fn get_lasting<E>(
         &self,
         device: usize,
-        pages: &Span,
+        buffer: &Span,
         register: &mut impl FnMut(Wanted) -> Result<R, E>,
     ) -> Option<Arc<R>> {
+        let pages = &pages_of(buffer);
         let fits = self.limits.regions > 0 && (1..=self.limits.bytes).contains(&pages.len());
         if !fits || self.is_inherited() {
             return None;
         }
-        let watcher = self.watcher.get_or_init(Watcher::get).as_ref().ok()?;
-        if !watcher.is_current() {
-            return None;
-        }
         // Held while registering too, so that no loss is read before the entry it concerns exists.
         let state = &mut *self.lock();
+        let keeper = state.vouched.keeper_of(pages);
+        let watcher = match keeper {
+            Some(Keeper::Library) => None,
+            None if state.is_refused(pages) => return None,
+            _ => self.watcher.get_or_init(Watcher::get).as_deref().ok(),
+        };
+        if !watcher.map_or(keeper.is_some(), Watcher::is_current) {
+            return None;
+        }
         self.catch_up(state, watcher);
         state.now += 1;
         if state.tables.len() <= device {
@@ -140,9 +181,12 @@ impl<R> Cache<R> {
         if let Some(found) = state.tables[device].find(pages, state.now) {
             return Some(found);
         }
-        if !watcher.watch(pages) {
+        if let (Some(Err(refused)), None) = (watcher.map(|it| it.watch_around(pages)), keeper) {
+            state.refused.insert(0, (refused, Instant::now()));
+            state.refused.truncate(REFUSALS.0);
             return None;
         }
+        // Unless the journal has been read, a neighbour may be stale, but then its loss is to come.
         let span = state.tables[device].merged(pages, self.limits.bytes);
         state.tables[device].remove_within(&span);
         state.make_room(span.len(), self.limits);
@@ -151,13 +195,16 @@ impl<R> Cache<R> {
         Some(registration)
     }
 
-    fn catch_up(&self, state: &mut State<R>, watcher: &Watcher) {
+    fn catch_up(&self, state: &mut State<R>, watcher: Option<&Watcher>) {
         let children = fork::children();
         if self.children.load(Relaxed) != children {
             // Whoever writes to a page after a fork may be given a copy of it.
             self.children.store(children, Relaxed);
             state.clear();
         }
+        let Some(watcher) = watcher else {
+            return;
+        };
         let seen = watcher.journal().read(self.losses.load(Relaxed), |lost| {
             for table in &mut state.tables {
                 table.remove_overlapping(&lost);
@@ -177,7 +224,24 @@ impl<R> Drop for Cache<R> {
     }
 }
 
+fn pages_of(bytes: &Span) -> Span {
+    let page = rustix::param::page_size();
+    bytes.start & !(page - 1)..bytes.end.saturating_add(page - 1) & !(page - 1)
+}
+
 impl<R> State<R> {
+    fn is_refused(&mut self, pages: &Span) -> bool {
+        let overlaps = |it: &(Span, _)| it.0.start < pages.end && pages.start < it.0.end;
+        let Some(place) = self.refused.iter().position(overlaps) else {
+            return false;
+        };
+        let is_fresh = self.refused[place].1.elapsed() < REFUSALS.1;
+        if !is_fresh {
+            self.refused.remove(place);
+        }
+        is_fresh
+    }
+
     /// Says whether there was anything.
     fn clear(&mut self) -> bool {
         let tables = std::mem::take(&mut self.tables);

@@ -107,8 +107,8 @@ impl KnownPages {
         if is_warm && !is_watched(state) {
             let pages = page << self.page_shift..(page + 1) << self.page_shift;
             match watcher.watch_around(&pages) {
-                Some(mapping) => state.watched.push(mapping),
-                None => state.cool(),
+                Ok(mapping) => state.watched.push(mapping),
+                Err(_) => state.cool(),
             }
         }
         slot_of(state, page).known = is_watched(state);

@@ -7,15 +7,19 @@
 
 mod cache;
 mod fork;
+mod gpus;
 mod journal;
 mod known;
 mod mappings;
 mod table;
 mod userfault;
+mod vouched;
 mod watcher;
 
 pub use cache::{Cache, Limits, Wanted};
+pub use gpus::check_gpus;
 pub use known::KnownPages;
+pub use vouched::Keeper;
 pub use watcher::without_signals;
 
 /// A range of addresses.

@@ -5,15 +5,17 @@ use crate::Span;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 
-/// The whole mappings that hold `pages`, if all are writable, private and anonymous.
+/// The whole mappings that hold `pages`, if all are writable, private and anonymous. Otherwise it
+/// fails with the one that is not, or else with the pages.
 ///
 /// A file's pages can be replaced from outside the process, with no report. And watching only a
 /// part of a mapping would split it, after which the program could no longer `mremap` it.
-pub fn around(pages: &Span) -> Option<Span> {
-    find(BufReader::new(File::open("/proc/self/maps").ok()?), pages)
+pub fn around(pages: &Span) -> Result<Span, Span> {
+    let list = File::open("/proc/self/maps").ok();
+    (list.and_then(|list| find(BufReader::new(list), pages))).unwrap_or(Err(pages.clone()))
 }
 
-fn find(list: impl BufRead, pages: &Span) -> Option<Span> {
+fn find(list: impl BufRead, pages: &Span) -> Option<Result<Span, Span>> {
     let mut found: Option<Span> = None;
     // Not by lines of text, as a file's name need not be UTF-8.
     for line in list.split(b'\n') {
@@ -29,12 +31,14 @@ fn find(list: impl BufRead, pages: &Span) -> Option<Span> {
         let private = matches!(fields.next()?, "rw-p" | "rwxp");
         let anonymous = fields.nth(2)? == "0" || fields.next() == Some("/anon_hugepage");
         let so_far = found.get_or_insert(start..pages.start);
-        if !private || !anonymous || start > so_far.end {
+        if start > so_far.end {
             return None;
+        } else if !private || !anonymous {
+            return Some(Err(start..end));
         }
         so_far.end = end;
         if end >= pages.end {
-            return found;
+            return found.map(Ok);
         }
     }
     None
@@ -94,7 +98,12 @@ mod tests {
             (0xa000..0xb000, None),
             (0x3ff000..0x401000, None),
         ] {
-            assert_eq!(find(&list[..], &pages), whole, "{pages:x?}");
+            let found = find(&list[..], &pages).and_then(Result::ok);
+            assert_eq!(found, whole, "{pages:x?}");
         }
+        assert_eq!(
+            find(&list[..], &(0x8000..0xa000)),
+            Some(Err(0x9000..0xa000))
+        );
     }
 }

@@ -5,8 +5,9 @@ use linux_raw_sys::general::*;
 use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_WRITEPROTECT};
 use rustix::io::{Errno, Result};
 use rustix::ioctl::{Opcode, Updater, ioctl};
-use rustix::mm::{UserfaultfdFlags, userfaultfd};
-use std::os::fd::{BorrowedFd, OwnedFd};
+use rustix::mm::{self, MapFlags, ProtFlags, UserfaultfdFlags, userfaultfd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
 const FEATURES: u32 = UFFD_FEATURE_EVENT_UNMAP
     | UFFD_FEATURE_EVENT_REMOVE
@@ -15,6 +16,73 @@ const FEATURES: u32 = UFFD_FEATURE_EVENT_UNMAP
 
 /// Opens a descriptor, or says why not and how to mend that.
 pub fn open() -> std::result::Result<OwnedFd, String> {
+    let file = open_any()?;
+    let release = rustix::system::uname()
+        .release()
+        .to_string_lossy()
+        .into_owned();
+    let version = Vec::from_iter(
+        release
+            .split('.')
+            .take(2)
+            .map_while(|it| it.parse::<u32>().ok()),
+    );
+    if version < vec![5, 15] && !counts_changes() {
+        return Err(
+            "this kernel's userfaultfd can miss an unmapping when two threads unmap at \
+            once; it takes Linux 5.15, or a distribution's kernel with that fix"
+                .into(),
+        );
+    }
+    Ok(file)
+}
+
+/// Whether [`is_changing`] still holds when one of two unmappings has been reported. Before Linux
+/// 5.15 the kernel kept a flag and not a count, but distributions have carried the fix back.
+fn counts_changes() -> bool {
+    let (size, anywhere) = (rustix::param::page_size(), std::ptr::null_mut());
+    // SAFETY: a new mapping.
+    let mapped = unsafe {
+        mm::mmap_anonymous(
+            anywhere,
+            5 * size,
+            ProtFlags::READ | ProtFlags::WRITE,
+            MapFlags::PRIVATE,
+        )
+    };
+    let (Ok(file), Ok(start)) = (open_any(), mapped.map(|it| it as usize)) else {
+        return false;
+    };
+    let is_watched = watch(file.as_fd(), &(start..start + 5 * size)).is_ok();
+    let unmap = |page: usize| {
+        // SAFETY: nothing refers to the mapping.
+        let unmap = move || _ = unsafe { mm::munmap(page as _, size) };
+        crate::without_signals(|| std::thread::Builder::new().spawn(unmap)).ok()
+    };
+    let threads = [start + size, start + 3 * size].map(unmap);
+    let soon = |is_so: &dyn Fn() -> bool| {
+        let pause = |_| std::thread::sleep(Duration::from_micros(200));
+        (0..50_000).map(pause).any(|()| is_so())
+    };
+    // Another thread may map a freed page again, but not as a part of this mapping.
+    let middle = start + 2 * size..start + 3 * size;
+    let both_wait = || crate::mappings::around(&middle).as_ref() == Ok(&middle);
+    let counts = is_watched
+        && soon(&both_wait)
+        && soon(&|| read_loss(file.as_fd()).is_some())
+        && soon(&|| threads.iter().flatten().any(|it| it.is_finished()))
+        && is_changing(file.as_fd());
+    // This lets the other thread go on.
+    drop(file);
+    threads.into_iter().flatten().for_each(|it| _ = it.join());
+    for page in [0, 2, 4] {
+        // SAFETY: nothing refers to what is left of the mapping.
+        let _ = unsafe { mm::munmap((start + page * size) as _, size) };
+    }
+    counts
+}
+
+fn open_any() -> std::result::Result<OwnedFd, String> {
     let unprivileged = UserfaultfdFlags::from_bits_retain(UFFD_USER_MODE_ONLY);
     let flags = UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::NONBLOCK | unprivileged;
     let mut api = uffdio_api {
@@ -100,8 +168,12 @@ pub fn read_loss(file: BorrowedFd<'_>) -> Option<Span> {
 mod tests {
     use super::*;
     use rustix::event::{PollFd, PollFlags, poll};
-    use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
-    use std::os::fd::AsFd;
+    use rustix::mm::{mmap_anonymous, munmap};
+
+    #[test]
+    fn a_kernel_that_is_accepted_counts_its_changes() {
+        assert!(open().is_ok() && counts_changes());
+    }
 
     #[test]
     fn an_unmapping_shows_before_its_report_is_read() {

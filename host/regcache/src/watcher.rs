@@ -65,14 +65,11 @@ impl Watcher {
         &self.shared.journal
     }
 
-    /// Whether every loss of these pages will reach the journal.
-    pub fn watch(&self, pages: &Span) -> bool {
-        self.watch_around(pages).is_some()
-    }
-
-    /// The same, giving the whole mappings that are watched for it.
-    pub fn watch_around(&self, pages: &Span) -> Option<Span> {
-        mappings::around(pages).filter(|all| userfault::watch(self.reports(), all).is_ok())
+    /// Has every loss of these pages reach the journal, and gives the whole mappings that are watched
+    /// for it. Otherwise it fails with a span that cannot be watched.
+    pub fn watch_around(&self, pages: &Span) -> Result<Span, Span> {
+        let all = mappings::around(pages)?;
+        (userfault::watch(self.reports(), &all).map(|()| all)).map_err(|_| pages.clone())
     }
 
     /// Whether a read of the journal would now give every loss so far.

@@ -1,6 +1,6 @@
 //! The cache on this kernel, with registrations that only record what they cover.
 
-use polyrail_regcache::{Cache, Limits, Span, Wanted};
+use polyrail_regcache::{Cache, Keeper, Limits, Span, Wanted};
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::{ptr::null_mut, thread};
@@ -308,4 +308,39 @@ fn threads_that_trade_addresses_never_get_a_stale_registration() {
             });
         }
     });
+}
+
+#[test]
+fn memory_that_is_vouched_for_is_kept_unwatched_until_it_is_withdrawn() {
+    let _turn = turn();
+    let caches = [
+        Cache::new(ROOMY),
+        Cache::new(ROOMY).without_watching("no".into()),
+    ];
+    for (cache, keeper) in caches
+        .iter()
+        .flat_map(|it| [(it, Keeper::Library), (it, Keeper::Program)])
+    {
+        let shared = Pages::with(8, WRITABLE, MapFlags::SHARED);
+        assert_eq!(kept(&get(cache, 0, shared.at(1..3))), None);
+        cache.vouch(shared.at(0..6), keeper);
+        let first = get(cache, 0, shared.at(1..3));
+        assert!(kept(&first).is_some() && first.ptr_eq(&get(cache, 0, shared.at(2..3))));
+        assert_eq!(kept(&get(cache, 0, shared.at(5..7))), None);
+        cache.withdraw(shared.at(0..6), keeper);
+        assert_eq!(
+            [kept(&first), kept(&get(cache, 0, shared.at(1..3)))],
+            [None, None]
+        );
+    }
+    assert_eq!(kept(&get(&caches[1], 0, Pages::new(1).at(0..1))), None);
+}
+
+#[test]
+fn the_kernels_word_goes_before_the_programs() {
+    let (_turn, cache, pages) = (turn(), Cache::new(ROOMY), Pages::new(2));
+    cache.vouch(pages.at(0..2), Keeper::Program);
+    let first = get(&cache, 0, pages.at(0..2));
+    replace(pages.at(0..2));
+    assert!(kept(&get(&cache, 0, pages.at(0..2))).is_some() && kept(&first).is_none());
 }

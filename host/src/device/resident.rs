@@ -47,7 +47,7 @@ impl Resident {
         context: &Context,
         (address, length): (usize, usize),
         access: Access,
-    ) -> Vec<(u16, Registration)> {
+    ) -> Vec<(u16, Arc<Registration>)> {
         if access != Access::LOCAL_WRITE {
             self.vendor.warn_if_far(context, &self.extents[0]);
         }
@@ -69,9 +69,18 @@ impl Resident {
                     .warn_of_staging("it cannot be registered", error)
             })
             .ok()
-            .map(|registration| (resource, registration))
+            .map(Arc::new)
         };
-        near.filter_map(register).collect()
+        let mut made = Vec::new();
+        for resource in near {
+            let found = context.common_registration(resource, &made);
+            made.extend(
+                found
+                    .or_else(|| register(resource))
+                    .map(|it| (resource, it)),
+            );
+        }
+        made
     }
 
     /// Some of the region's bytes.

@@ -32,6 +32,8 @@ pub(crate) enum Purpose {
     },
     /// A device's atomic.
     Atomic(OpId),
+    /// A device's flush of its puts.
+    Landing,
     /// The next bytes of a message, arriving in a receive's buffer or else in a held message.
     Fragment {
         op: Option<OpId>,
@@ -67,7 +69,11 @@ impl Purpose {
 
     #[inline(always)]
     pub fn is_placement(&self) -> bool {
-        !self.is_send() && !matches!(self, Self::Transfer { .. } | Self::Atomic(_))
+        !self.is_send()
+            && !matches!(
+                self,
+                Self::Transfer { .. } | Self::Atomic(_) | Self::Landing
+            )
     }
 
     /// The operation whose buffer the plugin may touch.

@@ -176,6 +176,22 @@ impl Ifaces {
             .short_calls()
     }
 
+    /// The connections whose plugins say that their paths seem to be down.
+    pub fn stalled(&mut self, connections: &Connections) -> rustc_hash::FxHashSet<ConnectionId> {
+        let each = self.plugins().enumerate().flat_map(|(index, plugin)| {
+            let ids = plugin
+                .map(Interface::stalled)
+                .unwrap_or_default()
+                .into_iter();
+            ids.filter(move |&id| connections.get(id).is_some_and(|it| it.iface() == index))
+        });
+        each.collect()
+    }
+
+    pub fn delivery(&mut self, index: usize, id: ConnectionId) -> Option<abi::Position> {
+        self.list[index].plugin.as_mut()?.delivery(id)
+    }
+
     pub fn reach(&mut self, index: usize, address: &[u8]) -> driver::Result<Reach> {
         self.plugin(index)?.reach(address)
     }

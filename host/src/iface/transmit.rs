@@ -322,6 +322,7 @@ impl Wire<'_> {
             unsafe {
                 match is_put {
                     true => plugin.put(id, &transfer),
+                    false if lease.is_buffered() => plugin.get_buffered(id, &transfer),
                     false => plugin.get(id, &transfer),
                 }
             }
@@ -332,6 +333,59 @@ impl Wire<'_> {
             self.connections[id].meter.count_transfer(is_put, length);
         }
         Ok(sent)
+    }
+
+    /// Has a device write the peer's memory from a copy of `span`. Unless it was blocked, it gives
+    /// another copy if that `is_kept`, and otherwise an empty block.
+    #[inline]
+    pub fn put_buffered(
+        &mut self,
+        id: ConnectionId,
+        span: Span,
+        (address, key): (u64, &[u8]),
+        is_kept: bool,
+    ) -> driver::Result<Option<Block>> {
+        let mut copy = Block::default();
+        if is_kept {
+            let (Ok(room), mut parts) = (self.pool.take(span.length), Parts::new()) else {
+                return Ok(None);
+            };
+            let (data, length) = (span.data.cast_const(), span.length);
+            parts.push(Bytes { data, length });
+            copy = room;
+            parts.copy_to(&mut copy);
+        }
+        let start = |plugin: &mut Interface, token| {
+            let transfer = Transfer {
+                local: span.data,
+                length: span.length,
+                local_key: Bytes::of(&[]),
+                remote_address: address,
+                remote_key: Bytes::of(key),
+                token,
+            };
+            // SAFETY: the span's owner keeps it during the call.
+            unsafe { plugin.put_buffered(id, &transfer) }
+        };
+        match self.lend(id, start, || Purpose::Frame(Block::default())) {
+            Ok(Sent::Done) => {
+                self.connections[id].meter.count_transfer(true, span.length);
+                Ok(Some(copy))
+            }
+            other => {
+                self.pool.give(copy);
+                other.map(|_| None)
+            }
+        }
+    }
+
+    /// Has a device say when a connection's puts have landed.
+    pub fn flush(&mut self, id: ConnectionId) -> driver::Result<Sent> {
+        self.lend(
+            id,
+            |plugin, token| plugin.flush(id, token),
+            || Purpose::Landing,
+        )
     }
 
     /// Has a device apply an operation's atomic to the peer's word at `address`.

@@ -23,6 +23,13 @@ const LEAST_PIECE: (usize, usize) = (16 << 10, 128 << 10);
 const OVERLAP_PIECES: usize = 8;
 const LEAST_OVERLAP_PIECE: usize = 8 << 10;
 
+/// Registering memory and letting it go again: nanoseconds, and bytes each second.
+const REGISTRATION: (u64, u64) = (16_000, 16_000_000_000);
+/// No copy stands in for a registration beyond this size, whatever the costs.
+const MOST_COPIED: usize = 1 << 20;
+/// Up to this size, a copy costs less than finding a registration and waiting for the device.
+const SHORT_TRANSFER: usize = 1 << 10;
+
 /// A copy between a GPU and the host: its start and end in nanoseconds, and its bytes each second.
 const GPU_COPY: (u64, u64) = (6_000, 25_000_000_000);
 
@@ -55,6 +62,11 @@ pub(crate) struct Protocols {
     pub device_get_from: usize,
     /// Whether the device can write a peer's memory itself.
     pub device_put: bool,
+    /// Up to this size, a device's put or get goes through the plugin's own buffers.
+    pub buffered_to: usize,
+    /// From this size, memory that cannot stay registered is registered for one transfer. Below, it
+    /// is copied.
+    pub register_from: usize,
     /// `rendezvous_from` for GPU memory that a peer on this machine can copy from.
     pub gpu_copy_from: usize,
     /// The shortest piece worth giving to a rail. Payloads are striped from twice this.
@@ -144,7 +156,19 @@ impl Protocols {
             _ => rendezvous_from,
         };
         let piece = PIECE_OVERHEADS * costs.overhead_ns as f64 * costs.bandwidth as f64 / 1e9;
+        let buffered = lane.device.buffered.max_length;
+        let copy = Cost {
+            fixed_ns: 0.0,
+            ns_per_byte: 1e9 / tuning.copy_bandwidth + costs.overhead_ns as f64 / buffered as f64,
+        };
+        let register_from = match (buffered, tuning.scheme) {
+            (0, _) | (_, Scheme::Get | Scheme::Put) => 0,
+            _ => (Cost::new(REGISTRATION.0, REGISTRATION.1).wins_from(copy))
+                .map_or(MOST_COPIED, |size| size.min(MOST_COPIED)),
+        };
         Self {
+            buffered_to: buffered.min(SHORT_TRANSFER),
+            register_from,
             rendezvous_from,
             gpu_copy_from,
             is_adaptive,

@@ -11,6 +11,7 @@ use crate::wire::{AtomicDomain, DeviceKey, KeyContents};
 use crate::{Context, Error, Result};
 use polyrail_loader::abi::{self, Access, MemoryKind};
 use polyrail_loader::driver::{Allocation, Registration};
+use polyrail_regcache::Keeper;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::{fmt, ops::Range, sync::Arc};
@@ -62,7 +63,9 @@ struct Inner {
     region: Arc<Region>,
     ranges: Arc<Ranges>,
     /// Before `_backing`, so that devices let go of the pages before they are freed.
-    registrations: Vec<(u16, Registration)>,
+    registrations: Vec<(u16, Arc<Registration>)>,
+    /// Who keeps the pages in place, if the cache has been told that they need no watching.
+    keeper: Option<Keeper>,
     _backing: Arc<Backing>,
     _counted: Counted,
 }
@@ -71,6 +74,11 @@ impl Drop for Inner {
     fn drop(&mut self) {
         self.context.regions().remove(&self.key.region);
         self.region.release();
+        if let Some(keeper) = self.keeper {
+            let start = self.key.address as usize;
+            let bytes = start..start + self.key.length as usize;
+            self.context.registrations().withdraw(bytes, keeper);
+        }
         self.context.meter().count_region(self.key.length, false);
     }
 }
@@ -225,7 +233,7 @@ impl Memory {
             }
         };
         let share = |resident: &Resident| resident.mention(context.host());
-        let remote_key = |(resource, registration): &(u16, Registration)| DeviceKey {
+        let remote_key = |(resource, registration): &(u16, Arc<Registration>)| DeviceKey {
             resource: *resource,
             key: registration.remote_key.as_bytes().to_vec(),
         };
@@ -246,6 +254,16 @@ impl Memory {
             devices: registrations.iter().map(remote_key).collect(),
             gpu: resident.as_ref().map(share),
         };
+        let keeper = match backing {
+            _ if resident.is_some() || registrations.is_empty() => None,
+            // The cache keeps only registrations that can be written through.
+            Backing::Borrowed if permissions == Permissions::READ => None,
+            Backing::Borrowed => Some(Keeper::Program),
+            _ => Some(Keeper::Library),
+        };
+        if let Some(keeper) = keeper {
+            (context.registrations()).vouch(address..address + length, keeper);
+        }
         let backing = Arc::new(backing);
         let grant = Grant {
             address: key.address,
@@ -262,6 +280,7 @@ impl Memory {
             region,
             ranges: Arc::default(),
             registrations,
+            keeper,
             _backing: backing,
             _counted,
         })))
@@ -393,7 +412,7 @@ impl Memory {
             .iter()
             .find(|entry| entry.0 == resource)?;
         (same_context && device_access(self.0.region.grant.permissions).contains(access))
-            .then_some(&found.1)
+            .then_some(&*found.1)
     }
 }
 
@@ -427,12 +446,16 @@ unsafe fn register_everywhere(
     address: usize,
     length: usize,
     permissions: Permissions,
-) -> (Vec<(u16, Registration)>, AtomicDomain) {
+) -> (Vec<(u16, Arc<Registration>)>, AtomicDomain) {
     let (mut registrations, mut atomics) = (Vec::new(), AtomicDomain::Cpu);
     let resources = (0..).zip(context.resources());
     for (index, resource) in
         resources.filter(|(_, resource)| length > 0 && resource.transport.has_registration())
     {
+        if let Some(common) = context.common_registration(index, &registrations) {
+            registrations.push((index, common));
+            continue;
+        }
         let abilities = resource.device.atomics;
         let able = atomics == AtomicDomain::Cpu
             && abilities.ops64.0 != 0
@@ -462,7 +485,7 @@ unsafe fn register_everywhere(
         let pin = || unsafe { Registration::new(&resource.transport, &resource.device, &region) };
         match context.registrations().with_room(pin) {
             Ok(registration) => {
-                registrations.push((index, registration));
+                registrations.push((index, Arc::new(registration)));
                 atomics = domain;
             }
             Err(error) => polyrail_log::warn!(

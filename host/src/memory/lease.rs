@@ -22,6 +22,8 @@ pub(crate) struct Lease {
 enum Holder {
     /// The device needs no registration.
     Nothing,
+    /// The plugin copies the bytes from buffers of its own.
+    Buffered,
     Memory(Memory),
     Registration(Arc<Registration>),
     /// One that ends with the lease.
@@ -32,6 +34,20 @@ impl Lease {
     /// Whether a peer that has its key can do nothing with it once it is dropped.
     pub fn is_revocable(&self) -> bool {
         matches!(self._holder, Holder::Own(_))
+    }
+
+    /// For gets through the plugin's own buffers.
+    pub fn buffered(resource: u16) -> Self {
+        Self {
+            resource,
+            local_key: Key::EMPTY,
+            remote_key: Key::EMPTY,
+            _holder: Holder::Buffered,
+        }
+    }
+
+    pub fn is_buffered(&self) -> bool {
+        matches!(self._holder, Holder::Buffered)
     }
 
     fn on_gpu(
@@ -60,7 +76,13 @@ impl Lease {
 
     /// Lets a device read a contiguous buffer, and write it or serve a peer as `access` says.
     /// Drop the lease before the buffer's operation ends.
-    pub fn new(context: &Context, resource: u16, buffer: &Buffer, access: Access) -> Result<Self> {
+    /// A buffer that cannot stay registered is `Unsupported` if it is shorter than `once_from`.
+    pub fn new(
+        context: &Context,
+        resource: u16,
+        buffer: &Buffer,
+        (access, once_from): (Access, usize),
+    ) -> Result<Self> {
         if let Some(staged) = buffer
             .staged()
             .filter(|_| !access.contains(Access::REMOTE_WRITE))
@@ -97,7 +119,7 @@ impl Lease {
             ));
         }
         let bytes = span.data.addr()..span.data.addr() + span.length;
-        let register = |wanted| {
+        let mut register = |wanted| {
             let (range, access) = match wanted {
                 // So that one registration serves both sending and receiving.
                 Wanted::Lasting(pages) => (pages, Access::LOCAL_WRITE | Access::REMOTE_READ),
@@ -124,9 +146,12 @@ impl Lease {
                 .map_err(failed)?;
             return Ok(lease((own.local_key, own.remote_key), Holder::Own(own)));
         }
-        let found = (context.registrations())
-            .get(resource.into(), bytes.clone(), register)
-            .map_err(failed)?;
+        let (cache, device) = (context.registrations(), resource.into());
+        let found = match span.length < once_from {
+            true => (cache.get_lasting(device, &bytes, &mut register))
+                .ok_or_else(|| Error::new(ErrorKind::Unsupported, "a copy costs less"))?,
+            false => (cache.get(device, bytes.clone(), register)).map_err(failed)?,
+        };
         Ok(lease(
             (found.local_key, found.remote_key),
             Holder::Registration(found),

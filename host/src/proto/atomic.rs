@@ -14,6 +14,7 @@ use crate::iface::{Batching, Sent};
 use crate::memory::{Atomic, Buffer, RemoteKey, Span, Use};
 use crate::wire::{AtomicDomain, DeviceKey, Frame};
 use crate::{Error, ErrorKind};
+use polyrail_loader::abi::Capabilities;
 
 #[derive(Clone, Copy)]
 pub(super) enum State {
@@ -207,7 +208,14 @@ fn able_device<'a>(
         };
         // One that a device had when its rail was lost could not be sent again.
         let is_unwise = is_optional && rx.connections[rail].retransmit().is_some();
-        route.remote_resource(rail) == Some(resource) && codes.contains(atomic.code()) && !is_unwise
+        // Another transport's device may have the same registration. It serves if nothing else may.
+        let key_of = |resource| DeviceKey::find(&key.contents().devices, resource);
+        let has_common_keys = !is_optional && rx.local_of(rail).can(Capabilities::COMMON_KEYS);
+        let leads_there =
+            |far| far == resource || (has_common_keys && key_of(far) == key_of(resource));
+        route.remote_resource(rail).is_some_and(leads_there)
+            && codes.contains(atomic.code())
+            && !is_unwise
     })?;
     Some((rail, DeviceKey::find(&key.contents().devices, resource)?))
 }

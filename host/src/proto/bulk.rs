@@ -5,7 +5,7 @@
 
 use super::op::State;
 use super::outbox::Queue;
-use super::{Rx, Step, Tx, abort, failure, gpu, pieces, rma, rndv};
+use super::{Rx, Step, Tx, abort, failure, gpu, landing, pieces, rma, rndv};
 use crate::failover::Rate;
 use crate::ids::{ConnectionId, OpId, PeerId};
 use crate::iface::{Batching, Sent};
@@ -250,9 +250,26 @@ pub(super) fn land(rx: &mut Rx, id: OpId, length: usize) {
     op.transfer.landed = op.transfer.landed.saturating_add(length);
     match op.state {
         _ if op.transfer.landed < op.transfer.length => {}
-        State::Rndv(_) => rndv::on_landed(rx, id),
+        State::Rndv(_) => {
+            if op.transfer.method != Method::Write || !landing::holds_back(rx, id) {
+                rndv::on_landed(rx, id);
+            }
+        }
         _ => rx.finish(id, Ok(())),
     }
+}
+
+/// A rail's device has completed a put or get.
+#[inline]
+pub(super) fn on_transferred(rx: &mut Rx, rail: ConnectionId, id: OpId, length: usize) {
+    if let Some(op) = rx
+        .ops
+        .get(id)
+        .filter(|op| op.transfer.method == Method::Write)
+    {
+        landing::note_complete(rx, rail, op.peer);
+    }
+    land(rx, id, length);
 }
 
 /// The length of the piece that a rail should take now, if any.
@@ -321,13 +338,39 @@ fn device_limit(rx: &Rx, rail: ConnectionId, id: OpId, method: Method) -> usize 
     }
 }
 
-/// Registers an operation's buffer with these devices, as far as they allow.
+/// The same once the buffer is leased, which may be to go through the plugin's buffers.
+pub(super) fn leased_limit(rx: &Rx, rail: ConnectionId, id: OpId, method: Method) -> usize {
+    let (local, limit) = (rx.local_of(rail), device_limit(rx, rail, id, method));
+    match (rx.ops[id].leases.iter()).any(|it| it.resource == local.resource && it.is_buffered()) {
+        true => limit.min(local.device.buffered.max_length),
+        false => limit,
+    }
+}
+
+/// Registers an operation's buffer with these devices, as far as they allow and it pays. A get for
+/// which it does not goes through the plugin's buffers.
 pub(super) fn lease(rx: &mut Rx, id: OpId, resources: Vec<u16>, access: Access) {
     let op = &mut rx.ops[id];
     op.leases.reserve_exact(resources.len());
+    let protocols = &rx.peers[op.peer].protocols;
+    let may_copy = access == Access::LOCAL_WRITE && op.buffer.contiguous().is_some();
     for resource in resources {
-        match Lease::new(&rx.context, resource, &op.buffer, access) {
+        let device = &rx.context.resources()[usize::from(resource)].device;
+        let is_copyable = may_copy && device.buffered.max_length > 0;
+        let lease = match is_copyable && op.transfer.length <= protocols.buffered_to {
+            true => Ok(Lease::buffered(resource)),
+            false => Lease::new(
+                &rx.context,
+                resource,
+                &op.buffer,
+                (access, protocols.register_from),
+            ),
+        };
+        match lease {
             Ok(lease) => op.leases.push(lease),
+            Err(error) if error.kind() == ErrorKind::Unsupported && is_copyable => {
+                op.leases.push(Lease::buffered(resource));
+            }
             Err(error) if error.kind() == ErrorKind::Unsupported => {}
             Err(error) => rx.report.warn_once(
                 "registration",
@@ -379,7 +422,7 @@ fn step_device(tx: &mut Tx, rail: ConnectionId, id: OpId, limit: usize) -> Step 
             return Step::Left;
         }
     }
-    let length = limit.min(device_limit(tx.rx, rail, id, method));
+    let length = limit.min(leased_limit(tx.rx, rail, id, method));
     let piece = (tx.rx.ops[id].transfer.issued, length);
     match (length > 0)
         .then(|| tx.transfer(rail, id, piece, method == Method::Write))
@@ -390,9 +433,17 @@ fn step_device(tx: &mut Tx, rail: ConnectionId, id: OpId, limit: usize) -> Step 
             tx.rx.ops[id].transfer.reach(piece.0 + length);
             let step = count_sent(tx.rx, id, length);
             if sent == Sent::Done {
-                land(tx.rx, id, length);
+                on_transferred(tx.rx, rail, id, length);
             }
             step
+        }
+        // The plugin declines.
+        Some(Err(cause)) if cause.status() == Status::UNAVAILABLE => {
+            if tx.rx.ops[id].is_held() {
+                return Step::Blocked;
+            }
+            fall_back(tx.rx, id, false);
+            Step::Left
         }
         Some(Err(cause)) => {
             on_device_failed(tx.rx, rail, id, &cause);

@@ -2,7 +2,7 @@
 
 use super::op::State;
 use super::order::Order;
-use super::{Deferred, Fault, Rx, credit, flush, message, stream};
+use super::{Deferred, Fault, Rx, credit, flush, landing, message, stream};
 use crate::event::Event;
 use crate::failover::{Entry, Payload, Report, Resumption, Severed};
 use crate::ids::{ConnectionId, EndpointId, PeerId};
@@ -219,6 +219,7 @@ pub(crate) fn on_disconnected(rx: &mut Rx, id: ConnectionId, connection: Connect
             tell(rx, survivor, report, false);
         }
     }
+    landing::on_disconnected(rx, peer_id, id);
     rx.deferred.push_back(Deferred::Route(peer_id));
 }
 

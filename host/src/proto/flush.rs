@@ -9,7 +9,7 @@
 //! ```
 
 use super::op::{Owner, State as Any};
-use super::{Deferred, Rx, Tx, stream};
+use super::{Deferred, Rx, Tx, landing, stream};
 use crate::event::Started;
 use crate::ids::{ConnectionId, EndpointId, OpId, PeerId};
 use crate::memory::Buffer;
@@ -34,6 +34,7 @@ pub(super) enum State {
 struct Round {
     flushes: usize,
     writes: u64,
+    puts: landing::Puts,
 }
 
 /// One peer's operations, in segments that its flushes cut them into, so that each operation's end
@@ -143,6 +144,7 @@ pub(super) fn confirm_writes(rx: &mut Rx, id: PeerId, writes: u64) -> bool {
 
 /// Has the writes confirmed that a forced close left behind, and drops any refusal of them.
 pub(crate) fn settle_unwatched(rx: &mut Rx, id: PeerId) {
+    landing::confirm_all(rx, id);
     if rx.ops.of_peer(id).is_empty() && confirm_writes(rx, id, rx.peers[id].order.writes()) {
         rx.peers[id].order.take_refusal();
     }
@@ -335,7 +337,8 @@ fn confirm(tx: &mut Tx, id: PeerId) -> bool {
             }
             None => start_round(tx.rx, id),
         };
-        if !confirm_writes(tx.rx, id, round.writes) {
+        let have_landed = landing::confirm(tx.rx, id, round.puts);
+        if !confirm_writes(tx.rx, id, round.writes) || !have_landed {
             return moved;
         }
         let has_reached = reach_goals(tx, id);
@@ -363,12 +366,17 @@ fn confirm(tx: &mut Tx, id: PeerId) -> bool {
 
 #[inline]
 fn start_round(rx: &mut Rx, id: PeerId) -> Round {
+    let puts = landing::started(rx, id);
     let peer = &mut rx.peers[id];
     for connection in peer.route.connections() {
         rx.connections[connection].ledger.set_goal();
     }
     let (flushes, writes) = (peer.flushes.confirming.len(), peer.order.writes());
-    *peer.flushes.round.insert(Round { flushes, writes })
+    *peer.flushes.round.insert(Round {
+        flushes,
+        writes,
+        puts,
+    })
 }
 
 /// Whether every connection has delivered what its goal asks. The peer is asked too, since its

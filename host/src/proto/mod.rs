@@ -16,6 +16,7 @@ pub(crate) mod flush;
 mod gpu;
 mod held;
 pub(crate) mod inbound;
+pub(crate) mod landing;
 pub(crate) mod message;
 mod op;
 mod order;
@@ -244,6 +245,8 @@ impl Rx {
         };
         for connection in self.peers[id].route.newly_protected(node) {
             self.connections[connection].protect();
+            // No copies were kept of the puts so far.
+            landing::confirm_all(self, id);
         }
     }
 

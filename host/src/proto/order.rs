@@ -4,6 +4,7 @@
 //! them and be overtaken, so after a fence such a route waits until the peer has applied the earlier
 //! writes, and everything waits for the earlier operations that took one.
 
+use super::landing::Landing;
 use crate::Error;
 use crate::ids::OpId;
 use crate::memory::Use;
@@ -23,6 +24,10 @@ pub(super) struct Order {
     asked: u64,
     applied: u64,
     fenced: u64,
+    /// `fenced`, or more than can ever be applied while a put from before the fence has not landed.
+    clear_from: u64,
+    /// Made for the first put that may end before it has landed.
+    landing: Option<Box<Landing>>,
     /// The operations under way that later ones could overtake, and how many of them write.
     overtakable: usize,
     writing: usize,
@@ -41,6 +46,8 @@ impl Default for Order {
             asked: 0,
             applied: 0,
             fenced: 0,
+            clear_from: 0,
+            landing: None,
             overtakable: 0,
             writing: 0,
             gets: VecDeque::new(),
@@ -56,15 +63,56 @@ impl Order {
     #[inline(always)]
     pub fn pass(&mut self, fence: u64) -> bool {
         if self.fence != fence && self.overtakable == 0 {
-            (self.fence, self.fenced) = (fence, self.sent);
+            match self.landing.is_none() {
+                true => (self.fence, self.fenced, self.clear_from) = (fence, self.sent, self.sent),
+                false => self.pass_puts(fence),
+            }
         }
         self.fence == fence
+    }
+
+    #[inline(never)]
+    fn pass_puts(&mut self, fence: u64) {
+        if let Some(landing) = self.landing.as_mut().filter(|it| !it.has_stray()) {
+            landing.note_fence();
+            (self.fence, self.fenced) = (fence, self.sent);
+            self.on_landed();
+        }
+    }
+
+    pub fn on_landed(&mut self) {
+        self.clear_from = match self.landing().is_none_or(Landing::has_passed_fence) {
+            true => self.fenced,
+            false => u64::MAX,
+        };
+    }
+
+    #[inline(always)]
+    pub fn landing(&self) -> Option<&Landing> {
+        self.landing.as_deref()
+    }
+
+    #[inline(always)]
+    pub fn landing_if_any(&mut self) -> Option<&mut Landing> {
+        self.landing.as_deref_mut()
+    }
+
+    #[inline]
+    pub fn landing_mut(&mut self) -> &mut Landing {
+        self.landing.get_or_insert_default()
+    }
+
+    /// A device's put goes again as a frame. A fence may have been passed on its account.
+    pub fn count_redone_write(&mut self) {
+        self.count_write();
+        self.fenced = self.sent;
+        self.on_landed();
     }
 
     /// Whether an operation that follows `fence` may take any route, whatever is queued.
     #[inline(always)]
     pub fn is_clear(&self, fence: u64) -> bool {
-        self.fence == fence && self.applied >= self.fenced
+        self.fence == fence && self.applied >= self.clear_from
     }
 
     /// The writes that must be applied before an operation may leave the lane.
@@ -110,7 +158,7 @@ impl Order {
     /// Whether a write is under way that a message could overtake.
     #[inline(always)]
     pub fn is_writing(&self) -> bool {
-        self.writing > 0
+        self.writing > 0 || self.landing().is_some_and(Landing::has_stray)
     }
 
     #[inline(always)]
@@ -154,7 +202,9 @@ impl Order {
     /// Whether a flush would have nothing to wait for or to report.
     #[inline(always)]
     pub fn is_settled(&self) -> bool {
-        self.applied == self.sent && self.refusal.is_none()
+        self.applied == self.sent
+            && self.refusal.is_none()
+            && self.landing().is_none_or(Landing::is_settled)
     }
 
     pub fn is_get_denied(&self) -> bool {

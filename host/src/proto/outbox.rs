@@ -53,6 +53,12 @@ impl Outbox {
         self.gate == 0
     }
 
+    /// Whether nothing waits that a put would overtake.
+    #[inline]
+    pub fn is_open_to_puts(&self) -> bool {
+        self.gate & (gate::QUEUED | gate::PAUSED) == 0
+    }
+
     #[inline(always)]
     pub fn is_flushed(&self) -> bool {
         self.gate & gate::FLUSHED != 0

@@ -219,7 +219,9 @@ impl Peers {
     #[inline]
     pub(super) fn rest(&mut self, place: usize) -> bool {
         let rests = self.all.get_mut(self.busy[place]).is_none_or(|peer| {
-            peer.is_busy = !peer.outbox.settle() || peer.flushes.is_polling();
+            peer.is_busy = !peer.outbox.settle()
+                || peer.flushes.is_polling()
+                || peer.order.landing().is_some_and(|it| it.has_work());
             !peer.is_busy
         });
         if rests {

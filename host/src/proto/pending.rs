@@ -2,7 +2,7 @@
 
 use super::op::State;
 use super::outbox::Queue;
-use super::{Step, Tx, atomic, bulk, eager, flush, gpu, message, rma, rndv, stream};
+use super::{Step, Tx, atomic, bulk, eager, flush, gpu, landing, message, rma, rndv, stream};
 use crate::ids::{ConnectionId, OpId, PeerId};
 use crate::iface::Batching;
 
@@ -40,6 +40,9 @@ fn progress(tx: &mut Tx, id: PeerId) -> bool {
     let Some(lane) = peer.route.lane() else {
         return await_lane(tx, id);
     };
+    if peer.order.landing().is_some() {
+        return progress_with_puts(tx, id, lane);
+    }
     let mut moved = peer.outbox.has_replies() && send_replies(tx, id, lane);
     if has_operations {
         moved |= send_operations(tx, id, lane);
@@ -50,6 +53,26 @@ fn progress(tx: &mut Tx, id: PeerId) -> bool {
         tx.rx.peers[id].outbox.settle();
     }
     moved
+}
+
+/// The same for a peer whose puts may have to land first.
+#[inline(never)]
+fn progress_with_puts(tx: &mut Tx, id: PeerId, lane: ConnectionId) -> bool {
+    let mut moved = landing::progress(tx, id);
+    loop {
+        moved |= tx.rx.peers[id].outbox.has_replies() && send_replies(tx, id, lane);
+        moved |= tx.rx.peers[id].outbox.has_operations() && send_operations(tx, id, lane);
+        if !tx.rx.peers[id].outbox.queue(Queue::Ordered).is_empty() {
+            landing::confirm(tx.rx, id, landing::Puts::Stray);
+        }
+        moved |= flush::progress(tx, id);
+        moved |= tx.rx.peers[id].outbox.has_replies() && send_replies(tx, id, lane);
+        if !landing::progress(tx, id) {
+            tx.rx.peers[id].outbox.settle();
+            return moved;
+        }
+        moved = true;
+    }
 }
 
 #[cold]

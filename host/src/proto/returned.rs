@@ -1,6 +1,6 @@
 //! What it means when a plugin hands a token back, or never does.
 
-use super::{Rx, atomic, bulk, failure, flush, message, rma};
+use super::{Rx, atomic, bulk, failure, flush, landing, message, rma};
 use crate::event::{Completion, Event, Outcome};
 use crate::ids::{ConnectionId, OpId, PeerId};
 use crate::iface::{Purpose, Unrecorded};
@@ -77,9 +77,9 @@ fn on_success(
             send,
             Completion::new(send.cookie, Outcome::default(), None),
         ),
-        Purpose::Transfer { op, length } | Purpose::Data { op, length, .. } => {
-            bulk::land(rx, op, length)
-        }
+        Purpose::Transfer { op, length } => bulk::on_transferred(rx, id, op, length),
+        Purpose::Data { op, length, .. } => bulk::land(rx, op, length),
+        Purpose::Landing => landing::on_flushed(rx, id),
         Purpose::Atomic(op) => atomic::on_result(rx, op, value),
         Purpose::Fragment { length, .. } => message::advance(rx, peer, length),
         Purpose::Put {
@@ -110,6 +110,7 @@ fn on_failure(rx: &mut Rx, id: ConnectionId, purpose: Purpose, cause: &driver::E
     let is_survivable = cause.status() != Status::DENIED && failure::may_fail_over(rx, id);
     match purpose {
         Purpose::Transfer { op, .. } => bulk::on_device_failed(rx, id, op, cause),
+        Purpose::Landing => failure::lose_unless_reported(rx, id, cause),
         // Nobody can tell whether it was applied.
         Purpose::Atomic(op) => {
             if is_survivable {

@@ -8,7 +8,7 @@
 use super::bulk::{self, Method, Remote};
 use super::op::{Owner, State as Any};
 use super::tx::Shot;
-use super::{Peer, Rx, Step, Tx, flush, gpu};
+use super::{Peer, Rx, Step, Tx, flush, gpu, landing};
 use crate::event::{Outcome, Started};
 use crate::ids::{ConnectionId, EndpointId, OpId, PeerId};
 use crate::iface::Batching;
@@ -25,6 +25,8 @@ pub(super) enum State {
     Queued { access: Use, fence: u64 },
     /// A put whose frames are leaving by the lane.
     Writing,
+    /// A put whose pieces the lane's device takes through its own buffers.
+    Buffering,
     /// A put on the rails, or a put or get that a device or a GPU does.
     Moving(Use),
     /// A get that waits for `Data`.
@@ -100,7 +102,7 @@ fn catch_up(rx: &mut Rx, id: PeerId) -> bool {
 }
 
 #[inline(always)]
-fn put_frame(key: &RemoteKey, address: u64) -> Frame {
+pub(super) fn put_frame(key: &RemoteKey, address: u64) -> Frame {
     let region = key.region_id();
     match address < PACKED_LIMIT {
         true => Frame::Put { address, region },
@@ -176,8 +178,34 @@ fn inject_put(
     key.check(address, buffer.len(), Use::Write).ok()?;
     let payload = tx.join(&[], buffer)?;
     let shot = put_shot(peer, tx.rx.fences, (key, address), payload.length);
-    tx.inject(shot, payload)
-        .map(|peer| peer.order.count_write())
+    match tx.inject(shot, payload) {
+        Some(peer) => peer.order.count_write(),
+        None => put_buffered(tx, peer, payload, (key, address))?,
+    }
+    Some(())
+}
+
+/// Does a whole [`put`] if it is short, and the lane's device takes it now.
+#[inline(never)]
+fn put_buffered(
+    tx: &mut Tx,
+    id: PeerId,
+    bytes: Span,
+    (key, address): (&RemoteKey, u64),
+) -> Option<()> {
+    let peer = tx.rx.peers.get_mut(id)?;
+    let may_go = (1..=peer.protocols.buffered_to).contains(&bytes.length)
+        && is_for_device(peer, key, Use::Write, bytes.length)
+        && !key.is_direct(Use::Write)
+        && peer.outbox.is_open_to_puts()
+        && peer.order.pass(tx.rx.fences)
+        && peer.order.has_applied(peer.order.fenced())
+        && !peer.order.would_spoil_a_get(address, bytes.length);
+    let lane = peer.route.lane().filter(|_| may_go)?;
+    // One that is kept has a flush follow it, which only the full call sends.
+    let is_plain = tx.rx.connections[lane].retransmit().is_none();
+    let step = is_plain.then(|| landing::put(tx, (id, lane), bytes, (key, address)))??;
+    (step == Step::Advanced).then_some(())
 }
 
 /// Does a whole [`get`] if that takes plain instructions.
@@ -232,6 +260,10 @@ pub(crate) fn put(
     if let Some(started) = tx.attempt(shot, &buffer, (endpoint, cookie)) {
         tx.rx.peers[peer].order.count_write();
         return started;
+    }
+    if (buffer.contiguous()).is_some_and(|it| put_buffered(tx, peer, it, (key, address)).is_some())
+    {
+        return Started::done(cookie);
     }
     queue(
         tx,
@@ -337,6 +369,11 @@ pub(super) fn expose_to_overtaking(rx: &mut Rx, id: OpId, access: Use, address: 
 
 /// Whether an operation may leave the lane, which the writes before the last fence must have left.
 pub(super) fn may_leave_lane(rx: &mut Rx, peer: PeerId) -> bool {
+    may_use_device(rx, peer) & landing::confirm(rx, peer, landing::Puts::Fenced)
+}
+
+/// The same for the lane's own device, which keeps its puts and gets in order.
+fn may_use_device(rx: &mut Rx, peer: PeerId) -> bool {
     flush::confirm_writes(rx, peer, rx.peers[peer].order.fenced())
 }
 
@@ -350,8 +387,12 @@ pub(super) fn step(tx: &mut Tx, lane: ConnectionId, id: OpId, batching: Batching
     let (access, fence) = match op.state {
         Any::Rma(State::Queued { access, fence }) => (access, fence),
         Any::Rma(State::Writing) => return step_put(tx, lane, id, batching),
+        Any::Rma(State::Buffering) => return step_buffered(tx, lane, id),
         _ => return Step::Left,
     };
+    let can_buffer = access == Use::Write
+        && op.buffer.contiguous().is_some()
+        && landing::longest(tx.rx, peer_id, lane, key) > 0;
     let peer = &mut tx.rx.peers[peer_id];
     if !peer.order.pass(fence)
         || (access == Use::Write && peer.order.would_spoil_a_get(address, length))
@@ -360,6 +401,7 @@ pub(super) fn step(tx: &mut Tx, lane: ConnectionId, id: OpId, batching: Batching
     }
     let (get, is_striped) = (get_frame(id, key, address, length), peer.stripes(length));
     let is_for_device = is_for_device(peer, key, access, length);
+    let is_short = can_buffer && length <= peer.protocols.buffered_to;
     if key.is_direct(access) {
         return if may_leave_lane(tx.rx, peer_id) {
             step_direct(tx.rx, id, access)
@@ -377,7 +419,13 @@ pub(super) fn step(tx: &mut Tx, lane: ConnectionId, id: OpId, batching: Batching
     };
     let method = match access {
         _ if !tx.rx.ops[id].leases.is_empty() => by_device,
-        _ if is_for_device && bulk::lease_for(tx.rx, id, by_device) => by_device,
+        _ if is_for_device && !is_short && bulk::lease_for(tx.rx, id, by_device) => by_device,
+        _ if is_for_device && can_buffer => {
+            return match may_use_device(tx.rx, peer_id) {
+                true => step_buffered(tx, lane, id),
+                false => Step::Blocked,
+            };
+        }
         Use::Read => {
             if tx
                 .post_own(lane, get, Default::default(), batching)
@@ -392,7 +440,11 @@ pub(super) fn step(tx: &mut Tx, lane: ConnectionId, id: OpId, batching: Batching
         _ if is_striped => Method::Puts,
         _ => return step_put(tx, lane, id, batching),
     };
-    if !may_leave_lane(tx.rx, peer_id) {
+    let may_go = match tx.rx.peers[peer_id].route.rails() {
+        [] => may_use_device(tx.rx, peer_id),
+        _ => may_leave_lane(tx.rx, peer_id),
+    };
+    if !may_go {
         return Step::Blocked;
     }
     tx.rx.ops[id].state = Any::Rma(State::Moving(access));
@@ -410,6 +462,32 @@ fn step_direct(rx: &mut Rx, id: OpId, access: Use) -> Step {
         _ => Err(Refusal::Released),
     };
     rx.finish(id, result.map_err(Into::into));
+    Step::Left
+}
+
+fn step_buffered(tx: &mut Tx, lane: ConnectionId, id: OpId) -> Step {
+    let op = &tx.rx.ops[id];
+    let Some(Remote::Key(key, address)) = &op.transfer.remote else {
+        return Step::Left;
+    };
+    let (peer, key, offset) = (op.peer, key.clone(), op.transfer.issued);
+    let there = (&key, address + offset as u64);
+    let piece = (op.buffer).own_span(offset, landing::longest(tx.rx, peer, lane, &key));
+    let piece = piece.filter(|piece| piece.length > 0);
+    let step = piece.and_then(|piece| landing::put(tx, (peer, lane), piece, there));
+    let op = &mut tx.rx.ops[id];
+    match piece.zip(step) {
+        Some((_, Step::Blocked)) => return Step::Blocked,
+        Some((piece, _)) => {
+            op.transfer.issued += piece.length;
+            op.state = Any::Rma(State::Buffering);
+        }
+        None => op.state = Any::Rma(State::Writing),
+    }
+    if op.transfer.issued < op.transfer.length {
+        return Step::Advanced;
+    }
+    tx.rx.finish(id, Ok(()));
     Step::Left
 }
 

@@ -8,6 +8,7 @@ mod flows;
 mod handshake;
 mod lifecycle;
 mod listen;
+mod outage;
 mod progress;
 mod sink;
 mod stall;

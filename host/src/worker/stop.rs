@@ -4,7 +4,7 @@ use super::Worker;
 use crate::event::Event;
 use crate::ids::PeerId;
 use crate::iface::NullSink;
-use crate::proto::{abort, flush, pending, tag};
+use crate::proto::{abort, flush, landing, pending, tag};
 use crate::{Error, ErrorKind, Result};
 use std::time::{Duration, Instant};
 
@@ -90,6 +90,10 @@ impl Worker {
     /// A plugin delivers what it has taken even as it closes. But only this worker could send it
     /// again if a rail were lost, so a peer with several is waited for.
     fn must_wait_for(&mut self, id: PeerId, since: Instant) -> bool {
+        // Its puts are another matter, as it drops them.
+        if self.rx.peers[id].life.is_open() && !landing::confirm_all(&mut self.rx, id) {
+            return true;
+        }
         let peer = &self.rx.peers[id];
         let protected = peer
             .route

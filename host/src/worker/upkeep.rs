@@ -27,6 +27,7 @@ pub(super) struct Upkeep {
     /// The lobby's count of connections at the last sweep.
     accepted: u64,
     is_urgent: bool,
+    pub trials: super::outage::Trials,
 }
 
 impl Upkeep {
@@ -39,6 +40,7 @@ impl Upkeep {
             idle: VecDeque::new(),
             accepted: 0,
             is_urgent: false,
+            trials: Default::default(),
         }
     }
 
@@ -76,7 +78,9 @@ impl Worker {
 
     /// How soon a sleeper must wake though nothing happens.
     pub(super) fn alarm(&self) -> Option<Duration> {
-        let is_timed = self.lobby.is_crowded() || !self.upkeep.draining.is_empty();
+        let is_timed = self.lobby.is_crowded()
+            || !self.upkeep.draining.is_empty()
+            || !self.upkeep.trials.is_empty();
         let is_awaited = (self.lobby.unauthenticated() > 0).then_some(Duration::MAX);
         let patiences = self
             .upkeep
@@ -109,6 +113,7 @@ impl Worker {
                 None => {}
             }
         }
+        self.leave_stalled_rails();
         self.drain_lost_connections();
         self.tend_flows();
         for id in std::mem::take(&mut self.upkeep.unreviewed) {

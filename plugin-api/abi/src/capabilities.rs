@@ -27,6 +27,9 @@ impl Capabilities {
     pub const HOST_MEMORY_ONLY: Capabilities = Capabilities(32);
     /// It is on no bus, so its costs do not depend on its distance from CPUs or accelerators.
     pub const NO_BUS: Capabilities = Capabilities(64);
+    /// Its keys also serve the devices of the same name and capability in the module's other
+    /// transports. The host registers lasting memory once for them all.
+    pub const COMMON_KEYS: Capabilities = Capabilities(0x1_0000);
 }
 
 /// States each device's capabilities. Without it, a device has the first seven if it is

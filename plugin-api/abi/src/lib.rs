@@ -12,6 +12,7 @@
 //!   [`InterfaceState`] come one at a time, though not always from the same thread.
 //! - No function pointer in a table may be null.
 
+mod buffered;
 mod capabilities;
 mod delivery;
 mod device_memory;
@@ -30,10 +31,12 @@ mod primitives;
 mod recall;
 mod report;
 mod short;
+mod stalls;
 mod table;
 mod transport;
 mod wakeup;
 
+pub use buffered::*;
 pub use capabilities::*;
 pub use delivery::*;
 pub use device_memory::*;
@@ -51,6 +54,7 @@ pub use primitives::*;
 pub use recall::*;
 pub use report::*;
 pub use short::*;
+pub use stalls::*;
 pub use table::*;
 pub use transport::*;
 pub use wakeup::*;

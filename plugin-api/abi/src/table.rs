@@ -53,6 +53,10 @@ impl TableId {
     pub const FLOWS: TableId = TableId(60);
     /// [`EncryptionTable`](crate::EncryptionTable).
     pub const ENCRYPTION: TableId = TableId(61);
+    /// [`BufferedTable`](crate::BufferedTable).
+    pub const BUFFERED: TableId = TableId(70);
+    /// [`StallsTable`](crate::StallsTable).
+    pub const STALLS: TableId = TableId(71);
     /// [`LogTable`](crate::LogTable); offered by the host.
     pub const LOG: TableId = TableId(0x1001);
 }

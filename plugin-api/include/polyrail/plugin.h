@@ -225,6 +225,64 @@ typedef struct PolyrailAttachment {
   const uint64_t *alive;
 } PolyrailAttachment;
 
+/** The limits of a device's buffered put and get. */
+typedef struct PolyrailBufferedInfo {
+  /** The longest of either, or 0 if the device has none. */
+  size_t max_length;
+  /** Not 0 if a message is delivered only after the earlier puts of its connection have landed. */
+  uint32_t orders_messages;
+} PolyrailBufferedInfo;
+
+/** A put or get, at any alignment. */
+typedef struct PolyrailTransfer {
+  /** The local memory. After `PENDING` it stays valid until the token is handed back. */
+  uint8_t *local;
+  /** The number of bytes, never 0. */
+  size_t length;
+  /** The local memory's key. */
+  struct PolyrailBytes local_key;
+  /** The address in the peer's process. */
+  uint64_t remote_address;
+  /** The peer's key, which is untrusted. */
+  struct PolyrailBytes remote_key;
+  /** To hand back, only if the call returns `PENDING`. */
+  PolyrailToken token;
+} PolyrailTransfer;
+
+/**
+ * Extends the one-sided table for local memory that is not registered. That is always the host's,
+ * and its key is empty. Failures are as for that table. A put or get may also decline with
+ * `UNAVAILABLE`, which does no harm: the host then uses messages.
+ *
+ * A put has *landed* when every reader of the peer's memory would see it. The puts and gets of one
+ * connection, by either table, take effect after its earlier buffered puts and its complete ones.
+ */
+typedef struct PolyrailBufferedTable {
+  /** Gives a device's limits. */
+  struct PolyrailBufferedInfo (*describe)(struct PolyrailTransportState *transport, uint32_t device);
+  /**
+   * Copies the bytes and gives `OK`, or else `WOULD_BLOCK` or a failure; it keeps no token. The
+   * put then lands with no further call, unless the connection is lost or disconnected first.
+   */
+  PolyrailStatus (*put)(struct PolyrailInterfaceState *interface,
+                        PolyrailConnectionId connection,
+                        const struct PolyrailTransfer *transfer,
+                        struct PolyrailErrorText *error);
+  /** Reads, and copies the bytes to the local memory before it completes. */
+  PolyrailStatus (*get)(struct PolyrailInterfaceState *interface,
+                        PolyrailConnectionId connection,
+                        const struct PolyrailTransfer *transfer,
+                        struct PolyrailErrorText *error);
+  /**
+   * Completes, by `OK` or by its token, once the connection's earlier buffered puts and its
+   * complete ones have landed. It needs no call by the peer.
+   */
+  PolyrailStatus (*flush)(struct PolyrailInterfaceState *interface,
+                          PolyrailConnectionId connection,
+                          PolyrailToken token,
+                          struct PolyrailErrorText *error);
+} PolyrailBufferedTable;
+
 /** How a device works, as bits. A network adapter has none of them. Unknown bits are ignored. */
 typedef uint64_t PolyrailCapabilities;
 /**
@@ -253,6 +311,11 @@ typedef uint64_t PolyrailCapabilities;
 #define POLYRAIL_CAPABILITIES_HOST_MEMORY_ONLY 32
 /** It is on no bus, so its costs do not depend on its distance from CPUs or accelerators. */
 #define POLYRAIL_CAPABILITIES_NO_BUS 64
+/**
+ * Its keys also serve the devices of the same name and capability in the module's other
+ * transports. The host registers lasting memory once for them all.
+ */
+#define POLYRAIL_CAPABILITIES_COMMON_KEYS 65536
 
 /**
  * States each device's capabilities. Without it, a device has the first seven if it is
@@ -322,6 +385,10 @@ typedef uint32_t PolyrailTableId;
 #define POLYRAIL_TABLE_ID_FLOWS 60
 /** PolyrailEncryptionTable. */
 #define POLYRAIL_TABLE_ID_ENCRYPTION 61
+/** PolyrailBufferedTable. */
+#define POLYRAIL_TABLE_ID_BUFFERED 70
+/** PolyrailStallsTable. */
+#define POLYRAIL_TABLE_ID_STALLS 71
 /** PolyrailLogTable; offered by the host. */
 #define POLYRAIL_TABLE_ID_LOG 4097
 
@@ -961,22 +1028,6 @@ typedef struct PolyrailOneSidedInfo {
   PolyrailOneSidedFlags flags;
 } PolyrailOneSidedInfo;
 
-/** A put or get, at any alignment. */
-typedef struct PolyrailTransfer {
-  /** The local memory. After `PENDING` it stays valid until the token is handed back. */
-  uint8_t *local;
-  /** The number of bytes, never 0. */
-  size_t length;
-  /** The local memory's key. */
-  struct PolyrailBytes local_key;
-  /** The address in the peer's process. */
-  uint64_t remote_address;
-  /** The peer's key, which is untrusted. */
-  struct PolyrailBytes remote_key;
-  /** To hand back, only if the call returns `PENDING`. */
-  PolyrailToken token;
-} PolyrailTransfer;
-
 /**
  * Reads and writes a peer's memory. Each call returns `OK`, `PENDING`, `WOULD_BLOCK` or a failure,
  * and is not ordered with any other. `UNREACHABLE`, and any other failure that breaks the
@@ -1150,6 +1201,21 @@ typedef struct PolyrailShortTable {
                          struct PolyrailShortRun *run,
                          uint32_t most);
 } PolyrailShortTable;
+
+/**
+ * Lets a plugin wait out a long outage without holding up a peer that has another rail. The host
+ * disconnects a stalled connection once another to the same peer has proved to work.
+ */
+typedef struct PolyrailStallsTable {
+  /**
+   * Writes up to `room` of the connections that are stalled now, and returns how many there are.
+   * It comes after each `progress` with `HOUSEKEEPING`, so it must be cheap while there are none.
+   * A new stall wakes a sleeping worker.
+   */
+  size_t (*list)(struct PolyrailInterfaceState *interface,
+                 PolyrailConnectionId *connections,
+                 size_t room);
+} PolyrailStallsTable;
 
 /** The least a transport offers. No call may wait for a peer, except `close`. */
 typedef struct PolyrailTransportTable {

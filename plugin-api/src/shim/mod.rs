@@ -3,6 +3,7 @@
 //! Every function here relies on the host to keep the ABI's rules: each state pointer came from
 //! the same transport's shims and is still live, and each other pointer is valid during the call.
 
+pub(crate) mod buffered;
 pub(crate) mod device_memory;
 pub(crate) mod device_pools;
 pub(crate) mod interface;

@@ -6,7 +6,7 @@ use crate::abi::{
     TransportState,
 };
 use crate::optional::{Atomic, Atomics, OneSided, Transfer};
-use crate::{ConnectionId, Error, Sent, Status};
+use crate::{ConnectionId, Error, Result, Sent, Status};
 
 pub(crate) fn table<T: OneSided>() -> OneSidedTable {
     OneSidedTable {
@@ -32,6 +32,20 @@ unsafe extern "C" fn transfer<T: OneSided, const PUT: bool>(
     error: *mut ErrorText,
 ) -> Status {
     let operation = if PUT { T::put } else { T::get };
+    // SAFETY: the host's promises are those that `start` needs.
+    unsafe { start(state, connection, raw, error, operation) }
+}
+
+/// # Safety
+/// `state` must be a live `Opened<I>`, and the other pointers valid during the call.
+#[inline(always)]
+pub(super) unsafe fn start<I>(
+    state: *mut InterfaceState,
+    connection: ConnectionId,
+    raw: *const abi::Transfer,
+    error: *mut ErrorText,
+    operation: fn(&mut I, ConnectionId, Transfer<'_>) -> Result<Sent>,
+) -> Status {
     // SAFETY: the state is live and the host's pointers are valid during the call.
     unsafe {
         let raw = &*raw;

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 use super::Name;
+use super::congestion::{Congestion, FIRST_WINDOW};
 use super::packet::{HEADER, Header, Kind};
 use super::protocol::Wire;
 use polyrail_plugin_api::optional::Position;
@@ -13,8 +14,14 @@ pub const WINDOW: u64 = 64;
 /// An acknowledgement does not wait for a tick once this many messages are news.
 const ACK_EVERY: u64 = WINDOW / 4;
 /// Ticks before a retry. The wait doubles each time, up to the longest.
-const FIRST_WAIT: u32 = 4;
+const FIRST_WAIT: u32 = 3;
 const LONGEST_WAIT: u32 = 256;
+/// After so many retries with no answer, the path seems to be down.
+const STALLED_AFTER: u32 = 7;
+/// A link may hold this part of the buffers that are left, so that silent peers never hold all.
+const SHARE: usize = 8;
+/// The room for packets in flight that a link starts with. Most links of a large job need no more.
+const FEW_FLIGHTS: usize = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -37,14 +44,19 @@ struct Flight<P> {
     packet: P,
     /// It was sent again because later ones arrived without it.
     hurried: bool,
+    /// How many pings had gone before it was last sent.
+    pings: u32,
 }
 
 pub struct Link<W: Wire> {
     name: Name,
-    route: W::Route,
+    pub route: W::Route,
     pub phase: Phase,
-    /// Sweeps since the peer was last heard.
+    /// Sweeps since the peer was last heard, and how many of them it owed an answer.
     pub silence: u32,
+    pub overdue: u32,
+    /// Pings and retries since it was last heard.
+    unanswered: u32,
     /// It is in the protocol's list of links to tick.
     pub listed: bool,
 
@@ -56,6 +68,10 @@ pub struct Link<W: Wire> {
     asked: u64,
     /// The first message that the peer has no room for.
     limit: u64,
+    /// A send waits for that room, and the packet that announces it could be lost.
+    starved: bool,
+    congestion: Congestion,
+    pings: u32,
     countdown: u32,
     wait: u32,
 
@@ -75,12 +91,17 @@ impl<W: Wire> Link<W> {
             route,
             phase,
             silence: 0,
+            overdue: 0,
+            unanswered: 0,
             listed: false,
             flights: VecDeque::new(),
             next: 0,
             delivered: 0,
             asked: 0,
             limit: 0,
+            starved: false,
+            congestion: Congestion::default(),
+            pings: 0,
             countdown: FIRST_WAIT,
             wait: FIRST_WAIT,
             expected: 0,
@@ -104,8 +125,32 @@ impl<W: Wire> Link<W> {
     }
 
     #[inline]
-    pub fn has_room(&self) -> bool {
-        self.next < self.limit
+    pub fn has_room(&self, wire: &W) -> bool {
+        let most = self.congestion.window().min(1 + wire.spare() / SHARE);
+        self.next < self.limit && self.flights.len() < most
+    }
+
+    /// A send has found no room. Sees to it that the answer which makes some waits for no timer.
+    #[cold]
+    pub fn seek_room(&mut self, wire: &mut W) {
+        self.starved = self.next >= self.limit && self.phase == Phase::Open;
+        if (self.flights.len() as u64) < ACK_EVERY {
+            self.seek_confirmation(wire);
+        }
+    }
+
+    /// A packet has come from the peer.
+    #[inline]
+    pub fn hear(&mut self) {
+        (self.silence, self.overdue, self.unanswered) = (0, 0, 0);
+    }
+
+    pub fn owes_an_answer(&self) -> bool {
+        self.unanswered > 0 || !self.is_flushed() || self.phase != Phase::Open
+    }
+
+    pub fn is_stalled(&self) -> bool {
+        self.unanswered >= STALLED_AFTER && matches!(self.phase, Phase::Opening(_) | Phase::Open)
     }
 
     /// Whether the peer has everything that was sent.
@@ -123,9 +168,20 @@ impl<W: Wire> Link<W> {
 
     /// Asks for an acknowledgement now, which would otherwise wait for the peer's tick.
     pub fn seek_confirmation(&mut self, wire: &mut W) {
-        if !self.is_flushed() && std::mem::replace(&mut self.asked, self.next) < self.next {
-            self.signal(wire, Kind::Ping);
+        if !self.is_flushed() && self.asked < self.next {
+            self.ping(wire);
         }
+    }
+
+    /// Checks a peer that has been silent.
+    pub fn check(&mut self, wire: &mut W) {
+        self.unanswered += 1;
+        self.ping(wire);
+    }
+
+    fn ping(&mut self, wire: &mut W) {
+        (self.asked, self.pings) = (self.next, self.pings.wrapping_add(1));
+        self.signal_with(wire, Kind::Ping, &self.pings.to_le_bytes());
     }
 
     /// Sends a message that `fill` writes, unless the wire has no buffer.
@@ -143,31 +199,34 @@ impl<W: Wire> Link<W> {
             return false;
         };
         wire.transmit(&self.route, &mut packet);
-        let hurried = false;
-        // A whole window at once, so that late acknowledgements cause no allocation later.
-        if self.flights.capacity() == 0 {
-            self.flights.reserve(WINDOW as usize);
+        // A busy link gets a whole window at once, so that it allocates no more later.
+        match self.flights.len() {
+            0 => self.flights.reserve_exact(FEW_FLIGHTS),
+            FIRST_WINDOW => self.flights.reserve_exact(WINDOW as usize - FIRST_WINDOW),
+            _ => {}
         }
-        self.flights.push_back(Flight { packet, hurried });
+        self.flights.push_back(Flight {
+            packet,
+            hurried: false,
+            pings: self.pings,
+        });
         self.next += 1;
         true
     }
 
     /// Sends a packet that is not kept. If it is lost, a timer on one side makes up for it.
     pub fn signal(&mut self, wire: &mut W, kind: Kind) {
-        let (number, body) = match (kind, self.phase) {
-            (Kind::Open, Phase::Opening(nonce)) => (nonce, wire.address()),
-            _ => {
-                let arrived = self
-                    .early
-                    .keys()
-                    .map(|number| 1 << (number - self.expected));
-                (arrived.sum(), Vec::new())
-            }
+        self.signal_with(wire, kind, &[]);
+    }
+
+    pub fn signal_with(&mut self, wire: &mut W, kind: Kind, body: &[u8]) {
+        let number = match (kind, self.phase) {
+            (Kind::Open, Phase::Opening(nonce)) => nonce,
+            _ => (self.early.keys().map(|it| 1 << (it - self.expected))).sum(),
         };
         let write = |bytes: &mut [u8]| {
             let rest = self.header(kind, 0, number).write(bytes);
-            rest.copy_from_slice(&body);
+            rest.copy_from_slice(body);
         };
         if let Some(mut packet) = wire.compose(true, HEADER + body.len(), write) {
             wire.transmit(&self.route, &mut packet);
@@ -182,24 +241,47 @@ impl<W: Wire> Link<W> {
         if !(oldest..=self.next).contains(&header.ack) {
             return false;
         }
-        for flight in self.flights.drain(..(header.ack - oldest) as usize) {
-            wire.recycle(flight.packet);
-        }
         if header.ack > oldest {
+            (self.congestion).on_acknowledged(header.ack - oldest, self.flights.len());
+            for flight in self.flights.drain(..(header.ack - oldest) as usize) {
+                wire.recycle(flight.packet);
+            }
             self.delivered = header.ack;
             self.restart_timer();
         }
-        if matches!(header.kind, Kind::Ack | Kind::Ping) && header.number != 0 {
-            let overtaken = header.number.ilog2() as usize;
-            for (bit, flight) in self.flights.iter_mut().enumerate().take(overtaken) {
-                if header.number >> bit & 1 == 0 && !std::mem::replace(&mut flight.hurried, true) {
-                    wire.transmit(&self.route, &mut flight.packet);
+        let before = self.limit;
+        self.limit = before.max(header.ack + WINDOW.min(header.room.into()));
+        self.starved &= self.limit == before;
+        self.limit > before || header.ack > oldest
+    }
+
+    /// Sends again what an acknowledgement shows to be lost, and gives how many that was. Time alone
+    /// never causes that, so a slow receiver is not sent what it has yet to read.
+    pub fn repair(&mut self, wire: &mut W, header: &Header, body: &[u8]) -> u64 {
+        let answered = body.try_into().ok().map(u32::from_le_bytes);
+        let answered = answered.filter(|_| header.kind == Kind::Pong);
+        if header.ack != self.next - self.flights.len() as u64 {
+            return 0;
+        }
+        let (overtaken, mut resent) = (header.number.checked_ilog2().unwrap_or(0) as usize, 0);
+        for (bit, flight) in self.flights.iter_mut().enumerate() {
+            let is_before = |ping: u32| ping.wrapping_sub(flight.pings) as i32 > 0;
+            let is_lost = (bit < overtaken && !flight.hurried) || answered.is_some_and(is_before);
+            if header.number >> bit & 1 == 0 && is_lost {
+                (self.congestion).on_loss(header.ack + bit as u64, self.next);
+                (flight.hurried, flight.pings) = (true, self.pings);
+                wire.transmit(&self.route, &mut flight.packet);
+                resent += 1;
+                if resent == self.congestion.window() {
+                    break;
                 }
             }
         }
-        let before = self.limit;
-        self.limit = before.max(header.ack + WINDOW.min(header.room.into()));
-        self.limit > before || header.ack > oldest
+        if resent > 0 {
+            // Its answer shows what is still missing.
+            self.ping(wire);
+        }
+        resent as u64
     }
 
     /// Takes note of a message, and says whether it is the next in order. An early one is kept.
@@ -245,42 +327,40 @@ impl<W: Wire> Link<W> {
         if self.told != (self.expected, self.consumed) {
             self.signal(wire, Kind::Ack);
         }
-        if self.phase == Phase::Open && self.is_flushed() {
+        if self.phase == Phase::Open && self.is_flushed() && !self.starved {
             return false;
         }
         self.countdown -= 1;
         if self.countdown == 0 {
             self.wait = LONGEST_WAIT.min(self.wait * 2);
-            self.countdown = self.wait;
+            // Senders that overran one receiver together must not all come back together.
+            let scatter = (self.name ^ u64::from(self.pings)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            self.countdown = self.wait - (scatter >> 40) as u32 % (self.wait / 2);
+            if self.unanswered > 0 {
+                self.congestion.on_silence();
+            }
             self.retry(wire);
         }
         true
     }
 
     pub fn retry(&mut self, wire: &mut W) {
-        // The answer to the newest shows every gap before it.
-        let newest = self.flights.len().saturating_sub(1);
-        for (index, flight) in self.flights.iter_mut().enumerate() {
-            flight.hurried = index == 0 || index == newest;
-            if flight.hurried {
-                wire.transmit(&self.route, &mut flight.packet);
-            }
-        }
+        self.unanswered += 1;
         match self.phase {
-            Phase::Opening(_) => self.signal(wire, Kind::Open),
+            Phase::Opening(_) => self.signal_with(wire, Kind::Open, &wire.address()),
             Phase::Closing(0) => self.end(wire),
             Phase::Closing(tries) if self.is_flushed() => {
                 self.phase = Phase::Closing(tries - 1);
                 self.signal(wire, Kind::Close);
             }
-            _ => {}
+            _ => self.ping(wire),
         }
     }
 
     pub fn end(&mut self, wire: &mut W) {
         (self.phase, self.silence) = (Phase::Ended, 0);
         self.early.clear();
-        for flight in self.flights.drain(..) {
+        for flight in std::mem::take(&mut self.flights) {
             wire.recycle(flight.packet);
         }
     }

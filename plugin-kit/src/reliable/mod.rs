@@ -47,11 +47,14 @@
 //! # Ok::<(), polyrail_plugin_api::Error>(())
 //! ```
 
+mod congestion;
 mod link;
 mod packet;
 mod protocol;
 #[cfg(test)]
 mod simulation;
 
+pub use congestion::FIRST_WINDOW;
+pub use link::WINDOW;
 pub use packet::HEADER;
-pub use protocol::{Event, Name, Protocol, Wire, opened_by_peer};
+pub use protocol::{CLOSED, Event, Name, Protocol, Wire, is_aside, opened_by_peer};

@@ -12,7 +12,7 @@ pub enum Kind {
     Data = 1,
     /// Only the fields of the header.
     Ack = 2,
-    /// As `Ack`, and asks for one in return.
+    /// As `Ack`, and asks for a `Pong`. The body is a serial number.
     Ping = 3,
     /// Starts a link. `number` is the receiver's nonce, and the body is the sender's address.
     Open = 4,
@@ -20,6 +20,8 @@ pub enum Kind {
     Close = 5,
     /// Answers `Close`.
     Closed = 6,
+    /// As `Ack`, with a `Ping`'s body. What was sent before that `Ping` and has not arrived is lost.
+    Pong = 7,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,7 +33,7 @@ pub struct Header {
     pub room: u8,
     /// The receiver's name for the link.
     pub name: Name,
-    /// A message's place in its link. In `Ack` and `Ping`, bit n says that `ack + n` has arrived.
+    /// A message's place in its link. In `Ack`, `Ping` and `Pong`, bit n says that `ack + n` has arrived.
     pub number: u64,
     /// The sender has every message before this one.
     pub ack: u64,
@@ -58,7 +60,7 @@ impl Header {
         let (&number, rest) = rest.split_first_chunk()?;
         let (&ack, body) = rest.split_first_chunk()?;
         let kind =
-            *[Data, Ack, Ping, Open, Close, Closed].get(usize::from(kind).checked_sub(1)?)?;
+            *[Data, Ack, Ping, Open, Close, Closed, Pong].get(usize::from(kind).checked_sub(1)?)?;
         let header = Self {
             kind,
             split,

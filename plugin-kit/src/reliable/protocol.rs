@@ -16,6 +16,22 @@ pub fn opened_by_peer(name: Name) -> bool {
     name & 1 == 1
 }
 
+/// The reason for the loss of a link that its peer closed.
+pub const CLOSED: &str = "the peer closed the connection";
+
+/// The bit of a name that marks a link to the peer's plugin, and not to its host.
+const ASIDE: Name = 2;
+
+/// Whether a link was [opened aside](Protocol::open_aside), by either end.
+pub fn is_aside(name: Name) -> bool {
+    name & ASIDE != 0
+}
+
+/// About the most idle links that one sweep checks, so that a large job does not spend its fabric
+/// on keepalives.
+const CHECKS_PER_SWEEP: usize = 128;
+/// With fewer buffers left, each message asks to be acknowledged at once.
+const SCARCE: usize = 16;
 /// After these, the peer is left to find out by its own timeout.
 const CLOSE_TRIES: u32 = 5;
 
@@ -33,6 +49,10 @@ pub trait Wire {
     fn address(&self) -> Vec<u8>;
     /// The way to an address, and the nonce in it.
     fn route(&mut self, address: &[u8]) -> Result<(Self::Route, u64)>;
+    /// How many more packets could be kept for messages.
+    fn spare(&self) -> usize {
+        usize::MAX
+    }
     /// A packet that `write` fills, if there is a buffer. Some are kept back for `urgent` ones.
     fn compose(
         &mut self,
@@ -53,7 +73,6 @@ pub enum Event<'a> {
     /// A message's header and payload.
     Message(&'a [u8], &'a [u8]),
     /// Why it ended, and how far its messages had come. The link may already be forgotten.
-    /// It has ended, for this reason.
     Lost(&'a str, Position),
 }
 
@@ -61,6 +80,21 @@ enum Notice {
     Opened,
     Message(Stored),
     Lost(String, Position),
+}
+
+/// The events for the host, and those of the links that peers opened aside.
+#[derive(Default)]
+struct Notices([VecDeque<(Name, Notice)>; 2]);
+
+impl Notices {
+    #[inline]
+    fn place(name: Name) -> usize {
+        usize::from(is_aside(name) && opened_by_peer(name))
+    }
+
+    fn push(&mut self, name: Name, notice: Notice) {
+        self.0[Self::place(name)].push_back((name, notice));
+    }
 }
 
 /// All the links of one interface.
@@ -73,7 +107,10 @@ pub struct Protocol<W: Wire> {
     patience: u32,
     links: FxHashMap<Name, Link<W>>,
     ticking: Vec<Name>,
-    notices: VecDeque<(Name, Notice)>,
+    notices: Notices,
+    stalled: Vec<Name>,
+    resent: u64,
+    sweeps: u64,
     /// A send was refused; and since then, there may be room for it.
     blocked: bool,
     unblocked: bool,
@@ -87,11 +124,14 @@ impl<W: Wire> Protocol<W> {
         Self {
             wire,
             nonce,
-            last_name: nonce & !1,
+            last_name: nonce & !(ASIDE | 1),
             patience,
             links: FxHashMap::default(),
             ticking: Vec::new(),
-            notices: VecDeque::new(),
+            notices: Notices::default(),
+            stalled: Vec::new(),
+            resent: 0,
+            sweeps: 0,
             blocked: false,
             unblocked: false,
             congested: false,
@@ -100,9 +140,19 @@ impl<W: Wire> Protocol<W> {
 
     /// Starts a link. Sends would block until the peer has answered.
     pub fn open(&mut self, address: &[u8]) -> Result<Name> {
+        self.open_as(address, 0)
+    }
+
+    /// Starts a link whose events at the peer come from [`deliver_aside`](Self::deliver_aside), so
+    /// that the plugin can answer there while the program is away. Here they come as usual.
+    pub fn open_aside(&mut self, address: &[u8]) -> Result<Name> {
+        self.open_as(address, ASIDE)
+    }
+
+    fn open_as(&mut self, address: &[u8], kind: Name) -> Result<Name> {
         let (route, nonce) = self.wire.route(address)?;
-        self.last_name = self.last_name.wrapping_add(2);
-        let name = self.last_name;
+        self.last_name = self.last_name.wrapping_add(2 * ASIDE);
+        let name = self.last_name | kind;
         let mut link = Link::new(name, route, Phase::Opening(nonce));
         link.retry(&mut self.wire);
         enlist(&mut self.ticking, name, &mut link);
@@ -125,10 +175,16 @@ impl<W: Wire> Protocol<W> {
         }
     }
 
-    /// Closes every link.
+    /// Closes every link. Those opened aside wait for a call that finds the others over, since the
+    /// peer may take the loss of one for a failure.
     pub fn close_all(&mut self) {
+        let is_busy =
+            |(&name, link): (&Name, &Link<W>)| !is_aside(name) && link.phase != Phase::Ended;
+        let spares_aside = self.links.iter().any(is_busy);
         for name in Vec::from_iter(self.links.keys().copied()) {
-            self.close(name);
+            if !(spares_aside && is_aside(name)) {
+                self.close(name);
+            }
         }
     }
 
@@ -139,13 +195,14 @@ impl<W: Wire> Protocol<W> {
         }
     }
 
-    fn end(&mut self, name: Name, reason: &str) {
+    /// Ends a link at once. Its loss is an event, after the messages that have arrived.
+    pub fn end(&mut self, name: Name, reason: &str) {
         let Some(link) = self.links.get_mut(&name) else {
             return;
         };
         if matches!(link.phase, Phase::Opening(_) | Phase::Open) {
             let notice = Notice::Lost(reason.into(), link.position());
-            self.notices.push_back((name, notice));
+            self.notices.push(name, notice);
         }
         link.end(&mut self.wire);
     }
@@ -168,15 +225,34 @@ impl<W: Wire> Protocol<W> {
             start.copy_from_slice(header);
             payload(rest);
         };
-        if link.has_room() {
-            if link.send(&mut self.wire, (header.len(), header.len() + length), fill) {
-                enlist(&mut self.ticking, name, link);
-                return Ok(Sent::Taken);
+        if !link.has_room(&self.wire) {
+            link.seek_room(&mut self.wire);
+        } else if link.send(&mut self.wire, (header.len(), header.len() + length), fill) {
+            if self.wire.spare() < SCARCE {
+                link.seek_confirmation(&mut self.wire);
             }
-            self.congested = true;
+            enlist(&mut self.ticking, name, link);
+            return Ok(Sent::Taken);
+        } else {
+            self.blocked = true;
+            self.seek_buffers();
+            return Ok(Sent::WouldBlock);
         }
+        enlist(&mut self.ticking, name, link);
         self.blocked = true;
         Ok(Sent::WouldBlock)
+    }
+
+    /// Asks the peers whose messages hold the buffers to acknowledge them now.
+    #[cold]
+    fn seek_buffers(&mut self) {
+        if !std::mem::replace(&mut self.congested, true) {
+            for name in &self.ticking {
+                if let Some(link) = self.links.get_mut(name) {
+                    link.seek_confirmation(&mut self.wire);
+                }
+            }
+        }
     }
 
     /// How far a link's messages have come, unless it ended long ago. It asks the peer for news.
@@ -206,7 +282,7 @@ impl<W: Wire> Protocol<W> {
                 if header.kind == Kind::Close {
                     link.signal(wire, Kind::Closed);
                 }
-                self.end(name, "the peer closed the connection");
+                self.end(name, CLOSED);
                 return None;
             }
             (Phase::Ended, _) => {
@@ -220,30 +296,35 @@ impl<W: Wire> Protocol<W> {
             }
             _ => {}
         }
-        link.silence = 0;
+        link.hear();
         if link.acknowledged(wire, &header) {
             self.unblocked |= std::mem::take(&mut self.blocked);
             if link.phase == Phase::Closing(CLOSE_TRIES) && link.is_flushed() {
                 link.retry(wire);
             }
         }
-        if matches!(header.kind, Kind::Open | Kind::Ping) {
-            link.signal(wire, Kind::Ack);
+        match header.kind {
+            Kind::Data => {}
+            Kind::Open => link.signal(wire, Kind::Ack),
+            _ => self.resent += link.repair(wire, &header, body),
+        }
+        if let (Kind::Ping, Some(serial)) = (header.kind, body.first_chunk::<4>()) {
+            link.signal_with(wire, Kind::Pong, serial);
         }
         if header.kind != Kind::Data || !link.arrived(wire, &header, body) {
             return None;
         }
 
         let split = header.split.into();
-        let direct = direct && self.notices.is_empty();
+        let direct = direct && Notices::place(name) == 0 && self.notices.0[0].is_empty();
         if direct {
             link.consumed += 1;
         } else {
             let body = body.into();
-            (self.notices).push_back((name, Notice::Message(Stored { split, body })));
+            (self.notices).push(name, Notice::Message(Stored { split, body }));
         }
         while let Some(stored) = link.next_in_order() {
-            self.notices.push_back((name, Notice::Message(stored)));
+            self.notices.push(name, Notice::Message(stored));
         }
         link.report(wire);
         enlist(&mut self.ticking, name, link);
@@ -259,15 +340,31 @@ impl<W: Wire> Protocol<W> {
         let (route, _) = self.wire.route(address).ok()?;
         let link = Link::new(header.name, route, Phase::Open);
         self.links.insert(header.name, link);
-        self.notices.push_back((header.name, Notice::Opened));
+        self.notices.push(header.name, Notice::Opened);
         Some(())
     }
 
     /// Hands over the oldest queued event, if there is one.
     #[inline]
     pub fn deliver(&mut self, to: &mut impl FnMut(Name, Event<'_>) -> Flow) -> Option<Flow> {
-        let (name, notice) = self.notices.pop_front()?;
-        Some(match notice {
+        let (name, notice) = self.notices.0[0].pop_front()?;
+        Some(self.hand_over(name, notice, to))
+    }
+
+    /// The same for the links that peers opened aside.
+    #[inline]
+    pub fn deliver_aside<R>(&mut self, to: &mut impl FnMut(Name, Event<'_>) -> R) -> Option<R> {
+        let (name, notice) = self.notices.0[1].pop_front()?;
+        Some(self.hand_over(name, notice, to))
+    }
+
+    fn hand_over<R>(
+        &mut self,
+        name: Name,
+        notice: Notice,
+        to: &mut impl FnMut(Name, Event<'_>) -> R,
+    ) -> R {
+        match notice {
             Notice::Opened => to(name, Event::Opened),
             Notice::Lost(reason, position) => to(name, Event::Lost(&reason, position)),
             Notice::Message(Stored { split, body }) => {
@@ -279,7 +376,29 @@ impl<W: Wire> Protocol<W> {
                 }
                 to(name, Event::Message(&body[..split], &body[split..]))
             }
-        })
+        }
+    }
+
+    /// The links whose peers had not answered for some hundreds of ticks, as of the last.
+    pub fn stalled(&self) -> &[Name] {
+        &self.stalled
+    }
+
+    /// The way to the peer of a link that has not ended.
+    pub fn route(&self, name: Name) -> Option<&W::Route> {
+        let link = self.links.get(&name)?;
+        (link.phase != Phase::Ended).then_some(&link.route)
+    }
+
+    /// How many links there are, with those that have ended lately.
+    #[inline]
+    pub fn links(&self) -> usize {
+        self.links.len()
+    }
+
+    /// How many messages have been sent again.
+    pub fn resent(&self) -> u64 {
+        self.resent
     }
 
     /// Whether a refused send is worth trying again. Asking clears it.
@@ -290,7 +409,7 @@ impl<W: Wire> Protocol<W> {
 
     /// Whether the host has something to hear.
     pub fn has_news(&self) -> bool {
-        self.unblocked || !self.notices.is_empty()
+        self.unblocked || !self.notices.0[0].is_empty()
     }
 
     /// Whether [`tick`](Self::tick) has work, so that an idle interface needs no timer.
@@ -311,9 +430,15 @@ impl<W: Wire> Protocol<W> {
     /// The fast timer: late acknowledgements and retries.
     pub fn tick(&mut self) {
         self.unblocked |= std::mem::take(&mut self.congested);
+        self.stalled.clear();
         self.ticking.retain(|name| {
             self.links.get_mut(name).is_some_and(|link| {
+                let was_stalled = link.is_stalled();
                 link.listed = link.tick(&mut self.wire);
+                if link.is_stalled() {
+                    self.stalled.push(*name);
+                    self.unblocked |= !was_stalled;
+                }
                 link.listed
             })
         });
@@ -322,13 +447,21 @@ impl<W: Wire> Protocol<W> {
     /// The slow timer: checks quiet peers and forgets ended links. Silence is counted in sweeps,
     /// not in time, so a stall on this side is not blamed on the peer.
     pub fn sweep(&mut self) {
-        let mut silent = Vec::new();
+        let (mut silent, period) = (
+            Vec::new(),
+            self.links.len().div_ceil(CHECKS_PER_SWEEP) as u64,
+        );
+        self.sweeps += 1;
         self.links.retain(|&name, link| {
             link.silence += 1;
+            link.overdue += u32::from(link.owes_an_answer());
+            let is_its_turn = (name >> 2).wrapping_add(self.sweeps).is_multiple_of(period);
             match link.phase {
                 Phase::Ended => return link.silence <= self.patience,
-                _ if link.silence > self.patience + 1 => silent.push(name),
-                Phase::Open if link.silence > 1 => link.signal(&mut self.wire, Kind::Ping),
+                _ if link.overdue > self.patience => silent.push(name),
+                Phase::Open if link.silence > 1 && (is_its_turn || link.overdue > 0) => {
+                    link.check(&mut self.wire)
+                }
                 _ => {}
             }
             true

@@ -2,7 +2,7 @@
 //!
 //! | Transport | Built from |
 //! |---|---|
-//! | `ud` | a `datagram::Hub`: one queue pair for all peers, made reliable in software |
+//! | `ud` | a `datagram::Hub`: one queue pair for all peers, made reliable in software; and an engine for puts and gets |
 //! | `rc` | a `reliable::Engine`: a queue pair for each peer, set up through a small hub |
 //! | `rdmacm` | an engine for each device in use, set up by the kernel's connection manager |
 
@@ -11,18 +11,25 @@ mod datagram;
 mod options;
 mod port;
 mod rc;
+mod rdma;
 mod reliable;
 mod ud;
 mod verbs;
 
-use polyrail_plugin_api::{Module, Offer};
+use polyrail_plugin_api::optional::{Delivery, Stalls, Wakeup};
+use polyrail_plugin_api::{Module, Offer, report::Counters};
+use rdma::{Rdma, Verbs};
+
+fn offer<I: Rdma + Wakeup + Delivery + Stalls + Counters>(name: &'static str) -> Offer<Verbs<I>> {
+    let offer = Offer::new(name).wakeup().delivery().stalls().counters();
+    (offer.capabilities().one_sided().buffered().atomics()).registration()
+}
 
 fn module() -> Module {
-    let rc = Offer::<rc::Rc>::new("rc").wakeup().delivery();
     Module::new("ib", env!("CARGO_PKG_VERSION"))
         .settings(options::DECLARED)
-        .transport(rc.one_sided().atomics().registration())
-        .transport(Offer::<ud::Ud>::new("ud").wakeup().delivery())
+        .transport(offer::<rc::Rc>("rc"))
+        .transport(offer::<ud::Ud>("ud"))
         .transport(Offer::<cm::Cm>::new("rdmacm").wakeup().delivery().manager())
 }
 

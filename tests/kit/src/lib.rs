@@ -6,6 +6,7 @@ mod caps;
 mod host;
 mod prefix;
 mod run;
+mod sources;
 
 #[cfg(feature = "certificates")]
 pub use authority::Authority;
@@ -13,3 +14,4 @@ pub use caps::Caps;
 pub use host::Host;
 pub use prefix::{Prefix, built, in_repository};
 pub use run::{Ended, Limited, eventually};
+pub use sources::{cached, mpi4py_tests};

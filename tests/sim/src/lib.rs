@@ -10,6 +10,7 @@
 //!
 //! Time is counted in progress calls, so a test on one thread repeats exactly for a given `seed`.
 
+mod buffered;
 mod dmabuf;
 mod interface;
 mod memory;
@@ -42,6 +43,10 @@ const SETTINGS: &[Setting] = &[
 const ONE_SIDED_SETTINGS: &[Setting] = &[
     Setting::size("max_put", "64 KiB", "The longest put, or 0 for none."),
     Setting::size("max_get", "64 KiB", "The longest get, or 0 for none."),
+    Setting::size("max_buffered", "0", "The longest buffered put or get, or 0 for none."),
+    Setting::bool("orders_messages", "false", "Whether a message waits for the buffered puts before it."),
+    Setting::integer("decline", "0", "The percentage of buffered puts and gets that are declined."),
+    Setting::bool("tells_stalls", "false", "Whether the connections of a stalled device are listed as such."),
     Setting::bool("dmabuf", "false", "Whether GPU memory can be registered, by a dma-buf that the CPU can map."),
     Setting::size("dmabuf_limit", "1024 TiB", "The longest range of GPU memory that can be registered."),
     Setting::text("bus_ids", "", "The devices' PCI bus ids, separated by commas."),
@@ -71,6 +76,8 @@ pub fn one_sided_module() -> Module {
                 .recall()
                 .registration()
                 .one_sided()
+                .buffered()
+                .stalls()
                 .atomics(),
         )
 }

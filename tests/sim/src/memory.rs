@@ -76,14 +76,17 @@ impl Registrar for Sim<true> {
 }
 
 /// Memory that an operation names, with the right that it needs there.
-struct Claim {
+pub(crate) struct Claim {
     kind: u8,
     key: Vec<u8>,
     address: usize,
     access: Access,
 }
 
-enum Action {
+pub(crate) enum Action {
+    BufferedPut(Vec<u8>),
+    /// With the local address.
+    BufferedGet(usize),
     Put(Claim),
     Get(Claim),
     Atomic(AtomicOps, u64, u64),
@@ -91,13 +94,13 @@ enum Action {
 
 /// A put, get or atomic.
 pub(crate) struct Request {
-    device: usize,
-    far_device: usize,
-    length: usize,
+    pub device: usize,
+    pub far_device: usize,
+    pub length: usize,
     /// Whether the device claims an operation of this kind and length.
-    supported: bool,
-    remote: Claim,
-    action: Action,
+    pub supported: bool,
+    pub remote: Claim,
+    pub action: Action,
 }
 
 impl Request {
@@ -112,8 +115,8 @@ impl Request {
             Error::new(Status::DENIED, reason)
         })?;
         let (from, to, count) = match &self.action {
-            Action::Put(_) => (local, remote, &mut counters.puts),
-            Action::Get(_) => (remote, local, &mut counters.gets),
+            Action::Put(_) | Action::BufferedPut(_) => (local, remote, &mut counters.puts),
+            Action::Get(_) | Action::BufferedGet(_) => (remote, local, &mut counters.gets),
             &Action::Atomic(op, operand, compare) => {
                 counters.atomics += 1;
                 return Ok(self.update(remote, |word| match op {
@@ -128,7 +131,8 @@ impl Request {
         };
         *count += 1;
         counters.one_sided_bytes += self.length as u64;
-        // SAFETY: both ranges lie in registered regions that allow this access.
+        // SAFETY: both ranges lie in registered regions that allow this access, or the local one is
+        // the request's own or lent for it.
         unsafe { (to as *mut u8).copy_from(from as *const u8, self.length) };
         Ok(0)
     }
@@ -156,6 +160,8 @@ impl Request {
         }
         let local = match &self.action {
             Action::Put(local) | Action::Get(local) => self.check_claim(local, grants)?,
+            Action::BufferedPut(bytes) => bytes.as_ptr() as usize,
+            &Action::BufferedGet(address) => address,
             Action::Atomic(..) => 0,
         };
         Ok((local, self.check_claim(&self.remote, grants)?))
@@ -196,7 +202,7 @@ impl Request {
 }
 
 impl SimInterface {
-    fn start(
+    pub fn start(
         &mut self,
         id: ConnectionId,
         mut request: Request,
@@ -213,13 +219,19 @@ impl SimInterface {
         } else {
             wire.device
         };
-        if connection.accesses.len() >= self.behaviour.window
+        if connection.accesses.len() + connection.landing.len() >= self.behaviour.window
             || self.dice.hit(self.behaviour.would_block)
         {
             return Ok(Sent::WouldBlock);
         }
-        if self.behaviour.is_local && matches!(request.action, Action::Get(_)) {
+        let is_get = matches!(request.action, Action::Get(_) | Action::BufferedGet(_));
+        if self.behaviour.is_local && is_get {
+            connection.land(state, usize::MAX);
             request.perform(state)?;
+        } else if let Action::BufferedPut(_) = request.action {
+            let checked = request.check(&lock(&state.grants));
+            checked.map_err(|reason| Error::new(Status::DENIED, reason))?;
+            connection.landing.push_back(request);
         } else if matches!(request.action, Action::Atomic(..))
             || state.stalled.contains(&self.device)
             || self.dice.hit(self.behaviour.defer)
@@ -227,6 +239,7 @@ impl SimInterface {
             let deferred = Deferred::OneSided(request, defer());
             connection.accesses.push(deferred);
         } else {
+            connection.land(state, usize::MAX);
             request.perform(state)?;
         }
         Ok(Sent::Taken)
@@ -259,7 +272,7 @@ impl SimInterface {
     }
 }
 
-fn remote(key: &[u8], address: u64, access: Access) -> Claim {
+pub(crate) fn remote(key: &[u8], address: u64, access: Access) -> Claim {
     Claim {
         kind: REMOTE,
         key: key.to_vec(),

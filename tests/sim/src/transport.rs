@@ -2,7 +2,9 @@
 
 use crate::interface::SimInterface;
 use crate::network::{self, Shared};
-use polyrail_plugin_api::optional::{AtomicInfo, AtomicOps, OneSidedFlags, OneSidedInfo};
+use polyrail_plugin_api::optional::{
+    AtomicInfo, AtomicOps, BufferedInfo, OneSidedFlags, OneSidedInfo,
+};
 use polyrail_plugin_api::{Costs, Device, Result, Settings, Transport};
 
 /// How an interface behaves. Chances are percentages.
@@ -19,6 +21,9 @@ pub(crate) struct Behaviour {
     pub is_local: bool,
     pub one_sided: OneSidedInfo,
     pub atomics: AtomicInfo,
+    pub buffered: BufferedInfo,
+    pub decline: u64,
+    pub tells_stalls: bool,
 }
 
 pub(crate) struct Sim<const ONE_SIDED: bool> {
@@ -55,8 +60,17 @@ impl<const ONE_SIDED: bool> Transport for Sim<ONE_SIDED> {
             is_local: ONE_SIDED && settings.bool("local"),
             one_sided: OneSidedInfo::default(),
             atomics: AtomicInfo::default(),
+            buffered: BufferedInfo::default(),
+            decline: 0,
+            tells_stalls: false,
         };
         if ONE_SIDED {
+            behaviour.buffered = BufferedInfo {
+                max_length: settings.size("max_buffered"),
+                orders_messages: settings.bool("orders_messages").into(),
+            };
+            behaviour.decline = settings.integer("decline");
+            behaviour.tells_stalls = settings.bool("tells_stalls");
             behaviour.one_sided = OneSidedInfo {
                 max_put: settings.size("max_put"),
                 max_get: settings.size("max_get"),

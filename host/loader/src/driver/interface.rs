@@ -27,7 +27,7 @@ pub enum Posted {
 pub struct Interface {
     pub(super) state: *mut InterfaceState,
     base: &'static TransportTable,
-    error: Box<ErrorText>,
+    pub(super) error: Box<ErrorText>,
     /// Never dropped before `close`, since the plugin's state may refer to the transport.
     pub(super) transport: std::mem::ManuallyDrop<Arc<Transport>>,
 }
@@ -271,7 +271,7 @@ impl Interface {
     }
 
     #[inline(always)]
-    fn posted(&mut self, status: Status) -> Result<Posted> {
+    pub(super) fn posted(&mut self, status: Status) -> Result<Posted> {
         match status {
             Status::OK => Ok(Posted::Done),
             Status::WOULD_BLOCK => Ok(Posted::WouldBlock),

@@ -1,5 +1,6 @@
 //! The host's side of the plugin ABI: checked tables behind Rust types.
 
+mod buffered;
 mod device_memory;
 mod events;
 mod interface;

@@ -29,6 +29,8 @@ pub struct Device {
     pub costs: Costs,
     /// Its put and get; all zero if it has none.
     pub one_sided: OneSidedInfo,
+    /// Its put and get on memory that is not registered; all zero if it has none.
+    pub buffered: crate::abi::BufferedInfo,
     /// Its atomics; all zero if it has none.
     pub atomics: AtomicInfo,
 }
@@ -59,6 +61,8 @@ pub struct Transport {
     pub(super) knock: Option<&'static crate::abi::KnockTable>,
     pub(super) manager: Option<&'static ManagerTable>,
     pub(super) one_sided: Option<&'static OneSidedTable>,
+    pub(super) buffered: Option<&'static crate::abi::BufferedTable>,
+    pub(super) stalls: Option<&'static crate::abi::StallsTable>,
     pub(super) atomic: Option<&'static AtomicTable>,
     pub(super) registration: Option<&'static RegistrationTable>,
     pub(super) sharing: Option<&'static SharingTable>,
@@ -84,6 +88,7 @@ impl Transport {
         let counters = plugin.table(index)?;
         let (delivery, recall) = (plugin.table(index)?, plugin.table(index)?);
         let (flows, encryption) = (plugin.table(index)?, plugin.table(index)?);
+        let (buffered, stalls) = (plugin.table(index)?, plugin.table(index)?);
         let mut state = std::ptr::null_mut();
         // SAFETY: the table was checked, and the pointers outlive the call.
         checked(|error| unsafe { (base.start)(startup, &raw mut state, error) })?;
@@ -102,6 +107,8 @@ impl Transport {
             knock,
             manager,
             one_sided,
+            buffered,
+            stalls,
             atomic,
             registration,
             sharing,
@@ -121,6 +128,11 @@ impl Transport {
     /// Whether it tells how far its sends have come. If not, a complete send counts as delivered.
     pub fn has_delivery(&self) -> bool {
         self.delivery.is_some()
+    }
+
+    /// Whether it says which connections are stalled.
+    pub fn has_stalls(&self) -> bool {
+        self.stalls.is_some()
     }
 
     /// Whether it gives lent memory back on request.
@@ -200,6 +212,10 @@ impl Transport {
                 costs: info.costs,
                 one_sided: self
                     .one_sided
+                    .map(|table| (table.describe)(self.state, index))
+                    .unwrap_or_default(),
+                buffered: self
+                    .buffered
                     .map(|table| (table.describe)(self.state, index))
                     .unwrap_or_default(),
                 atomics: self

@@ -156,8 +156,8 @@ fn read_rest(tx: &mut Tx, id: OpId) -> Option<()> {
     };
     let lane = tx.rx.peers[op.peer].route.lane()?;
     let (mut offset, end) = (op.transfer.landed(), op.transfer.length);
-    let longest = tx.rx.local_of(lane).device.one_sided.max_get;
     bulk::lease_for(tx.rx, id, Method::Read).then_some(())?;
+    let longest = bulk::leased_limit(tx.rx, lane, id, Method::Read);
     while offset < end {
         let length = longest.min(end - offset);
         match tx.transfer(lane, id, (offset, length), false) {

@@ -2,7 +2,7 @@
 
 use super::ffi;
 use crate::options::Options;
-use crate::rc::handshake::{BUSY_RETRIES, RECEIVER_BUSY_WAIT, RETRIES};
+use crate::reliable::{BUSY_RETRIES, RECEIVER_BUSY_WAIT, RETRIES};
 use crate::verbs::{Domain, QueuePair, Raw, checked, text};
 use ibverbs_sys::{ibv_access_flags, ibv_qp_attr, ibv_qp_attr_mask, ibv_qp_state::*};
 use polyrail_plugin_api::{Context, Error, Result};

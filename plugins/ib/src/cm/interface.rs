@@ -3,7 +3,7 @@
 use super::ffi;
 use super::id::{Channel, Event, Id};
 use crate::options::Options;
-use crate::reliable::{Engine, LinkId};
+use crate::reliable::{Engine, LinkId, Owner, Role};
 use polyrail_plugin_api::optional::{Delivery, Manager, Position, Wakeup};
 use polyrail_plugin_api::*;
 use polyrail_plugin_kit::{Interest, Poller};
@@ -71,7 +71,8 @@ impl CmInterface {
         if let Some(index) = self.engines.iter().position(|it| it.0 == id.device()) {
             return Ok(index);
         }
-        let engine = Engine::new(&Arc::new(id.new_domain()?), self.options, &self.poller)?;
+        let domain = Arc::new(id.new_domain()?);
+        let engine = Engine::new(&domain, self.options, &self.poller, Role::Everything)?;
         self.engines.push((id.device(), engine));
         Ok(self.engines.len() - 1)
     }
@@ -93,15 +94,20 @@ impl CmInterface {
         id.offer(&pair, accepts)?;
         let state = self.connections.get(connection)?;
         state.ends = id.ends();
-        let link = self.engines[engine]
-            .1
-            .add(pair, connection, Some(Box::new(id.clone())));
+        let own = &mut self.engines[engine].1;
+        let link = own.add(pair, None, Owner::Host(connection));
+        own.accompany(link, Box::new(id.clone()));
         let id = Arc::downgrade(&id);
         state.stage = Stage::Linked { engine, link, id };
         Ok(())
     }
 
-    fn advance(&mut self, connection: ConnectionId, event: &Event) -> Result<()> {
+    fn advance(
+        &mut self,
+        connection: ConnectionId,
+        event: &Event,
+        events: &mut Events<'_>,
+    ) -> Result<()> {
         match (&self.connections.get(connection)?.stage, event.kind) {
             (Stage::Resolving(id), ffi::ADDR_RESOLVED) => id.resolve_route(),
             (Stage::Resolving(id), ffi::ROUTE_RESOLVED) => {
@@ -116,7 +122,7 @@ impl CmInterface {
                     id.join(pair, &self.options)?;
                     id.establish()?;
                 }
-                engine.establish(*link);
+                engine.establish(*link, events);
                 Ok(())
             }
             (_, ffi::ADDR_CHANGE | ffi::TIMEWAIT_EXIT) => Ok(()),
@@ -134,7 +140,7 @@ impl CmInterface {
             (connection, self.link(connection, id, true))
         } else {
             let connection = *self.tagged.get(&event.tag)?;
-            (connection, self.advance(connection, &event))
+            (connection, self.advance(connection, &event, events))
         };
         let (error, state) = (result.err()?, self.connections.get(connection).ok()?);
         match state.stage {
@@ -178,7 +184,7 @@ impl Interface for CmInterface {
 
     fn send(&mut self, connection: ConnectionId, message: Message<'_>) -> Result<Sent> {
         match &self.connections.get(connection)?.stage {
-            Stage::Linked { engine, link, .. } => self.engines[*engine].1.send(*link, &message),
+            Stage::Linked { engine, link, .. } => self.engines[*engine].1.send(*link, message),
             Stage::Resolving(_) => Ok(Sent::WouldBlock),
             Stage::Failed(error) => Err(error.clone()),
         }

@@ -5,13 +5,13 @@ mod id;
 mod interface;
 
 use crate::options::Options;
-use crate::reliable::{MAX_PAYLOAD, pinned_bytes};
+use crate::reliable::{MAX_PAYLOAD, PINNED_BYTES};
 use crate::verbs::{Domain, check_memlock};
 use interface::CmInterface;
 use polyrail_plugin_api::{Costs, Device, DeviceFlags, Result, Settings, Transport};
 
 /// These connections carry only the host's greetings.
-const RECEIVE_BUFFERS: usize = 96;
+const RECEIVE_BUFFERS: usize = 128;
 
 pub struct Cm(Options);
 
@@ -31,7 +31,7 @@ impl Transport for Cm {
 
     fn devices(&self) -> Vec<Device> {
         let costs = Costs {
-            latency_ns: crate::rc::LATENCY_NS,
+            latency_ns: crate::rdma::LATENCY_NS,
             overhead_ns: 100,
             bandwidth: 1_000_000_000,
             poll_ns: 20,
@@ -39,9 +39,7 @@ impl Transport for Cm {
         };
         let mut device = Device::new("rdmacm", MAX_PAYLOAD, costs);
         device.flags = DeviceFlags::MANAGER_ONLY;
-        device.unusable = check_memlock(pinned_bytes(RECEIVE_BUFFERS))
-            .err()
-            .map(|it| it.to_string());
+        device.unusable = check_memlock(PINNED_BYTES).err().map(|it| it.to_string());
         vec![device]
     }
 

@@ -1,28 +1,12 @@
-//! The thread that looks after a transport's hubs, and hears of its devices' faults.
+//! The thread that looks after the process's hubs, and hears of its devices' faults.
 
 use super::hub::Shared;
 use crate::verbs::Domain;
 use polyrail_plugin_api::{Context, Result};
-use polyrail_plugin_kit::{Bell, Interest, Poller, without_signals};
+use polyrail_plugin_kit::{Bell, Interest, Poller, Process, without_signals};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
-
-/// Gives a transport one helper, which runs only while a hub holds it.
-#[derive(Default)]
-pub struct Helpers(Mutex<Weak<Helper>>);
-
-impl Helpers {
-    pub(super) fn get(&self) -> Result<Arc<Helper>> {
-        let mut current = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(helper) = current.upgrade() {
-            return Ok(helper);
-        }
-        let helper = Arc::new(Helper::start()?);
-        *current = Arc::downgrade(&helper);
-        Ok(helper)
-    }
-}
 
 pub(super) struct Helper {
     desk: Arc<Desk>,
@@ -43,6 +27,19 @@ struct Charges {
 }
 
 impl Helper {
+    /// The process's helper, which runs only while a hub holds it.
+    pub(super) fn get() -> Result<Arc<Self>> {
+        static CURRENT: Mutex<Option<(Process, Weak<Helper>)>> = Mutex::new(None);
+        let mut current = CURRENT.lock().unwrap_or_else(PoisonError::into_inner);
+        let own = current.as_ref().filter(|it| !it.0.is_inherited());
+        if let Some(helper) = own.and_then(|it| it.1.upgrade()) {
+            return Ok(helper);
+        }
+        let helper = Arc::new(Self::start()?);
+        *current = Some((Process::current(), Arc::downgrade(&helper)));
+        Ok(helper)
+    }
+
     fn start() -> Result<Self> {
         let desk = Arc::new(Desk {
             poller: Poller::new()?,
@@ -80,7 +77,13 @@ impl Helper {
     /// Once this returns, the thread has no hold on the hub.
     pub(super) fn release(&self, hub: &Arc<Shared>) {
         self.desk.poller.forget(&hub.channel);
-        (self.desk.charges().hubs).retain(|other| !Arc::ptr_eq(other, hub));
+        let Charges { hubs, domains, .. } = &mut *self.desk.charges();
+        hubs.retain(|other| !Arc::ptr_eq(other, hub));
+        let is_unused =
+            |it: &mut Arc<Domain>| hubs.iter().all(|hub| !Arc::ptr_eq(&hub.port.domain, it));
+        for domain in domains.extract_if(.., is_unused) {
+            self.desk.poller.forget(domain.faults());
+        }
     }
 
     pub(super) fn call(&self) {

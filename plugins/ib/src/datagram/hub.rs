@@ -1,12 +1,12 @@
 //! The protocol on a device, shared between the application's calls and the helper thread.
 
-use super::helper::{Helper, Helpers};
-use super::nic::Nic;
+use super::helper::Helper;
+use super::nic::{FIRST_BUFFERS, Nic, Route};
 use crate::port::{Address, Port};
-use crate::verbs::{Channel, Fault, Inbox, Scope};
+use crate::verbs::{Channel, Fault, Growth, Inbox, Scope};
 use ibverbs_sys::{ibv_wc, ibv_wc_flags};
 use polyrail_plugin_api::optional::Position;
-use polyrail_plugin_api::{Error, Flow, Result, Sent};
+use polyrail_plugin_api::{Error, Flow, LogLevel, Result, Sent, log};
 use polyrail_plugin_kit::Bell;
 use polyrail_plugin_kit::reliable::{Event, Name, Protocol};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -19,18 +19,45 @@ const TICK: Duration = Duration::from_millis(4);
 const ROUTING_HEADER: usize = 40;
 /// The most events of one progress call.
 const BURST: usize = 64;
+const MOST_FAULTS: usize = 4096;
 
 #[derive(Clone, Copy)]
 pub struct Sizes {
     /// The longest packet.
     pub packet: usize,
-    pub receives: usize,
+    pub receives: Growth,
+    /// The most send buffers, and the depth of the send queue.
     pub sends: usize,
+    pub queue: usize,
+}
+
+pub type Links = Protocol<Nic>;
+
+/// A message's header and payload, or why its link was lost.
+pub type Heard = std::result::Result<(Vec<u8>, Vec<u8>), String>;
+
+/// Copies an event, to be handled once the hub is unlocked.
+pub fn keep(name: Name, event: Event<'_>) -> Option<(Name, Heard)> {
+    match event {
+        Event::Opened => None,
+        Event::Message(header, payload) => Some((name, Ok((header.into(), payload.into())))),
+        Event::Lost(reason, _) => Some((name, Err(reason.into()))),
+    }
+}
+
+/// Answers the links that peers open aside, in the helper thread if the program is away.
+pub trait Service: Send {
+    /// Takes the events of [`Links::deliver_aside`], and sends what it could not before.
+    fn serve(&mut self, links: &mut Links);
+
+    /// How many queue pairs it has.
+    fn pairs(&self) -> usize;
 }
 
 impl Sizes {
+    /// What a hub pins before it has any peer.
     pub fn pinned_bytes(self) -> usize {
-        self.receives * (self.packet + ROUTING_HEADER) + self.sends * self.packet
+        self.receives.first * (self.packet + ROUTING_HEADER) + FIRST_BUFFERS * self.packet
     }
 }
 
@@ -49,8 +76,9 @@ pub(super) struct Shared {
 }
 
 struct State {
-    protocol: Protocol<Nic>,
+    protocol: Links,
     inbox: Inbox,
+    service: Option<Box<dyn Service>>,
     next_tick: Instant,
     next_sweep: Instant,
     faults: Vec<Fault>,
@@ -62,11 +90,11 @@ struct State {
 }
 
 impl Hub {
-    pub fn new(port: &Arc<Port>, sizes: Sizes, helpers: &Helpers) -> Result<Self> {
+    pub fn new(port: &Arc<Port>, sizes: Sizes, service: Option<Box<dyn Service>>) -> Result<Self> {
         let channel = Channel::new(&port.domain)?;
         let mut inbox = Inbox::new(&channel, sizes.receives, sizes.packet + ROUTING_HEADER)?;
         let nic = Nic::new(port, &channel, &inbox, sizes)?;
-        inbox.refill(&nic.pair)?;
+        inbox.refill(&nic.pair, 0)?;
         let (address, options) = (nic.address, port.options);
         let patience = options.timeout.div_duration_f64(options.keepalive).ceil() as u32;
         let shared = Arc::new(Shared {
@@ -76,6 +104,7 @@ impl Hub {
             state: Mutex::new(State {
                 protocol: Protocol::new(nic, address.nonce, patience),
                 inbox,
+                service,
                 next_tick: Instant::now(),
                 next_sweep: Instant::now(),
                 faults: Vec::new(),
@@ -84,7 +113,7 @@ impl Hub {
                 sleeping: false,
             }),
         });
-        let helper = helpers.get()?;
+        let helper = Helper::get()?;
         helper.adopt(&shared)?;
         Ok(Self {
             shared,
@@ -100,7 +129,7 @@ impl Hub {
 
     /// Runs `call`, which may start a timer, and makes sure that the helper will see it out.
     #[inline]
-    fn attend<R>(&self, call: impl FnOnce(&mut Protocol<Nic>) -> R) -> R {
+    pub fn attend<R>(&self, call: impl FnOnce(&mut Links) -> R) -> R {
         let mut state = self.lock();
         let result = call(&mut state.protocol);
         self.leave(state);
@@ -152,6 +181,7 @@ impl Hub {
             let flow = if let Some(flow) = protocol.deliver(&mut deliver) {
                 flow
             } else if let Some((completion, bytes)) = inbox.take() {
+                protocol.wire.is_halted |= !completion.is_valid();
                 let packet = packet(&self.shared.port, &completion, bytes);
                 match packet.and_then(|packet| protocol.receive(packet, true)) {
                     Some((name, header, payload)) => deliver(name, Event::Message(header, payload)),
@@ -167,7 +197,7 @@ impl Hub {
         }
         moved |= protocol.take_unblocked();
         if moved {
-            inbox.refill(&protocol.wire.pair)?;
+            state.catch_up()?;
             state.sleeping = false;
             self.leave(state);
             return Ok(true);
@@ -178,6 +208,38 @@ impl Hub {
     /// What the device has reported of this port since the last call.
     pub fn faults(&self) -> Vec<Fault> {
         std::mem::take(&mut self.lock().faults)
+    }
+
+    /// As [`progress`](Self::progress), giving the events for a caller that must call the hub.
+    pub fn news(&self) -> Result<(bool, Vec<(Name, Heard)>)> {
+        let mut news = Vec::new();
+        let moved = self.progress(|name, event| {
+            news.extend(keep(name, event));
+            Flow::MORE
+        })?;
+        Ok((moved, news))
+    }
+
+    /// The hub at the other end of a link that has not ended.
+    pub fn peer(&self, name: Name) -> Option<Address> {
+        self.lock().protocol.route(name).map(Route::address)
+    }
+
+    pub fn is_port_down(&self) -> bool {
+        self.lock().protocol.wire.is_port_down
+    }
+
+    /// The links whose peers have not answered for over a second.
+    pub fn stalled(&self) -> Vec<Name> {
+        self.lock().protocol.stalled().to_vec()
+    }
+
+    /// The bytes of its buffers, the messages that it has resent, and its service's queue pairs.
+    pub fn counts(&self) -> [u64; 3] {
+        let state = self.lock();
+        let pinned = state.inbox.pinned_bytes() + state.protocol.wire.pinned_bytes();
+        let pairs = state.service.as_ref().map_or(0, |it| it.pairs());
+        [pinned as u64, state.protocol.resent(), pairs as u64]
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {
@@ -221,6 +283,30 @@ impl State {
         self.protocol.has_news() || !self.faults.is_empty() || self.protocol.wire.broken.is_some()
     }
 
+    /// Does what packets that were taken in have left to do.
+    #[inline]
+    fn catch_up(&mut self) -> Result<()> {
+        match &mut self.service {
+            Some(service) => service.serve(&mut self.protocol),
+            None => while self.protocol.deliver_aside(&mut |_, _| ()).is_some() {},
+        }
+        if self.protocol.wire.is_halted {
+            return Ok(());
+        }
+        (self.inbox).refill(&self.protocol.wire.pair, self.protocol.links())
+    }
+
+    /// An error stops a queue pair for all its peers, so it is started again.
+    fn restart_if_halted(&mut self) -> Result<()> {
+        let nic = &mut self.protocol.wire;
+        nic.collect();
+        if nic.is_halted && nic.broken.is_none() {
+            nic.restart()?;
+            self.inbox.reclaim();
+        }
+        self.catch_up()
+    }
+
     /// Takes in packets on the application's behalf. Says whether it took them all.
     fn absorb(&mut self, port: &Port) -> Result<bool> {
         if !self.attended {
@@ -230,10 +316,11 @@ impl State {
             let Some((completion, bytes)) = self.inbox.take() else {
                 return Ok(true);
             };
+            self.protocol.wire.is_halted |= !completion.is_valid();
             if let Some(packet) = packet(port, &completion, bytes) {
                 self.protocol.receive(packet, false);
             }
-            self.inbox.refill(&self.protocol.wire.pair)?;
+            self.catch_up()?;
         }
         Ok(false)
     }
@@ -255,17 +342,27 @@ impl Shared {
             });
         if now >= state.next_tick {
             state.next_tick = now + TICK;
+            if let Err(error) = state.restart_if_halted() {
+                state.protocol.wire.broken.get_or_insert(error);
+            }
             state.protocol.tick();
-            state.protocol.wire.collect();
         }
         if now >= state.next_sweep {
             state.next_sweep = now + self.port.options.keepalive;
+            // The port may have come back before this hub was told of its events.
+            let nic = &mut state.protocol.wire;
+            nic.is_port_down = nic.is_port_down && !self.port.is_active();
             state.protocol.sweep();
+            if let Some(service) = &mut state.service {
+                service.serve(&mut state.protocol);
+            }
         }
         if state.has_news() && std::mem::take(&mut state.sleeping) {
             self.bell.ring();
         }
-        state.parked = !std::mem::take(&mut state.attended) && !state.protocol.needs_ticks();
+        let nic = &state.protocol.wire;
+        let is_timed = state.protocol.needs_ticks() || (nic.is_halted && nic.broken.is_none());
+        state.parked = !std::mem::take(&mut state.attended) && !is_timed;
         match (emptied, state.parked) {
             (false, _) => Some(now),
             (true, false) => Some(state.next_tick),
@@ -278,14 +375,27 @@ impl Shared {
         let Ok(mut state) = self.state.lock() else {
             return;
         };
-        let own_pair = Scope::QueuePair(state.protocol.wire.pair.number);
-        if fault.scope == Scope::Device || fault.scope == own_pair {
-            state.protocol.wire.broken = Some(Error::failed(&fault.reason));
-        } else if matches!(fault.scope, Scope::Port(port) if port != self.port.number) {
-            return;
+        let nic = &mut state.protocol.wire;
+        match fault.scope {
+            Scope::Device => {
+                nic.broken = Some(Error::failed(&fault.reason));
+                state.protocol.fail_all(&fault.reason);
+            }
+            Scope::Port(port) if port != self.port.number => return,
+            Scope::Port(port) => {
+                nic.is_port_down = !self.port.is_active();
+                let (name, reason) = (&self.port.domain.name, &fault.reason);
+                log(
+                    LogLevel::INFO,
+                    format_args!("{name}:{port} has changed: {reason}"),
+                );
+            }
+            Scope::QueuePair(number) => nic.is_halted |= number == nic.pair.number,
+            Scope::Drained(_) => {}
         }
-        if fault.scope == own_pair || !matches!(fault.scope, Scope::QueuePair(_)) {
-            state.protocol.fail_all(&fault.reason);
+        // A worker that is never polled must not gather them for ever.
+        if state.faults.len() == MOST_FAULTS {
+            return;
         }
         state.faults.push(fault.clone());
     }

@@ -6,7 +6,9 @@
 mod helper;
 mod hub;
 mod nic;
+mod paths;
 
-pub use helper::Helpers;
-pub use hub::{Hub, Sizes};
-pub use polyrail_plugin_kit::reliable::{Event, HEADER, Name, opened_by_peer};
+pub use hub::{Heard, Hub, Links, Service, Sizes, keep};
+pub use polyrail_plugin_kit::reliable::{
+    CLOSED, Event, FIRST_WINDOW, HEADER, Name, WINDOW, is_aside,
+};

@@ -1,22 +1,39 @@
 //! The protocol's wire on a real device: a UD queue pair and its send buffers.
 
 use super::Sizes;
+use super::paths::{Path, Paths};
 use crate::port::{Address, Port};
-use crate::verbs::{self, AddressHandle, Buffers, Channel, CompletionQueue, Inbox};
+use crate::verbs::{self, Buffers, Channel, CompletionQueue, Inbox};
 use crate::verbs::{Operation, QueuePair, Shape, Work};
 use ibverbs_sys::ibv_qp_cap;
 use polyrail_plugin_api::{Error, Result};
 use polyrail_plugin_kit::reliable::Wire;
+use std::time::{Duration, Instant};
 use std::{collections::VecDeque, sync::Arc};
 
 /// One send in this many asks for a completion.
 const SIGNAL_EVERY: u64 = 16;
 /// Buffers that messages may not take, so that acknowledgements always leave.
 const RESERVE: usize = 2 * SIGNAL_EVERY as usize;
+pub const FIRST_BUFFERS: usize = 8;
+/// A send queue empties at the speed of the wire, with no help from any peer. If it has not moved
+/// in this time, the port is paused.
+const QUEUE_PATIENCE: Duration = Duration::from_millis(2);
 
 pub struct Route {
-    path: AddressHandle,
+    path: Arc<Path>,
     pair: u32,
+    nonce: u64,
+}
+
+impl Route {
+    pub fn address(&self) -> Address {
+        Address {
+            place: self.path.place,
+            pair: self.pair,
+            nonce: self.nonce,
+        }
+    }
 }
 
 pub struct Packet {
@@ -31,13 +48,20 @@ pub struct Nic {
     pub address: Address,
     /// Why nothing more can be sent.
     pub broken: Option<Error>,
+    /// The queue pair has stopped at an error, and must be [restarted](Self::restart).
+    pub is_halted: bool,
+    /// What is sent meanwhile counts as lost.
+    pub is_port_down: bool,
     port: Arc<Port>,
+    paths: Paths,
     completions: CompletionQueue,
     buffers: Buffers,
     /// Oldest first, as the device may still be reading the newest.
     free: VecDeque<Packet>,
     posted: u64,
     finished: u64,
+    /// `finished`, when the queue was last waited for in vain.
+    stuck_at: Option<u64>,
     depth: u64,
 }
 
@@ -48,27 +72,21 @@ impl Nic {
         inbox: &Inbox,
         sizes: Sizes,
     ) -> Result<Self> {
-        // Room for each buffer to be resent while it is still queued.
-        let depth = 2 * sizes.sends;
-        let completions = CompletionQueue::new(channel, depth)?;
+        let completions = CompletionQueue::new(channel, sizes.queue)?;
         let pair = QueuePair::new(Shape {
+            reliable: false,
             sends: &completions,
             receives: &inbox.completions,
             shared: None,
             capacity: ibv_qp_cap {
-                max_send_wr: depth as u32,
-                max_recv_wr: sizes.receives as u32,
+                max_send_wr: sizes.queue as u32,
+                max_recv_wr: sizes.receives.most as u32,
                 max_send_sge: 1,
                 max_recv_sge: 1,
-                max_inline_data: port.options.inline,
+                max_inline_data: port.options.inline.min(sizes.packet as u32),
             },
         })?;
         pair.start_datagrams(port.number, port.pkey_index)?;
-        let unused = |buffer| Packet {
-            buffer,
-            length: 0,
-            last_read: 0,
-        };
         Ok(Self {
             address: Address {
                 place: port.place,
@@ -77,24 +95,78 @@ impl Nic {
             },
             pair,
             broken: None,
+            is_halted: false,
+            is_port_down: !port.is_active(),
             port: port.clone(),
+            paths: Paths::default(),
             completions,
-            buffers: Buffers::new(&port.domain, sizes.sends, sizes.packet)?,
-            free: (0..sizes.sends as u32).map(unused).collect(),
+            buffers: Buffers::new(&port.domain, FIRST_BUFFERS..=sizes.sends, sizes.packet)?,
+            free: (0..FIRST_BUFFERS as u32).map(unused).collect(),
             posted: 0,
             finished: 0,
-            depth: depth as u64,
+            stuck_at: None,
+            depth: sizes.queue as u64,
         })
+    }
+
+    pub fn pinned_bytes(&self) -> usize {
+        self.buffers.pinned_bytes()
     }
 
     /// Learns which sends the device has finished.
     pub fn collect(&mut self) {
         while let Some(completion) = self.completions.take() {
-            self.finished = completion.wr_id();
-            if let Some(error) = verbs::failure(&completion) {
-                self.broken.get_or_insert(error);
+            self.finished = self.finished.max(completion.wr_id());
+            self.is_halted |= !completion.is_valid();
+        }
+    }
+
+    /// Brings a halted queue pair up again under the same number, with nothing posted. To the
+    /// protocol that is only a loss of packets.
+    pub fn restart(&mut self) -> Result<()> {
+        self.pair.reset()?;
+        self.collect();
+        (self.finished, self.is_halted) = (self.posted, false);
+        (self.pair).start_datagrams(self.port.number, self.port.pkey_index)
+    }
+
+    /// Whether the device has finished the send `serial`, or does so in a moment.
+    #[inline]
+    fn has_finished(&mut self, serial: u64) -> bool {
+        serial <= self.finished || self.wait_for(serial)
+    }
+
+    fn wait_for(&mut self, serial: u64) -> bool {
+        let mut since = None;
+        loop {
+            self.collect();
+            if serial <= self.finished || self.stuck_at == Some(self.finished) {
+                return serial <= self.finished;
+            }
+            if since.get_or_insert_with(Instant::now).elapsed() > QUEUE_PATIENCE {
+                self.stuck_at = Some(self.finished);
             }
         }
+    }
+
+    #[inline]
+    fn has_room(&mut self) -> bool {
+        self.has_finished((self.posted + 1).saturating_sub(self.depth))
+    }
+
+    #[cold]
+    fn grow(&mut self) -> bool {
+        let new = self.buffers.grow();
+        new.clone().for_each(|it| self.free.push_front(unused(it)));
+        !new.is_empty()
+    }
+}
+
+fn unused(buffer: u32) -> Packet {
+    Packet {
+        buffer,
+        length: 0,
+        last_read: 0,
     }
 }
 
@@ -110,15 +182,13 @@ impl Wire for Nic {
     fn route(&mut self, address: &[u8]) -> Result<(Route, u64)> {
         let Address { place, pair, nonce } = Address::parse(address)?;
         self.port.reach(&place)?;
-        let path = AddressHandle::new(&self.port.domain, self.port.path(&place));
-        let path = path.map_err(|error| {
-            Error::unreachable(format!(
-                "cannot find a path from {} to {}: {error}; check the route and ib.gid_index",
-                self.port.place.gid.to_canonical(),
-                place.gid.to_canonical()
-            ))
-        })?;
-        Ok((Route { path, pair }, nonce))
+        let path = self.paths.find(&self.port, place)?;
+        Ok((Route { path, pair, nonce }, nonce))
+    }
+
+    #[inline]
+    fn spare(&self) -> usize {
+        (self.free.len() + self.buffers.most() - self.buffers.count()).saturating_sub(RESERVE)
     }
 
     #[inline]
@@ -128,14 +198,14 @@ impl Wire for Nic {
         length: usize,
         write: impl FnOnce(&mut [u8]),
     ) -> Option<Packet> {
-        if !urgent && self.free.len() <= RESERVE {
-            return None;
+        while !urgent && self.free.len() <= RESERVE {
+            self.grow().then_some(())?;
         }
         let last_read = self.free.front()?.last_read;
-        if last_read > self.finished {
-            self.collect();
-        }
-        if last_read > self.finished {
+        // A send that is not followed by a signalled one is never known to have finished.
+        let is_knowable = last_read <= self.posted - self.posted % SIGNAL_EVERY;
+        let is_free = last_read <= self.finished || (is_knowable && self.wait_for(last_read));
+        if !(is_free || self.grow()) || !self.has_room() {
             return None;
         }
         let packet = self.free.pop_front()?;
@@ -145,33 +215,34 @@ impl Wire for Nic {
 
     #[inline]
     fn transmit(&mut self, route: &Route, packet: &mut Packet) {
-        if self.posted - self.finished >= self.depth {
-            self.collect();
-            if self.posted - self.finished >= self.depth {
-                // As good as lost on the way.
-                return;
-            }
+        // In each of these cases the packet is as good as lost on the way.
+        if self.is_port_down || self.is_halted || !self.has_room() {
+            return;
         }
-        self.posted += 1;
-        let inline = packet.length <= self.pair.inline;
-        if !inline {
-            packet.last_read = self.posted;
-        }
+        let Some(path) = route.path.handle(&self.port) else {
+            return;
+        };
+        let (serial, inline) = (self.posted + 1, packet.length <= self.pair.inline);
         let work = Work {
             operation: Operation::Datagram {
-                path: &route.path,
+                path,
                 pair: route.pair,
             },
             pieces: &[self.buffers.piece(packet.buffer, packet.length)],
             inline,
         };
-        // At least `RESERVE` sends come between a buffer's release and its reuse, so one of them
-        // tells that it is finished.
-        let signalled = self.posted.is_multiple_of(SIGNAL_EVERY);
         // SAFETY: the buffer is registered, and is not written again until this send has finished.
-        if let Err(error) = unsafe { self.pair.post(self.posted, work, signalled) } {
-            let error = Error::failed(format!("cannot post a datagram: {error}"));
-            self.broken.get_or_insert(error);
+        let posted = unsafe {
+            self.pair
+                .post(serial, work, serial.is_multiple_of(SIGNAL_EVERY))
+        };
+        if posted.is_err() {
+            self.is_halted = true;
+            return;
+        }
+        self.posted = serial;
+        if !inline {
+            packet.last_read = serial;
         }
     }
 

@@ -7,14 +7,14 @@ use std::net::Ipv6Addr;
 
 const VERSION: u8 = 1;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Layer {
     InfiniBand = 0,
     RoceV1 = 1,
     RoceV2 = 2,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Place {
     pub layer: Layer,
     pub gid: Ipv6Addr,

@@ -9,7 +9,7 @@ pub use system::has_peer_memory;
 use crate::options::Options;
 use crate::verbs::Domain;
 use ibverbs_sys::{ibv_port_state::*, *};
-use polyrail_plugin_api::{Costs, Device, Error, Reach, Result};
+use polyrail_plugin_api::{Capabilities, Costs, Device, Error, Reach, Result};
 use std::{net::Ipv6Addr, sync::Arc};
 
 /// The bit of a partition key that means full membership.
@@ -28,6 +28,7 @@ pub struct Port {
     pub bandwidth: u64,
     pub options: Options,
     gid_index: u8,
+    traffic_class: u8,
     /// How many leading bits the GIDs of its neighbours share with its own.
     subnet_bits: u32,
 }
@@ -39,7 +40,7 @@ impl Ports {
     pub fn discover(options: Options) -> Result<Self> {
         let mut ports = Vec::new();
         for (name, domain) in Domain::open_all()? {
-            match domain.map(Arc::new) {
+            match domain {
                 Ok(domain) => ports.extend((1..=domain.limits.phys_port_cnt).map(|number| {
                     let port = Port::new(&domain, number, options).map(Arc::new);
                     (format!("{name}:{number}"), port)
@@ -62,6 +63,7 @@ impl Ports {
                 let (max_payload, costs) = offer(port)?;
                 let mut device = Device::new(name, max_payload, costs);
                 device.pci_bus_id = system::pci_bus_id(&port.domain.path).unwrap_or_default();
+                device.capabilities = Capabilities::COMMON_KEYS;
                 Ok(device)
             });
             usable.unwrap_or_else(|error| Device::unusable(name, error.message()))
@@ -105,8 +107,18 @@ impl Port {
             bandwidth: system::bandwidth(&domain.path, number, ethernet),
             options,
             gid_index,
+            traffic_class: options.traffic_class.unwrap_or_else(|| match layer {
+                Layer::RoceV2 => system::traffic_class(&domain.path, number),
+                Layer::RoceV1 | Layer::InfiniBand => 0,
+            }),
             subnet_bits: system::subnet_bits(gid),
         })
+    }
+
+    /// Asks the device whether the port is still up.
+    pub fn is_active(&self) -> bool {
+        let facts = self.domain.port(self.number);
+        facts.is_ok_and(|facts| check_state(facts.state, false).is_ok())
     }
 
     pub fn reach(&self, peer: &Place) -> Result<Reach> {
@@ -123,7 +135,7 @@ impl Port {
                 flow_label: 0,
                 sgid_index: self.gid_index,
                 hop_limit: u8::MAX,
-                traffic_class: self.options.traffic_class,
+                traffic_class: self.traffic_class,
             },
             dlid: peer.lid,
             sl: self.options.service_level,

@@ -5,6 +5,7 @@ use std::{fs, path::Path};
 
 /// What is assumed of a port that states no rate: 10 Gb/s.
 const UNKNOWN_BANDWIDTH: u64 = 1_250_000_000;
+const LOSSLESS_CLASS: u8 = 106;
 
 /// The port's bytes each second. Sysfs knows of speeds, such as XDR, that older verbs do not.
 pub fn bandwidth(device: &Path, port: u8, ethernet: bool) -> u64 {
@@ -24,6 +25,23 @@ fn parse_rate(text: &str, ethernet: bool) -> Option<u64> {
         _ => (1., 1.),
     };
     Some((gigabits * 1e9 / 8. * data / line) as u64).filter(|&rate| rate > 0)
+}
+
+/// The traffic class for RoCE v2: the one that the site has set for the port, else the one that it
+/// has set for the connection manager, else DSCP 26 with ECN, which switches usually make lossless.
+pub fn traffic_class(device: &Path, port: u8) -> u8 {
+    let read = |file: &Path| fs::read_to_string(file).unwrap_or_default();
+    let of_port = read(&device.join(format!("tc/{port}/traffic_class")));
+    let of_port =
+        (of_port.lines()).find_map(|it| it.strip_prefix("Global tclass=")?.trim().parse().ok());
+    let of_manager = || {
+        let folder = device.ancestors().nth(3)?.join("kernel/config/rdma_cm");
+        let folder = folder.join(device.file_name()?);
+        let text = read(&folder.join(format!("ports/{port}/default_roce_tos")));
+        // It is 0 where nobody has set it.
+        text.trim().parse().ok().filter(|&class| class != 0)
+    };
+    of_port.or_else(of_manager).unwrap_or(LOSSLESS_CLASS)
 }
 
 /// A software device has no bus address of its own, so it takes its network interface's.
@@ -141,6 +159,23 @@ mod tests {
         for device in [hard, soft] {
             assert_eq!(pci_bus_id(&device).unwrap(), "0000:41:00.0");
         }
+    }
+
+    #[test]
+    fn the_traffic_class_is_the_ports_then_the_managers_then_the_usual_one() {
+        let root = tempfile::tempdir().unwrap();
+        let class_after = |file: &str, text| {
+            let file = root.path().join(file);
+            fs::create_dir_all(file.parent().unwrap()).unwrap();
+            fs::write(file, text).unwrap();
+            traffic_class(&root.path().join("class/infiniband/mlx5_0"), 1)
+        };
+        let manager = "kernel/config/rdma_cm/mlx5_0/ports/1/default_roce_tos";
+        let port = "class/infiniband/mlx5_0/tc/1/traffic_class";
+        assert_eq!(class_after(manager, "0\n"), 106);
+        assert_eq!(class_after(manager, "162\n"), 162);
+        assert_eq!(class_after(port, "tclass=40,src_ip=192.0.2.1\n"), 162);
+        assert_eq!(class_after(port, "Global tclass=0\n"), 0);
     }
 
     #[test]

@@ -1,11 +1,12 @@
-//! The life of RC connections: receiving, liveness, failure and orderly ends.
+//! The life of RC connections: starting, receiving and liveness.
 
-use super::BUFFER;
-use super::link::{CREDITS, DEPTH, Frame, Link, Phase};
+use super::link::{CREDITS, Frame, Link, Owner, Phase};
 use super::outbox::Outbox;
+use super::{BUFFER, FIRST_RECEIVES};
 use crate::options::Options;
-use crate::verbs::{self, Channel, Domain, Inbox, QueuePair, Shape, SharedQueue};
-use ibverbs_sys::ibv_qp_cap;
+use crate::verbs::{self, Beacon, Channel, Domain, Fault, Growth, Inbox};
+use crate::verbs::{QueuePair, Scope, Shape, SharedQueue};
+use ibverbs_sys::{ibv_qp_cap, ibv_wc};
 use polyrail_plugin_api::optional::Position;
 use polyrail_plugin_api::{ConnectionId, Error, Events, Flow, Message, Result, Sent};
 use polyrail_plugin_kit::{Alarm, Interest, Poller};
@@ -16,76 +17,140 @@ use std::{collections::VecDeque, sync::Arc};
 
 /// The most messages of one progress call.
 const BURST: usize = 64;
+/// About the most idle links that are checked in one period of `ib.keepalive`.
+const PROBES: usize = 128;
 /// The sleep between looks at a device that is finishing its sends.
-const PAUSE: Duration = Duration::from_micros(200);
+pub const PAUSE: Duration = Duration::from_micros(200);
 
-/// Names a link from [`Engine::add`] until [`Engine::disconnect`].
+/// Names a link from [`Engine::add`] until [`Engine::disconnect`], or until its [`Notice::Ended`] if
+/// it is not the host's.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct LinkId(pub(super) usize);
 
+/// What an engine's links carry.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Everything,
+    /// Only puts, gets and atomics, and only from this end.
+    Accesses,
+}
+
+/// What the engine's user must hear of a link that has a tag, before its next call.
+pub enum Notice {
+    /// The host knows it by this id.
+    Announced(ConnectionId, LinkId),
+    /// Its queue pair is gone, and it waits to be given [another](Engine::attach).
+    NeedsPair,
+    Ended(Error),
+}
+
 pub struct Engine {
     pub(super) links: Slab<Link>,
-    by_number: FxHashMap<u32, usize>,
+    pub(super) by_number: FxHashMap<u32, usize>,
+    pub(super) by_tag: FxHashMap<u64, usize>,
     /// Halted links, each with the inbox's count by which all it received will have been taken.
-    dying: VecDeque<(usize, u64)>,
-    shared: Arc<SharedQueue>,
-    inbox: Inbox,
+    pub(super) dying: VecDeque<(usize, u64)>,
+    /// Halted queue pairs that may still hold a shared buffer, each with the time to destroy it.
+    pub(super) remains: Vec<(QueuePair, Instant)>,
+    pub(super) receiving: Option<(Arc<SharedQueue>, Inbox)>,
     pub(super) outbox: Outbox,
+    pub beacon: Beacon,
+    pub notices: VecDeque<(u64, Notice)>,
     channel: Arc<Channel>,
     alarm: Alarm,
     next_probe: Instant,
-    options: Options,
+    probes: usize,
+    /// While it closes: when a message was last undelivered.
+    pub(super) closing: Option<Instant>,
+    pub(super) options: Options,
 }
 
 impl Engine {
     /// `poller` is readable when an armed engine has work.
-    pub fn new(domain: &Arc<Domain>, options: Options, poller: &Poller) -> Result<Self> {
+    pub fn new(
+        domain: &Arc<Domain>,
+        options: Options,
+        poller: &Poller,
+        role: Role,
+    ) -> Result<Self> {
         let (channel, alarm) = (Channel::new(domain)?, Alarm::new()?);
-        let mut inbox = Inbox::new(&channel, options.receive_buffers, BUFFER)?;
-        let outbox = Outbox::new(&channel, options.receive_buffers / 2)?;
-        let shared = SharedQueue::new(domain, options.receive_buffers)?;
-        inbox.refill(&*shared)?;
+        let (depth, receiving) = match role {
+            Role::Everything => (255, Some(Self::start_receiving(&channel, &options)?)),
+            Role::Accesses => (63, None),
+        };
         poller.watch(&channel, 0, Interest::IN)?;
         poller.watch(&alarm, 0, Interest::IN)?;
         Ok(Self {
             links: Slab::new(),
             by_number: FxHashMap::default(),
+            by_tag: FxHashMap::default(),
             dying: VecDeque::new(),
-            shared,
-            inbox,
-            outbox,
+            remains: Vec::new(),
+            receiving,
+            outbox: Outbox::new(&channel, &options, depth)?,
+            beacon: Beacon::new(domain)?,
+            notices: VecDeque::new(),
             channel,
             alarm,
             next_probe: Instant::now(),
+            probes: 0,
+            closing: None,
             options,
         })
     }
 
-    /// A queue pair for [`add`](Self::add).
+    fn start_receiving(
+        channel: &Arc<Channel>,
+        options: &Options,
+    ) -> Result<(Arc<SharedQueue>, Inbox)> {
+        // Providers add an entry to a queue and then round it up to a power of two.
+        let most = (options.receive_buffers - 1).min(channel.domain.limits.max_srq_wr as usize);
+        let growth = Growth {
+            first: FIRST_RECEIVES,
+            most,
+            per_peer: (4, CREDITS.into()),
+        };
+        let mut inbox = Inbox::new(channel, growth, BUFFER)?;
+        let shared = SharedQueue::new(&channel.domain, most)?;
+        inbox.refill(&*shared, 0)?;
+        Ok((shared, inbox))
+    }
+
+    /// A queue pair for [`add`](Self::add) or [`attach`](Self::attach).
     pub fn new_pair(&self) -> Result<QueuePair> {
+        let (receiving, sends) = (self.receiving.as_ref(), &self.outbox.completions);
+        let unshared = receiving.is_none().into();
         QueuePair::new(Shape {
-            sends: &self.outbox.completions,
-            receives: &self.inbox.completions,
-            shared: Some(&self.shared),
+            reliable: true,
+            sends,
+            receives: receiving.map_or(sends, |it| &it.1.completions),
+            shared: receiving.map(|it| &it.0),
             capacity: ibv_qp_cap {
-                max_send_wr: DEPTH as u32,
-                max_send_sge: self.outbox.pieces as u32,
+                max_send_wr: self.outbox.depth as u32,
+                max_send_sge: 1,
+                max_recv_wr: unshared,
+                max_recv_sge: unshared,
                 max_inline_data: self.options.inline,
-                ..Default::default()
             },
         })
     }
 
-    /// Starts a link, which sends nothing until it is [established](Self::establish) or has
-    /// received. `companion` is dropped just after the queue pair.
-    pub fn add(
-        &mut self,
-        pair: QueuePair,
-        owner: ConnectionId,
-        companion: Option<Box<dyn Send>>,
-    ) -> LinkId {
-        self.by_number.insert(pair.number, self.links.vacant_key());
-        LinkId(self.links.insert(Link::new(pair, owner, companion)))
+    /// Starts a link, which sends nothing until it is [established](Self::establish) or has received.
+    pub fn add(&mut self, pair: QueuePair, tag: Option<u64>, owner: Owner) -> LinkId {
+        let key = self.links.vacant_key();
+        self.by_number.insert(pair.number, key);
+        self.by_tag.extend(tag.map(|tag| (tag, key)));
+        LinkId(self.links.insert(Link::new(pair, tag, owner)))
+    }
+
+    /// Has `companion` kept until the link's queue pair has stopped.
+    pub fn accompany(&mut self, id: LinkId, companion: Box<dyn Send>) {
+        self.links[id.0].companion = Some(companion);
+    }
+
+    /// The link of that tag, unless it has ended.
+    pub fn find(&self, tag: u64) -> Option<LinkId> {
+        self.by_tag.get(&tag).map(|&key| LinkId(key))
     }
 
     /// The queue pair of a link that is still being set up.
@@ -94,34 +159,74 @@ impl Engine {
         link.pair.as_ref().filter(|_| link.phase == Phase::Joining)
     }
 
-    pub fn set_peer_domain(&mut self, id: LinkId, identity: u64) {
-        self.links[id.0].peer_domain = identity;
+    pub fn is_up(&self, id: LinkId) -> bool {
+        self.links[id.0].is_up()
+    }
+
+    pub fn owner(&self, id: LinkId) -> Owner {
+        self.links[id.0].owner
+    }
+
+    /// The connections that the host knows.
+    pub fn connections(&self) -> impl Iterator<Item = ConnectionId> {
+        self.links.iter().filter_map(|(_, link)| match link.owner {
+            Owner::Host(connection) => Some(connection),
+            _ => None,
+        })
+    }
+
+    /// The bytes of its buffers, and how many queue pairs it has.
+    pub fn counts(&self) -> [u64; 2] {
+        let inbox = self.receiving.as_ref().map_or(0, |it| it.1.pinned_bytes());
+        [inbox + self.outbox.pinned_bytes(), self.by_number.len()].map(|it| it as u64)
+    }
+
+    /// Lets the first message wait in a link that is not up. The host takes that for an answer from
+    /// the peer's machine, and then waits for its program for as long as it takes.
+    pub fn note_answer(&mut self, id: LinkId) {
+        self.links[id.0].may_hold = true;
     }
 
     /// Both queue pairs are ready.
-    pub fn establish(&mut self, id: LinkId) {
-        if self.joining(id).is_some() {
-            self.links[id.0].phase = Phase::Up;
-        }
-    }
-
-    /// Halts a link. Its loss is reported after the messages that have arrived on it.
     #[cold]
-    pub fn fail(&mut self, id: LinkId, error: Error) {
+    pub fn establish(&mut self, id: LinkId, events: &mut Events<'_>) {
         let link = &mut self.links[id.0];
-        if let (Some(pair), false) = (&link.pair, matches!(link.phase, Phase::Broken(_))) {
-            pair.halt();
-            link.phase = Phase::Broken(error);
-            let all_taken = self.inbox.taken + self.inbox.depth() as u64;
-            self.dying.push_back((id.0, all_taken));
+        if link.phase != Phase::Joining {
+            return;
         }
+        (link.phase, link.may_hold) = (Phase::Up, false);
+        for request in std::mem::take(&mut link.queue) {
+            match request.is_void {
+                true => self.outbox.release(link, request.bytes),
+                false => link.queue.push_back(request),
+            }
+        }
+        let pumped = self.outbox.pump(link);
+        if let (Owner::Unannounced, Some(tag)) = (link.owner, link.tag) {
+            match events.accepted() {
+                Some(connection) => {
+                    link.owner = Owner::Host(connection);
+                    (self.notices).push_back((tag, Notice::Announced(connection, id)));
+                }
+                None => self.leave(id),
+            }
+        }
+        let _ = self.posted(id.0, pumped);
     }
 
-    /// Fails the link of one queue pair, or every link.
-    pub fn fail_pairs(&mut self, only: Option<u32>, error: &Error) {
-        let chosen = |(number, _): &(&u32, _)| only.is_none_or(|only| only == **number);
-        for key in Vec::from_iter(self.by_number.iter().filter(chosen).map(|(_, &key)| key)) {
-            self.fail(LinkId(key), error.clone());
+    /// Acts on what the device has reported.
+    pub fn suffer(&mut self, fault: &Fault) {
+        let keys = match fault.scope {
+            Scope::Device => Vec::from_iter(self.links.iter().map(|(key, _)| key)),
+            Scope::QueuePair(number) => Vec::from_iter(self.by_number.get(&number).copied()),
+            Scope::Port(_) => return,
+            Scope::Drained(number) => {
+                let found = self.remains.iter_mut().find(|it| it.0.number == number);
+                return found.into_iter().for_each(|it| it.1 = Instant::now());
+            }
+        };
+        for key in keys {
+            self.fail(LinkId(key), Error::unreachable(&fault.reason));
         }
     }
 
@@ -132,16 +237,19 @@ impl Engine {
     }
 
     #[inline]
-    pub fn send(&mut self, id: LinkId, message: &Message<'_>) -> Result<Sent> {
+    pub fn send(&mut self, id: LinkId, message: Message<'_>) -> Result<Sent> {
         let sent = self.outbox.send(&mut self.links[id.0], message);
         self.posted(id.0, sent)
     }
 
     /// How many messages were sent, and how many of them the peer's device is known to have.
     pub fn delivery(&mut self, id: LinkId) -> Position {
-        let asked = self.outbox.seek_confirmation(&mut self.links[id.0]);
-        let _ = self.posted(id.0, asked);
-        self.links[id.0].receipts.position()
+        let link = &mut self.links[id.0];
+        if !link.is_all_delivered() {
+            let asked = self.outbox.ask(link);
+            let _ = self.posted(id.0, asked);
+        }
+        self.links[id.0].position()
     }
 
     #[inline]
@@ -154,63 +262,82 @@ impl Engine {
         if !self.dying.is_empty() {
             moved |= self.reap(events);
         }
-        if housekeeping && !self.by_number.is_empty() && Instant::now() >= self.next_probe {
-            self.probe();
+        if housekeeping && !(self.by_number.is_empty() && self.remains.is_empty()) {
+            self.keep_house(Instant::now());
         }
         Ok(moved)
     }
 
     #[inline]
     fn receive(&mut self, events: &mut Events<'_>) -> Result<bool> {
-        let before = self.inbox.taken;
+        let mut moved = false;
         for _ in 0..BURST {
-            let Some((completion, bytes)) = self.inbox.take() else {
+            let Some((completion, index)) = self.receiving.as_mut().and_then(|it| it.1.next())
+            else {
                 break;
             };
-            let Some(&key) = self.by_number.get(&completion.qp_num) else {
-                continue;
-            };
-            let frame = completion
-                .imm_data()
-                .and_then(|it| Frame::unpack(it, bytes.len()));
-            let Some(frame) = frame else {
-                let nonsense = || Error::invalid("the peer sent a malformed frame");
-                self.fail(
-                    LinkId(key),
-                    verbs::failure(&completion).unwrap_or_else(nonsense),
-                );
-                continue;
-            };
-            let (link, mut flow) = (&mut self.links[key], Flow::MORE);
-            if link.phase == Phase::Joining {
-                link.phase = Phase::Up;
-            }
-            link.heard = true;
-            link.credits = CREDITS.min(link.credits + frame.credits);
-            link.receipts.note_credits(frame.credits);
-            if let (1.., Some(owner)) = (frame.split, link.owner) {
-                let (header, payload) = bytes.split_at(frame.split.into());
-                flow = events.message(owner, header, payload);
-                link.owed = CREDITS.min(link.owed + 1);
-                let repaid = self.outbox.repay(link);
-                let _ = self.posted(key, repaid);
-            }
-            if frame.last {
-                self.fail(
-                    LinkId(key),
-                    Error::unreachable("the peer closed the connection"),
-                );
-            }
-            if flow == Flow::ENOUGH {
+            moved = true;
+            let key = self.by_number.get(&completion.qp_num).copied();
+            if key.is_some_and(|key| self.hear(key, &completion, index, events) == Flow::ENOUGH) {
                 break;
             }
         }
-        self.inbox.refill(&*self.shared)?;
-        Ok(self.inbox.taken > before)
+        if let (true, Some((shared, inbox))) = (moved, &mut self.receiving) {
+            inbox.refill(&**shared, self.links.len())?;
+        }
+        Ok(moved)
+    }
+
+    #[inline]
+    fn hear(
+        &mut self,
+        key: usize,
+        completion: &ibv_wc,
+        index: u32,
+        events: &mut Events<'_>,
+    ) -> Flow {
+        if !completion.is_valid() {
+            self.on_error(LinkId(key), completion);
+            return Flow::MORE;
+        }
+        let length = completion.len().min(BUFFER);
+        let Some(frame) = completion
+            .imm_data()
+            .and_then(|it| Frame::unpack(it, length))
+        else {
+            self.fail(
+                LinkId(key),
+                Error::invalid("the peer sent a malformed frame"),
+            );
+            return Flow::MORE;
+        };
+        if self.links[key].phase == Phase::Joining {
+            self.establish(LinkId(key), events);
+        }
+        let (link, mut flow) = (&mut self.links[key], Flow::MORE);
+        link.heard = true;
+        link.note_credits(frame.credits);
+        link.past.messages += u64::from(frame.split > 0);
+        if let (1.., Owner::Host(owner), Some((_, inbox))) =
+            (frame.split, link.owner, &mut self.receiving)
+        {
+            let (header, payload) = inbox.bytes(index, length).split_at(frame.split.into());
+            flow = events.message(owner, header, payload);
+            link.owed = CREDITS.min(link.owed + 1);
+            let repaid = self.outbox.repay(link);
+            let _ = self.posted(key, repaid);
+        }
+        if frame.last {
+            self.fail(
+                LinkId(key),
+                Error::unreachable("the peer closed the connection"),
+            );
+        }
+        flow
     }
 
     /// Takes every completion of a work request.
-    fn collect(&mut self, events: &mut Events<'_>) -> bool {
+    pub(super) fn collect(&mut self, events: &mut Events<'_>) -> bool {
         let mut moved = false;
         while let Some(completion) = self.outbox.completions.take() {
             moved = true;
@@ -218,12 +345,11 @@ impl Engine {
                 continue;
             };
             let (link, serial) = (&mut self.links[key], completion.wr_id());
-            if let Some(error) = verbs::failure(&completion) {
-                self.fail(LinkId(key), error);
-            } else if (link.finished..=link.posted).contains(&serial) {
-                link.receipts.note_success(serial);
-                self.outbox.settle(link, serial, None, events);
-                if link.phase == Phase::Leaving && link.finished == link.posted {
+            if !completion.is_valid() {
+                self.on_error(LinkId(key), &completion);
+            } else if (link.finished + 1..=link.posted).contains(&serial) {
+                self.outbox.settle(link, serial, events);
+                if link.owner == Owner::Gone && link.queue.is_empty() {
                     self.fail(LinkId(key), Error::cancelled());
                 } else {
                     let repaid = self.outbox.repay(link);
@@ -231,139 +357,70 @@ impl Engine {
                 }
             }
         }
+        if (moved || !self.dying.is_empty()) && std::mem::take(&mut self.outbox.has_backlog) {
+            self.each_link(|outbox, _, link| outbox.pump(link));
+        }
         moved
     }
 
-    /// Buries the halted links that have nothing left in the inbox. Destroying a queue pair sooner
-    /// would discard its completions, and with them messages and shared buffers.
     #[cold]
-    fn reap(&mut self, events: &mut Events<'_>) -> bool {
-        let halted = self.dying.len();
-        let moved = self.collect(events);
-        let (emptied, taken) = (self.inbox.completions.is_empty(), self.inbox.taken);
-        let ripe = |(_, all_taken): &&(usize, u64)| emptied || *all_taken <= taken;
-        let count = self.dying.iter().take(halted).take_while(ripe).count();
-        for (key, _) in Vec::from_iter(self.dying.drain(..count)) {
-            let link = &mut self.links[key];
-            if let Some(pair) = link.pair.take() {
-                self.by_number.remove(&pair.number);
-            }
-            link.companion = None;
-            let Phase::Broken(error) = link.phase.clone() else {
-                unreachable!("only broken links are dying");
-            };
-            self.outbox.settle(link, link.posted, Some(&error), events);
-            match link.owner {
-                Some(owner) => events.lost(owner, error),
-                None => drop(self.links.remove(key)),
-            }
+    fn on_error(&mut self, id: LinkId, completion: &ibv_wc) {
+        let (link, Some(error)) = (&self.links[id.0], verbs::failure(completion)) else {
+            return;
+        };
+        // A peer that misses only the goodbye finds out by its next probe.
+        let is_needed = link.owner != Owner::Gone || !link.is_all_delivered();
+        match link.phase {
+            Phase::Mending => {}
+            _ if is_needed && verbs::may_be_outage(completion) => self.interrupt(id, error),
+            _ => self.fail(id, error),
         }
-        moved || count > 0
     }
 
-    #[cold]
-    fn probe(&mut self) {
-        self.next_probe = Instant::now() + self.options.keepalive;
+    fn each_link(&mut self, mut post: impl FnMut(&mut Outbox, usize, &mut Link) -> Result<()>) {
         for key in Vec::from_iter(self.by_number.values().copied()) {
-            let probed = self.outbox.probe(&mut self.links[key]);
-            let _ = self.posted(key, probed);
+            let posted = post(&mut self.outbox, key, &mut self.links[key]);
+            let _ = self.posted(key, posted);
         }
     }
 
-    /// Lets go of a link, which stays until its sends have arrived.
-    pub fn disconnect(&mut self, id: LinkId, events: &mut Events<'_>) {
-        self.leave(id);
-        // A queue is served in order, so completed sends may be behind a put or get. That needs
-        // only the peer's device, and cannot be withdrawn alone.
-        let deadline = Instant::now() + self.options.timeout;
-        let waiting = |link: &Link| link.phase == Phase::Leaving && link.holds_tokens();
-        while waiting(&self.links[id.0]) && Instant::now() < deadline {
-            if !self.collect(events) {
-                std::thread::sleep(PAUSE);
+    /// Destroys old queue pairs, checks quiet peers, and brings back what unsignalled requests hold.
+    fn keep_house(&mut self, now: Instant) {
+        if let (false, Some((_, inbox))) = (self.remains.is_empty(), &mut self.receiving)
+            && inbox.completions.is_empty()
+        {
+            self.remains.retain(|it| it.1 > now);
+        }
+        if now < self.next_probe {
+            return;
+        }
+        (self.next_probe, self.probes) = (now + self.options.keepalive, self.probes + 1);
+        let (turn, period) = (self.probes, self.links.len().div_ceil(PROBES).max(1));
+        self.each_link(|outbox, key, link| {
+            let is_quiet = !std::mem::take(&mut link.heard) && link.owner != Owner::Borrower;
+            match is_quiet && (key + turn).is_multiple_of(period) {
+                true => outbox.probe(link),
+                false => outbox.ask(link),
             }
-        }
-        if self.links[id.0].holds_tokens() {
-            self.fail(id, Error::cancelled());
-            let link = &mut self.links[id.0];
-            self.outbox
-                .settle(link, link.posted, Some(&Error::cancelled()), events);
-        }
-        if self.links[id.0].pair.is_none() {
-            self.links.remove(id.0);
-        }
-    }
-
-    fn leave(&mut self, id: LinkId) {
-        let link = &mut self.links[id.0];
-        link.owner = None;
-        if link.phase == Phase::Up {
-            link.phase = Phase::Leaving;
-            let said = self.outbox.say_goodbye(link);
-            let _ = self.posted(id.0, said);
-        } else if link.phase == Phase::Joining {
-            self.fail(id, Error::cancelled());
-        }
-    }
-
-    /// Ends every link of `engines`. They wait together, as a peer may wait for any of them.
-    ///
-    /// The wait for messages has no limit: a device retries for as long as a live peer has no buffer,
-    /// and gives up on a dead one by itself. The last frames then get `ib.timeout`, since a peer
-    /// that misses one finds out by its next probe.
-    pub fn finish(mut engines: Vec<Self>, events: &mut Events<'_>) {
-        for engine in &mut engines {
-            for key in Vec::from_iter(engine.links.iter().map(|(key, _)| key)) {
-                engine.leave(LinkId(key));
-                engine.collect(events);
-            }
-        }
-        let mut last_undelivered = Instant::now();
-        while !engines.is_empty() {
-            if engines.iter().any(Self::has_undelivered) {
-                last_undelivered = Instant::now();
-            }
-            let mut moved = false;
-            let is_over = |engine: &mut Self| {
-                let turn = engine.progress(events, false);
-                moved |= turn == Ok(true);
-                let late = last_undelivered.elapsed() >= engine.options.timeout;
-                turn.is_err() || engine.by_number.is_empty() || (late && !engine.has_undelivered())
-            };
-            for engine in Vec::from_iter(engines.extract_if(.., is_over)) {
-                engine.destroy(events);
-            }
-            if !moved && !engines.is_empty() {
-                std::thread::sleep(PAUSE);
-            }
-        }
-    }
-
-    fn has_undelivered(&self) -> bool {
-        let mut links = self.links.iter().map(|(_, link)| link);
-        links.any(|link| link.phase == Phase::Leaving && !link.receipts.is_all_delivered())
-    }
-
-    fn destroy(mut self, events: &mut Events<'_>) {
-        for mut link in self.links.drain() {
-            link.pair = None;
-            let posted = link.posted;
-            self.outbox
-                .settle(&mut link, posted, Some(&Error::cancelled()), events);
-        }
+        });
     }
 
     /// Prepares to sleep, unless there is work now.
     pub fn arm(&mut self) -> Result<bool> {
         self.channel.drain();
-        self.inbox.completions.notify()?;
         self.outbox.completions.notify()?;
-        let until_probe = self.next_probe.saturating_duration_since(Instant::now());
-        match self.by_number.is_empty() {
-            true => self.alarm.cancel()?,
-            false => self.alarm.set(until_probe.max(PAUSE))?,
+        let mut is_idle = self.dying.is_empty() && self.notices.is_empty();
+        if let Some((_, inbox)) = &mut self.receiving {
+            inbox.completions.notify()?;
+            is_idle &= inbox.completions.is_empty();
         }
-        Ok(self.dying.is_empty()
-            && self.inbox.completions.is_empty()
-            && self.outbox.completions.is_empty())
+        let probe = (!self.by_number.is_empty()).then_some(self.next_probe);
+        match self.remains.iter().map(|it| it.1).chain(probe).min() {
+            None => self.alarm.cancel()?,
+            Some(due) => {
+                (self.alarm).set(due.saturating_duration_since(Instant::now()).max(PAUSE))?
+            }
+        }
+        Ok(is_idle && self.outbox.completions.is_empty())
     }
 }

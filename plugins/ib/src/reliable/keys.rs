@@ -6,14 +6,12 @@
 
 use crate::port::Port;
 use crate::verbs::{MemoryRegion, Remote};
-use polyrail_plugin_api::optional::{Access, MemoryKind, Region, Registration};
+use polyrail_plugin_api::optional::{Access, Region, Registration};
 use polyrail_plugin_api::{Error, Result, Status};
 
 pub struct Registered {
     region: MemoryRegion,
     grant: Grant,
-    /// The CPU may read it.
-    on_host: bool,
 }
 
 impl Registered {
@@ -32,18 +30,13 @@ impl Registered {
                 access: wanted.access,
             },
             region,
-            on_host: wanted.kind == MemoryKind::HOST,
         })
     }
 }
 
 impl Registration for Registered {
     fn local_key(&self) -> Vec<u8> {
-        [
-            &self.region.local_key.to_le_bytes()[..],
-            &[self.on_host.into()],
-        ]
-        .concat()
+        self.region.local_key.to_le_bytes().into()
     }
 
     fn remote_key(&self) -> Vec<u8> {
@@ -55,15 +48,10 @@ impl Registration for Registered {
     }
 }
 
-/// A local key's number, and whether the CPU may read its memory.
 #[inline]
-pub fn local(key: &[u8]) -> Result<(u32, bool)> {
-    match *key {
-        [a, b, c, d, on_host] => Ok((u32::from_le_bytes([a, b, c, d]), on_host != 0)),
-        _ => Err(Error::invalid(
-            "the local memory is not registered with this device",
-        )),
-    }
+pub fn local(key: &[u8]) -> Result<u32> {
+    let key = key.try_into().map(u32::from_le_bytes);
+    key.map_err(|_| Error::invalid("the local memory is not registered with this device"))
 }
 
 /// What a remote key allows.

@@ -1,62 +1,141 @@
 //! RDMA writes, reads and atomics.
 
 use super::keys::{self, Grant};
+use super::link::Link;
 use super::outbox::Outbox;
-use super::{Engine, LinkId};
-use crate::verbs::{Operation, Work};
+use super::request::{Bytes, Kind, Request};
+use super::{Engine, LinkId, MAX_PAYLOAD};
+use crate::verbs::Remote;
 use ibverbs_sys::ibv_sge;
-use polyrail_plugin_api::optional::{Access, Atomic, AtomicOps, Transfer};
+use polyrail_plugin_api::optional::{Access, Atomic, AtomicOps, Flush, Transfer};
 use polyrail_plugin_api::{Error, Result, Sent};
 
 const WORD: usize = 8;
 
 impl Engine {
+    /// Where an access leads, or `None` if the link has no room for it.
+    #[inline]
+    fn admit(
+        &self,
+        id: LinkId,
+        (key, address): (&[u8], u64),
+        length: usize,
+        access: Access,
+    ) -> Result<Option<Remote>> {
+        let link = &self.links[id.0];
+        let check = || Grant::parse(key)?.check(link.far.domain, address, length, access);
+        self.outbox.admits(link)?.then(check).transpose()
+    }
+
+    /// Submits the request that `make` gives, unless there is no buffer for it.
+    #[inline]
+    fn start(
+        &mut self,
+        id: LinkId,
+        make: impl FnOnce(&mut Outbox, &mut Link) -> Result<Option<Request>>,
+    ) -> Result<Sent> {
+        let (outbox, link) = (&mut self.outbox, &mut self.links[id.0]);
+        let sent = make(outbox, link).and_then(|request| match request {
+            Some(request) => {
+                link.is_dirty |= request.kind.writes();
+                outbox.submit(link, request)
+            }
+            None => Ok(Sent::WouldBlock),
+        });
+        self.posted(id.0, sent)
+    }
+
     /// Starts a put if `access` is `REMOTE_WRITE`, and otherwise a get.
     #[inline]
     pub fn transfer(&mut self, id: LinkId, transfer: Transfer<'_>, access: Access) -> Result<Sent> {
-        let (link, length) = (&mut self.links[id.0], transfer.length);
-        if !self.outbox.admits(link)? {
+        let there = (transfer.remote_key, transfer.remote_address);
+        let Some(remote) = self.admit(id, there, transfer.length, access)? else {
+            return Ok(Sent::WouldBlock);
+        };
+        let bytes = Bytes::Lent(ibv_sge {
+            addr: transfer.local as u64,
+            length: u32::try_from(transfer.length).map_err(|_| too_long())?,
+            lkey: keys::local(transfer.local_key)?,
+        });
+        let kind = match access {
+            Access::REMOTE_WRITE => Kind::Write(remote),
+            _ => Kind::Read(remote),
+        };
+        self.start(id, |_, _| {
+            Ok(Some(Request::new(kind, bytes, Some(transfer.defer()))))
+        })
+    }
+
+    #[inline]
+    pub fn put_buffered(&mut self, id: LinkId, bytes: &[u8], there: (&[u8], u64)) -> Result<Sent> {
+        let length = buffered(bytes.len())?;
+        let Some(remote) = self.admit(id, there, length, Access::REMOTE_WRITE)? else {
+            return Ok(Sent::WouldBlock);
+        };
+        self.start(id, |outbox, link| {
+            let kept = outbox.keep(link, length, |room| room.copy_from_slice(bytes))?;
+            Ok(kept.map(|kept| Request::new(Kind::Write(remote), kept, None)))
+        })
+    }
+
+    pub fn get_buffered(&mut self, id: LinkId, transfer: Transfer<'_>) -> Result<Sent> {
+        let (length, target) = (buffered(transfer.length)?, Some(transfer.local as usize));
+        let there = (transfer.remote_key, transfer.remote_address);
+        let Some(remote) = self.admit(id, there, length, Access::REMOTE_READ)? else {
+            return Ok(Sent::WouldBlock);
+        };
+        self.start(id, |outbox, link| {
+            Ok(outbox.take_buffer(link, length)?.map(|buffer| Request {
+                target,
+                ..Request::new(Kind::Read(remote), buffer, Some(transfer.defer()))
+            }))
+        })
+    }
+
+    /// Reads the peer's beacon, unless every write is known to have landed.
+    pub fn flush(&mut self, id: LinkId, flush: Option<Flush<'_>>) -> Result<Sent> {
+        let link = &mut self.links[id.0];
+        let is_open = self.outbox.admits(link)?;
+        if !link.is_dirty && !link.has_accesses() {
+            return Ok(Sent::Taken);
+        }
+        if !is_open {
             return Ok(Sent::WouldBlock);
         }
-        let grant = Grant::parse(transfer.remote_key)?;
-        let remote = grant.check(link.peer_domain, transfer.remote_address, length, access)?;
-        let (lkey, on_host) = keys::local(transfer.local_key)?;
-        let writes = access == Access::REMOTE_WRITE;
-        let work = Work {
-            operation: if writes {
-                Operation::Write(remote)
-            } else {
-                Operation::Read(remote)
-            },
-            pieces: &[ibv_sge {
-                addr: transfer.local as u64,
-                length: u32::try_from(length)
-                    .map_err(|_| Error::invalid("the transfer is too long"))?,
-                lkey,
-            }],
-            inline: writes && on_host && link.pair.as_ref().is_some_and(|it| length <= it.inline),
-        };
-        // SAFETY: the link has room, and the host lends the memory until the token comes back.
-        let posted = unsafe { self.outbox.post(link, work, true) };
-        if posted.is_ok() {
-            Outbox::lend(link, None, Some(transfer.defer()));
+        link.is_dirty = false;
+        let (kind, bytes) = (
+            Kind::Read(link.far.beacon),
+            Bytes::Lent(self.beacon.piece()),
+        );
+        self.start(id, |_, _| {
+            Ok(Some(Request::new(kind, bytes, flush.map(Flush::defer))))
+        })
+    }
+
+    /// Whether a link could be dropped with nothing lost. If not, it works towards that.
+    pub fn drain(&mut self, id: LinkId) -> bool {
+        if self.links[id.0].is_dirty {
+            let _ = self.flush(id, None);
         }
-        self.posted(id.0, posted.map(|()| Sent::Taken))
+        let link = &self.links[id.0];
+        link.is_up() && !link.is_dirty && link.queue.is_empty()
     }
 
     pub fn atomic(&mut self, id: LinkId, atomic: Atomic<'_>) -> Result<Sent> {
-        let (link, address) = (&mut self.links[id.0], atomic.remote_address);
-        let (true, Some(&buffer)) = (self.outbox.admits(link)?, self.outbox.free.last()) else {
+        let there = (atomic.remote_key, atomic.remote_address);
+        let Some(word) = self.admit(id, there, WORD, Access::REMOTE_ATOMIC)? else {
             return Ok(Sent::WouldBlock);
         };
-        let grant = Grant::parse(atomic.remote_key)?;
-        let word = grant.check(link.peer_domain, address, WORD, Access::REMOTE_ATOMIC)?;
         let Atomic {
             operand, compare, ..
         } = atomic;
-        let operation = match (atomic.op, atomic.width, address.is_multiple_of(WORD as u64)) {
-            (AtomicOps::ADD, WORD, true) => Operation::Add { word, operand },
-            (AtomicOps::COMPARE_SWAP, WORD, true) => Operation::CompareSwap {
+        let kind = match (
+            atomic.op,
+            atomic.width,
+            word.address.is_multiple_of(WORD as u64),
+        ) {
+            (AtomicOps::ADD, WORD, true) => Kind::Add { word, operand },
+            (AtomicOps::COMPARE_SWAP, WORD, true) => Kind::CompareSwap {
                 word,
                 compare,
                 swap: operand,
@@ -67,16 +146,21 @@ impl Engine {
                 ));
             }
         };
-        let work = Work {
-            operation,
-            pieces: &[self.outbox.buffers.piece(buffer, WORD)],
-            inline: false,
-        };
-        // SAFETY: the link has room, and the buffer is lent until the atomic finishes.
-        let posted = unsafe { self.outbox.post(link, work, true) };
-        if posted.is_ok() {
-            Outbox::lend(link, self.outbox.free.pop(), Some(atomic.defer()));
-        }
-        self.posted(id.0, posted.map(|()| Sent::Taken))
+        self.start(id, |outbox, link| {
+            let buffer = outbox.take_buffer(link, WORD)?;
+            Ok(buffer.map(|buffer| Request::new(kind, buffer, Some(atomic.defer()))))
+        })
     }
+}
+
+fn too_long() -> Error {
+    Error::invalid("the transfer is too long")
+}
+
+#[inline]
+fn buffered(length: usize) -> Result<usize> {
+    (1..=MAX_PAYLOAD)
+        .contains(&length)
+        .then_some(length)
+        .ok_or_else(too_long)
 }

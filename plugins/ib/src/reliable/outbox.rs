@@ -1,234 +1,335 @@
 //! Sending: the buffers and the completion queue that all send queues share.
 
-use super::BUFFER;
-use super::link::{CREDITS, Frame, Link, Loan, Phase};
+use super::link::{CREDITS, Frame, Link, Owner, Phase};
+use super::request::{Bytes, Kind, Request};
+use super::{BUFFER, FIRST_SENDS};
+use crate::options::Options;
 use crate::verbs::{Buffers, Channel, CompletionQueue, Operation, Remote, Work, piece};
-use ibverbs_sys::ibv_sge;
-use polyrail_plugin_api::{Completion, Error, Events, MAX_PARTS, Message, Result, Sent};
+use polyrail_plugin_api::{Error, Events, Message, Result, Sent};
 use std::sync::Arc;
 
-/// One send in this many asks for a completion.
-const SIGNAL_EVERY: u64 = 16;
 /// The most of the host's work requests on all connections. Each may end in an error completion.
-const BUDGET: u64 = 4096;
-/// Places in each send queue that are kept for credits, a probe and the goodbye.
-const KEPT: u64 = 5;
-/// The goodbye's share of them: a request for confirmation, and the last frame.
-const GOODBYE: u64 = 2;
+const BUDGET: usize = 4096;
+/// The depth of the completion queue. The rest of it is for credits, markers and goodbyes.
+const COMPLETIONS: usize = 2 * BUDGET - 1;
+/// Places in each send queue that are kept for those, and the goodbye's share of them.
+const KEPT: usize = 5;
+const GOODBYE: usize = 2;
+/// A link may hold this part of the buffers that are left, so that a few peers that take nothing
+/// never hold them all.
+const SHARE: usize = 8;
 
 pub struct Outbox {
     pub completions: CompletionQueue,
-    pub buffers: Buffers,
-    pub free: Vec<u32>,
-    /// The most pieces of a work request.
-    pub pieces: usize,
+    buffers: Buffers,
+    free: Vec<u32>,
+    /// Copies of the bytes that went inline, which need no registration.
+    slots: Vec<u8>,
+    slot_size: usize,
+    free_slots: Vec<u32>,
+    /// The depth of each send queue. One request in a quarter of it asks for a completion.
+    pub depth: usize,
     /// How many links have a signalled work request unfinished.
     pub awaited: usize,
-    outstanding: u64,
+    outstanding: usize,
+    /// A link has requests that found no room in the completion queue.
+    pub has_backlog: bool,
 }
 
 impl Outbox {
-    pub fn new(channel: &Arc<Channel>, buffers: usize) -> Result<Self> {
+    pub fn new(channel: &Arc<Channel>, options: &Options, depth: usize) -> Result<Self> {
+        let count = FIRST_SENDS..=options.receive_buffers;
         Ok(Self {
-            completions: CompletionQueue::new(channel, 2 * BUDGET as usize - 1)?,
-            buffers: Buffers::new(&channel.domain, buffers, BUFFER)?,
-            free: (0..buffers as u32).rev().collect(),
-            pieces: (1 + MAX_PARTS).min(channel.domain.limits.max_sge as usize),
+            completions: CompletionQueue::new(channel, COMPLETIONS)?,
+            buffers: Buffers::new(&channel.domain, count, BUFFER)?,
+            free: (0..FIRST_SENDS as u32).rev().collect(),
+            slots: Vec::new(),
+            slot_size: (options.inline as usize).next_multiple_of(64).max(64),
+            free_slots: Vec::new(),
+            depth,
             awaited: 0,
             outstanding: 0,
+            has_backlog: false,
         })
+    }
+
+    pub fn pinned_bytes(&self) -> usize {
+        self.buffers.pinned_bytes()
     }
 
     /// Whether `link` can take a work request of the host's now.
     #[inline]
     pub fn admits(&self, link: &Link) -> Result<bool> {
         match &link.phase {
-            Phase::Up => Ok(link.room() > KEPT && self.outstanding < BUDGET),
+            Phase::Up => Ok(link.queue.len() + KEPT < self.depth && self.outstanding < BUDGET),
             Phase::Broken(error) => Err(error.clone()),
-            Phase::Joining | Phase::Leaving => Ok(false),
+            Phase::Joining | Phase::Mending => Ok(false),
         }
     }
 
-    /// # Safety
-    /// As for [`QueuePair::post`](crate::verbs::QueuePair::post), and `link` must have room.
+    /// A registered buffer, unless `link` has its share.
+    #[inline]
+    pub fn take_buffer(&mut self, link: &mut Link, length: usize) -> Result<Option<Bytes>> {
+        let spare = self.free.len() + self.buffers.most() - self.buffers.count();
+        if link.buffers <= spare / SHARE {
+            if self.free.is_empty() {
+                self.free.extend(self.buffers.grow().rev());
+            }
+            if let Some(index) = self.free.pop() {
+                link.buffers += 1;
+                return Ok(Some(Bytes::Buffer(index, length as u32)));
+            }
+        }
+        self.ask(link).map(|()| None)
+    }
+
+    /// Keeps the `length` bytes that `write` gives until their request has finished.
     #[inline(always)]
-    pub unsafe fn post(&mut self, link: &mut Link, work: Work<'_>, urgent: bool) -> Result<()> {
-        let serial = link.posted + 1;
-        // Quiet links sit on their unsignalled requests, so the last quarter must come back soon.
-        let scarce = self.outstanding >= BUDGET / 4 * 3;
-        let signalled = urgent || scarce || serial - link.signalled >= SIGNAL_EVERY;
+    pub fn keep(
+        &mut self,
+        link: &mut Link,
+        length: usize,
+        write: impl FnOnce(&mut [u8]),
+    ) -> Result<Option<Bytes>> {
+        let bytes = match length <= link.inline {
+            true => Some(Bytes::Inline(self.take_slot(), length as u32)),
+            false => self.take_buffer(link, length)?,
+        };
+        Ok(bytes.inspect(|&bytes| write(self.own(bytes))))
+    }
+
+    #[inline]
+    fn take_slot(&mut self) -> u32 {
+        self.free_slots.pop().unwrap_or_else(|| {
+            let index = self.slots.len() / self.slot_size;
+            self.slots.resize((index + 1) * self.slot_size, 0);
+            index as u32
+        })
+    }
+
+    /// Bytes that are in the outbox's own memory.
+    #[inline(always)]
+    fn own(&mut self, bytes: Bytes) -> &mut [u8] {
+        match bytes {
+            Bytes::Inline(index, length) => {
+                &mut self.slots[index as usize * self.slot_size..][..length as usize]
+            }
+            Bytes::Buffer(index, length) => &mut self.buffers.bytes(index)[..length as usize],
+            Bytes::None | Bytes::Lent(_) => &mut [],
+        }
+    }
+
+    #[inline(always)]
+    pub fn send(&mut self, link: &mut Link, message: Message<'_>) -> Result<Sent> {
+        let is_held = !self.admits(link)?;
+        if (is_held && !(link.may_hold && link.sent == 0)) || link.credits == 0 {
+            return Ok(Sent::WouldBlock);
+        }
+        let split = message.header().len();
+        let write = |bytes: &mut [u8]| {
+            let (start, rest) = bytes.split_at_mut(split);
+            start.copy_from_slice(message.header());
+            message.copy_payload(rest);
+        };
+        let Some(bytes) = self.keep(link, split + message.payload_len(), write)? else {
+            return Ok(Sent::WouldBlock);
+        };
+        (link.credits, link.sent) = (link.credits - 1, link.sent + 1);
+        let completion = is_held.then(|| message.defer());
+        self.submit(
+            link,
+            Request::new(Kind::Message(split as u8), bytes, completion),
+        )
+    }
+
+    /// Posts a request, or leaves it queued until the link is up. `link` must have room.
+    #[inline(always)]
+    pub fn submit(&mut self, link: &mut Link, request: Request) -> Result<Sent> {
+        link.queue.push_back(request);
+        self.pump(link).map(|()| Sent::Taken)
+    }
+
+    /// Posts the requests that wait, as far as the completion queue could hold their failures.
+    #[inline(always)]
+    pub fn pump(&mut self, link: &mut Link) -> Result<()> {
+        while link.is_up() && link.under_way() < link.queue.len() {
+            if self.outstanding >= COMPLETIONS {
+                self.has_backlog = true;
+                break;
+            }
+            self.post_next(link)?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn post_next(&mut self, link: &mut Link) -> Result<()> {
+        let request = &link.queue[link.under_way()];
+        let (kind, bytes, serial) = (request.kind, request.bytes, link.posted + 1);
+        // Quiet links sit on their unsignalled requests, so what is scarce must come back soon.
+        let is_scarce = self.outstanding >= BUDGET / 4 * 3
+            || (matches!(bytes, Bytes::Buffer(..))
+                && self.buffers.count() - self.free.len() > self.buffers.most() / SHARE);
+        let signalled = request.completion.is_some()
+            || matches!(kind, Kind::Marker | Kind::Goodbye | Kind::Read(_))
+            || is_scarce
+            || serial - link.signalled >= self.depth as u64 / 4;
+        let mut frame = |split, last| {
+            let credits = std::mem::take(&mut link.owed);
+            let immediate = Frame {
+                split,
+                last,
+                credits,
+            }
+            .pack();
+            Operation::Send { immediate }
+        };
+        let operation = match kind {
+            Kind::Message(split) => frame(split, false),
+            Kind::Credits => frame(0, false),
+            Kind::Goodbye => frame(0, true),
+            Kind::Marker => Operation::Write(Remote::default()),
+            Kind::Write(remote) => Operation::Write(remote),
+            Kind::Read(remote) => Operation::Read(remote),
+            Kind::Add { word, operand } => Operation::Add { word, operand },
+            Kind::CompareSwap {
+                word,
+                compare,
+                swap,
+            } => Operation::CompareSwap {
+                word,
+                compare,
+                swap,
+            },
+        };
+        let piece = match bytes {
+            Bytes::None => None,
+            Bytes::Inline(..) => Some(piece(self.own(bytes))),
+            Bytes::Buffer(index, length) => Some(self.buffers.piece(index, length as usize)),
+            Bytes::Lent(piece) => Some(piece),
+        };
+        let work = Work {
+            operation,
+            pieces: piece.as_slice(),
+            inline: matches!(bytes, Bytes::Inline(..)),
+        };
         let pair = link.pair.as_ref().ok_or_else(Error::cancelled)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: a request keeps its bytes until it has finished or its queue pair is halted. The
+        // link's queue is no longer than the send queue.
         unsafe { pair.post(serial, work, signalled) }
             .map_err(|error| Error::failed(format!("cannot post a work request: {error}")))?;
         link.posted = serial;
         if signalled {
-            self.awaited += usize::from(link.signalled <= link.finished);
+            self.awaited += usize::from(!link.is_awaited());
             link.signalled = serial;
         }
         self.outstanding += 1;
         Ok(())
     }
 
-    /// Ties things to the newest work request of `link`.
-    #[inline]
-    pub fn lend(link: &mut Link, buffer: Option<u32>, completion: Option<Completion>) {
-        link.loans.push_back(Loan {
-            serial: link.posted,
-            buffer,
-            completion,
-        });
-    }
-
-    #[inline(always)]
-    pub fn send(&mut self, link: &mut Link, message: &Message<'_>) -> Result<Sent> {
-        if !self.admits(link)? || link.credits == 0 {
-            return Ok(Sent::WouldBlock);
+    /// Posts a request that has no bytes, if the link is in use and has room besides the goodbye's.
+    fn submit_empty(&mut self, link: &mut Link, kind: Kind) -> Result<()> {
+        if link.is_up() && link.owner != Owner::Gone && link.queue.len() + GOODBYE < self.depth {
+            return (self.submit(link, Request::new(kind, Bytes::None, None))).map(drop);
         }
-        let header = message.header();
-        let length = header.len() + message.payload_len();
-        let mut pieces = [ibv_sge::default(); 1 + MAX_PARTS];
-        pieces[0] = piece(header);
-        let mut count = 1;
-        for part in message.parts().filter(|part| !part.is_empty()) {
-            pieces[count] = piece(part);
-            count += 1;
-        }
-        let inline =
-            count <= self.pieces && link.pair.as_ref().is_some_and(|it| length <= it.inline);
-        let mut buffer = None;
-        if !inline {
-            let Some(&index) = self.free.last() else {
-                return Ok(Sent::WouldBlock);
-            };
-            let (start, rest) = self.buffers.bytes(index).split_at_mut(header.len());
-            start.copy_from_slice(header);
-            message.copy_payload(rest);
-            (pieces[0], count, buffer) = (self.buffers.piece(index, length), 1, Some(index));
-        }
-        let frame = Frame {
-            split: header.len() as u8,
-            credits: link.owed,
-            last: false,
-        };
-        let work = Work {
-            operation: Operation::Send {
-                immediate: frame.pack(),
-            },
-            pieces: &pieces[..count],
-            inline,
-        };
-        let scarce = !inline && self.free.len() <= self.buffers.count / 4;
-        // SAFETY: inline pieces are the message's, and a buffer is lent until the send finishes.
-        unsafe { self.post(link, work, scarce) }?;
-        (link.credits, link.owed) = (link.credits - 1, 0);
-        link.receipts.note_send();
-        if !inline {
-            self.free.pop();
-            Self::lend(link, buffer, None);
-        }
-        Ok(Sent::Taken)
-    }
-
-    fn post_empty(
-        &mut self,
-        link: &mut Link,
-        operation: Operation<'_>,
-        urgent: bool,
-    ) -> Result<()> {
-        let work = Work {
-            operation,
-            pieces: &[],
-            inline: false,
-        };
-        // SAFETY: it names no memory, and each caller has checked for room.
-        unsafe { self.post(link, work, urgent) }
+        Ok(())
     }
 
     /// Gives credits back by themselves, if too many have found no message to ride on.
     #[inline]
     pub fn repay(&mut self, link: &mut Link) -> Result<()> {
-        if link.owed < CREDITS / 2 || link.phase != Phase::Up || link.room() <= GOODBYE {
+        if link.owed < CREDITS / 4 * 3 || link.under_way() < link.queue.len() {
             return Ok(());
         }
-        let frame = Frame {
-            credits: std::mem::take(&mut link.owed),
-            ..Frame::default()
-        };
-        let immediate = frame.pack();
-        self.post_empty(link, Operation::Send { immediate }, false)
+        self.submit_empty(link, Kind::Credits)
     }
 
-    /// Checks a quiet peer with an empty write, which its device answers while its process lives.
-    /// That also brings back what unsignalled sends hold.
+    /// Has the peer's device confirm the requests so far, unless a completion is on its way.
+    pub fn ask(&mut self, link: &mut Link) -> Result<()> {
+        match link.queue.is_empty() {
+            true => Ok(()),
+            false => self.probe(link),
+        }
+    }
+
+    /// The same with no request to confirm, which tells whether the peer's process lives.
     pub fn probe(&mut self, link: &mut Link) -> Result<()> {
-        let quiet = !std::mem::take(&mut link.heard) || link.posted > link.finished;
-        let awaiting = link.signalled > link.finished;
-        if link.phase != Phase::Up || !quiet || awaiting || self.outstanding >= BUDGET {
-            return Ok(());
+        match link.is_awaited() || link.under_way() < link.queue.len() {
+            true => Ok(()),
+            false => self.submit_empty(link, Kind::Marker),
         }
-        self.post_empty(link, Operation::Write(Remote::default()), true)
     }
 
-    /// Asks the peer's device to confirm the messages so far, unless it has or is being asked.
-    pub fn seek_confirmation(&mut self, link: &mut Link) -> Result<()> {
-        if link.phase != Phase::Up || link.receipts.is_asking() || !self.admits(link)? {
-            return Ok(());
-        }
-        self.ask(link)
-    }
-
-    /// Unlike a send, an empty write needs no buffer of the peer's. `link` must have room.
-    fn ask(&mut self, link: &mut Link) -> Result<()> {
-        if !link.receipts.is_all_delivered() {
-            self.post_empty(link, Operation::Write(Remote::default()), true)?;
-            link.receipts.note_question(link.posted);
-        }
-        Ok(())
-    }
-
-    /// Posts the last frame. Its credits tell the peer which of its messages the host took.
+    /// Queues the last frame. Its credits tell the peer which of its messages the host took.
     pub fn say_goodbye(&mut self, link: &mut Link) -> Result<()> {
-        self.ask(link)?;
-        let frame = Frame {
-            credits: std::mem::take(&mut link.owed),
-            last: true,
-            ..Frame::default()
-        };
-        let immediate = frame.pack();
-        self.post_empty(link, Operation::Send { immediate }, true)
+        // Unlike the frame, the marker needs no buffer of the peer's.
+        let marker = (!link.is_all_delivered() || link.has_accesses()).then_some(Kind::Marker);
+        for kind in marker.into_iter().chain([Kind::Goodbye]) {
+            link.queue.push_back(Request::new(kind, Bytes::None, None));
+        }
+        self.pump(link)
     }
 
-    /// Ends the work requests up to `serial`: well, or with `error`.
+    /// Counts the work requests up to `serial` as no longer the device's.
     #[inline]
-    pub fn settle(
-        &mut self,
-        link: &mut Link,
-        serial: u64,
-        error: Option<&Error>,
-        events: &mut Events<'_>,
-    ) {
-        self.outstanding -= serial - link.finished;
-        self.awaited -= usize::from(link.finished < link.signalled && link.signalled <= serial);
+    pub fn recover(&mut self, link: &mut Link, serial: u64) {
+        self.outstanding -= (serial - link.finished) as usize;
+        self.awaited -= usize::from(link.is_awaited() && link.signalled <= serial);
         link.finished = serial;
-        while link.loans.front().is_some_and(|loan| loan.serial <= serial) {
-            let Some(loan) = link.loans.pop_front() else {
-                break;
-            };
-            match (loan.completion, error) {
-                (Some(completion), Some(error)) => events.fail(completion, error),
-                (Some(completion), None) => {
-                    let word = loan
-                        .buffer
-                        .and_then(|index| self.buffers.bytes(index).first_chunk());
-                    events.complete_with(
-                        completion,
-                        word.map_or(0, |&word| u64::from_ne_bytes(word)),
-                    );
-                }
-                (None, _) => {}
+    }
+
+    /// The work requests up to `serial` have succeeded.
+    #[inline]
+    pub fn settle(&mut self, link: &mut Link, serial: u64, events: &mut Events<'_>) {
+        for _ in link.finished..serial {
+            if let Some(request) = link.queue.pop_front() {
+                link.packet = link
+                    .packet
+                    .wrapping_add(request.packets(link.far.mtu_shift));
+                self.succeed(link, request, events);
             }
-            self.free.extend(loan.buffer);
+        }
+        link.failures = 0;
+        self.recover(link, serial);
+    }
+
+    #[inline]
+    pub fn succeed(&mut self, link: &mut Link, request: Request, events: &mut Events<'_>) {
+        link.confirmed += u64::from(request.kind.is_message());
+        if let Some(completion) = request.completion {
+            let bytes = self.own(request.bytes);
+            if let Some(target) = request.target {
+                // SAFETY: the host lends that many bytes there until the completion is handed back.
+                unsafe {
+                    (target as *mut u8).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+                };
+            }
+            let word = bytes.first_chunk().filter(|_| request.kind.is_atomic());
+            events.complete_with(completion, word.map_or(0, |&it| u64::from_ne_bytes(it)));
+        }
+        self.release(link, request.bytes);
+    }
+
+    /// Ends every request of a link whose queue pair is halted.
+    pub fn fail_all(&mut self, link: &mut Link, error: &Error, events: &mut Events<'_>) {
+        self.recover(link, link.posted);
+        for request in std::mem::take(&mut link.queue) {
+            if let Some(completion) = request.completion {
+                events.fail(completion, error);
+            }
+            self.release(link, request.bytes);
+        }
+    }
+
+    #[inline]
+    pub fn release(&mut self, link: &mut Link, bytes: Bytes) {
+        match bytes {
+            Bytes::Inline(index, _) => self.free_slots.push(index),
+            Bytes::Buffer(index, _) => {
+                link.buffers -= 1;
+                self.free.push(index);
+            }
+            Bytes::None | Bytes::Lent(_) => {}
         }
     }
 }

@@ -129,6 +129,17 @@ pub fn failure(completion: &ibv_wc) -> Option<Error> {
     completion.error().map(|(code, _)| explain(code))
 }
 
+/// Whether a failed work request may have failed only because its path was down. Soft-RoCE calls a
+/// missing route a local error.
+pub fn may_be_outage(completion: &ibv_wc) -> bool {
+    let outages = [
+        IBV_WC_RETRY_EXC_ERR,
+        IBV_WC_WR_FLUSH_ERR,
+        IBV_WC_LOC_QP_OP_ERR,
+    ];
+    (completion.error()).is_some_and(|(code, _)| outages.contains(&code))
+}
+
 #[cold]
 fn explain(code: ibv_wc_status::Type) -> Error {
     let (status, meaning) = match code {

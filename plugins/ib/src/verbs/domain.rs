@@ -1,8 +1,10 @@
 //! An open device with its protection domain.
 
-use super::{Raw, checked, nonce, text};
+use super::{Raw, checked, newer, nonce, text};
 use ibverbs_sys::*;
 use polyrail_plugin_api::{Context, Error, Result};
+use polyrail_plugin_kit::Process;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::{io, os::fd::BorrowedFd, path::PathBuf};
 
 pub struct Domain {
@@ -17,7 +19,7 @@ pub struct Domain {
     pub limits: ibv_device_attr,
 }
 
-/// Something that a device reported as broken.
+/// Something that a device has reported.
 #[derive(Clone)]
 pub struct Fault {
     pub scope: Scope,
@@ -27,13 +29,21 @@ pub struct Fault {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Scope {
     Device,
+    /// It has gone down or come up, which ends no connection.
     Port(u8),
     QueuePair(u32),
+    /// This halted queue pair will take no more buffers from its shared queue.
+    Drained(u32),
 }
 
 impl Domain {
-    /// Opens every device, and gives each with its name.
-    pub fn open_all() -> Result<Vec<(String, Result<Self>)>> {
+    /// Gives every device with its name. A process opens each once, so that one registration serves
+    /// all the transports.
+    pub fn open_all() -> Result<Vec<(String, Result<Arc<Self>>)>> {
+        static OPEN: Mutex<Vec<(Process, Weak<Domain>)>> = Mutex::new(Vec::new());
+        let mut known = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        known.retain(|(process, domain)| !process.is_inherited() && domain.strong_count() > 0);
+        newer::protect_from_forks();
         let mut count = 0;
         // SAFETY: `count` outlives the call.
         let list = Raw::new(unsafe { ibv_get_device_list(&raw mut count) }).map_err(|error| {
@@ -46,7 +56,16 @@ impl Domain {
         })?;
         // SAFETY: the list has `count` devices, and those that were opened outlive it.
         let devices = unsafe {
-            let open = |&device| (text(ibv_get_device_name(device)), Self::open(device));
+            let open = |&device| {
+                let is_it = |it: &Arc<Self>| (*it.context.get()).device == device;
+                let found = known.iter().filter_map(|it| it.1.upgrade()).find(is_it);
+                let domain = found.map(Ok).unwrap_or_else(|| {
+                    let domain = Arc::new(Self::open(device)?);
+                    known.push((Process::current(), Arc::downgrade(&domain)));
+                    Ok(domain)
+                });
+                (text(ibv_get_device_name(device)), domain)
+            };
             let devices = std::slice::from_raw_parts(list.get(), count as usize);
             let devices = Vec::from_iter(devices.iter().map(open));
             ibv_free_device_list(list.get());
@@ -88,7 +107,9 @@ impl Domain {
         unsafe {
             let device = (*context.get()).device;
             if (*device).transport_type != IBV_TRANSPORT_IB {
-                return Err(Error::unavailable("it is neither InfiniBand nor RoCE"));
+                return Err(Error::unavailable(
+                    "it is neither InfiniBand nor RoCE; for AWS EFA, install the ofi module",
+                ));
             }
             checked(ibv_query_device(context.get(), &raw mut limits))
                 .context("cannot query the device")?;
@@ -115,20 +136,27 @@ impl Domain {
 
     /// The GID at `index`, with its type, unless that entry is empty.
     pub fn gid(&self, port: u8, index: u8) -> Option<([u8; 16], ibv_gid_type)> {
-        let (mut entry, size) = (ibv_gid_entry::default(), size_of::<ibv_gid_entry>());
-        let (context, port, index) = (self.context.get(), port.into(), index.into());
-        // SAFETY: `entry` has the size given, and any bytes are a valid GID.
+        let (mut entry, context) = (ibv_gid_entry::default(), self.context.get());
+        // SAFETY: the context is live, `entry` outlives the calls, and any bytes are a valid GID.
         unsafe {
-            checked(_ibv_query_gid_ex(
+            if let Some(result) = newer::query_gid(context, port, index, &mut entry) {
+                return checked(result)
+                    .ok()
+                    .map(|()| (entry.gid.raw, entry.gid_type));
+            }
+            checked(ibv_query_gid(
                 context,
                 port,
-                index,
-                &raw mut entry,
-                0,
-                size,
+                index.into(),
+                &raw mut entry.gid,
             ))
             .ok()?;
-            Some((entry.gid.raw, entry.gid_type))
+            let file = format!("ports/{port}/gid_attrs/types/{index}");
+            let kind = match std::fs::read_to_string(self.path.join(file)) {
+                Ok(kind) if kind.trim() == "RoCE v2" => IBV_GID_TYPE_ROCE_V2,
+                _ => IBV_GID_TYPE_IB,
+            };
+            (entry.gid.raw[8..] != [0; 8]).then_some((entry.gid.raw, kind))
         }
     }
 
@@ -145,7 +173,7 @@ impl Domain {
         unsafe { BorrowedFd::borrow_raw((*self.context.get()).async_fd) }
     }
 
-    /// Reads the device's events, up to the first that tells of something broken.
+    /// Reads the device's events, up to the first that matters.
     pub fn next_fault(&self) -> Option<Fault> {
         loop {
             let mut event = ibv_async_event::default();
@@ -157,7 +185,12 @@ impl Domain {
                     IBV_EVENT_DEVICE_FATAL | IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR => {
                         Some(Scope::Device)
                     }
-                    IBV_EVENT_PORT_ERR => Some(Scope::Port(event.element.port_num as u8)),
+                    IBV_EVENT_PORT_ERR | IBV_EVENT_PORT_ACTIVE => {
+                        Some(Scope::Port(event.element.port_num as u8))
+                    }
+                    IBV_EVENT_QP_LAST_WQE_REACHED => {
+                        Some(Scope::Drained((*event.element.qp).qp_num))
+                    }
                     IBV_EVENT_QP_FATAL | IBV_EVENT_QP_REQ_ERR | IBV_EVENT_QP_ACCESS_ERR => {
                         Some(Scope::QueuePair((*event.element.qp).qp_num))
                     }
@@ -166,11 +199,8 @@ impl Domain {
                 ibv_ack_async_event(&raw mut event);
                 (scope, text(ibv_event_type_str(event.event_type)))
             };
-            let reason = match scope {
-                Some(Scope::Port(port)) => format!("the port {}:{port} went down", self.name),
-                _ => format!("{} reported: {what}", self.name),
-            };
             if let Some(scope) = scope {
+                let reason = format!("{} reported: {what}", self.name);
                 return Some(Fault { scope, reason });
             }
         }

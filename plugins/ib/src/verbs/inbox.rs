@@ -48,48 +48,107 @@ impl Drop for SharedQueue {
     }
 }
 
+/// How many buffers an inbox has.
+#[derive(Clone, Copy)]
+pub struct Growth {
+    pub first: usize,
+    pub most: usize,
+    /// The fewest and the most that each peer adds. The latter is all that one can fill.
+    pub per_peer: (usize, usize),
+}
+
+/// Starts with few buffers, and gains more with each peer and whenever they run low.
 pub struct Inbox {
     pub completions: CompletionQueue,
     buffers: Buffers,
+    growth: Growth,
     /// The buffers that the device does not have.
     spent: Vec<u32>,
-    /// How many completions have been taken.
+    /// How many completions have been taken, and that count when there was last none waiting.
     pub taken: u64,
+    emptied_at: u64,
+    ran_low: bool,
 }
 
 impl Inbox {
-    pub fn new(channel: &Arc<Channel>, count: usize, size: usize) -> Result<Self> {
+    pub fn new(channel: &Arc<Channel>, growth: Growth, size: usize) -> Result<Self> {
         Ok(Self {
-            completions: CompletionQueue::new(channel, count)?,
-            buffers: Buffers::new(&channel.domain, count, size)?,
-            spent: (0..count as u32).rev().collect(),
+            completions: CompletionQueue::new(channel, growth.most)?,
+            buffers: Buffers::new(&channel.domain, growth.first..=growth.most, size)?,
+            growth,
+            spent: (0..growth.first as u32).rev().collect(),
             taken: 0,
+            emptied_at: 0,
+            ran_low: false,
         })
     }
 
     /// The most completions that can be waiting.
     pub fn depth(&self) -> usize {
-        self.buffers.count
+        self.buffers.count()
+    }
+
+    pub fn pinned_bytes(&self) -> usize {
+        self.buffers.pinned_bytes()
+    }
+
+    /// The next completion, and its buffer, which stays as it is until the next refill.
+    #[inline]
+    pub fn next(&mut self) -> Option<(ibv_wc, u32)> {
+        let Some(completion) = self.completions.take() else {
+            self.emptied_at = self.taken;
+            return None;
+        };
+        let index = completion.wr_id() as u32;
+        self.spent.push(index);
+        self.taken += 1;
+        self.ran_low |= 2 * (self.taken - self.emptied_at) as usize >= self.depth();
+        Some((completion, index))
+    }
+
+    #[inline]
+    pub fn bytes(&mut self, index: u32, length: usize) -> &[u8] {
+        self.buffers.bytes(index).get(..length).unwrap_or_default()
     }
 
     /// The next completion, and the bytes that came with it.
     #[inline]
     pub fn take(&mut self) -> Option<(ibv_wc, &[u8])> {
-        let completion = self.completions.take()?;
-        let index = completion.wr_id() as u32;
-        self.spent.push(index);
-        self.taken += 1;
-        let bytes = self.buffers.bytes(index).get(..completion.len());
-        Some((completion, bytes.unwrap_or_default()))
+        let (completion, index) = self.next()?;
+        Some((completion, self.bytes(index, completion.len())))
     }
 
-    /// Gives the spent buffers back, in whole batches.
+    /// Gives the spent buffers back in whole batches, with more if so many peers need them.
     #[inline]
-    pub fn refill(&mut self, queue: &impl ReceiveQueue) -> Result<()> {
+    pub fn refill(&mut self, queue: &impl ReceiveQueue, peers: usize) -> Result<()> {
+        let share = match std::mem::take(&mut self.ran_low) {
+            true => self.growth.per_peer.1,
+            false => self.growth.per_peer.0,
+        };
+        if self.depth()
+            < self
+                .buffers
+                .most()
+                .min(self.growth.first / 2 + peers * share)
+        {
+            self.grow();
+        }
         while self.spent.len() >= BATCH {
             self.post_batch(queue)?;
         }
         Ok(())
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        self.spent.extend(self.buffers.grow());
+        self.emptied_at = self.taken;
+    }
+
+    /// Takes every buffer back from a queue that was reset, with whatever they had received.
+    pub fn reclaim(&mut self) {
+        while self.completions.take().is_some() {}
+        self.spent = (0..self.depth() as u32).collect();
     }
 
     fn post_batch(&mut self, queue: &impl ReceiveQueue) -> Result<()> {

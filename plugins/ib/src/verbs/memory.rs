@@ -1,15 +1,13 @@
-//! Registered memory: the user's, and the plugin's own buffers.
+//! Registered memory: regions, and the limit on them.
 
-use super::{Domain, Raw};
+use super::{Domain, Raw, newer};
 use ibverbs_sys::*;
 use polyrail_plugin_api::optional::{Access, Region};
-use polyrail_plugin_api::{Context, Error, Result, Status};
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use polyrail_plugin_api::{Error, Result, Status};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
-use std::{io, ptr::null_mut, sync::Arc};
+use std::{io, sync::Arc};
 
-const CACHE_LINE_PAIR: usize = 128;
 const MEMLOCK_FIX: &str = "raise it with `ulimit -l unlimited`, memlock in \
     /etc/security/limits.conf, or LimitMEMLOCK=infinity for a service";
 
@@ -54,7 +52,9 @@ impl MemoryRegion {
         let raw = Raw::new(unsafe {
             match region.dmabuf {
                 ..0 => ibv_reg_mr_iova2(protection, address as _, length, address, flags),
-                file => ibv_reg_dmabuf_mr(protection, offset, length, address, file, flags as _),
+                file => {
+                    newer::register_dmabuf(protection, offset, length, address, file, flags as _)
+                }
             }
         })
         .map_err(|error| refusal(domain, length, error))?;
@@ -72,7 +72,7 @@ impl MemoryRegion {
     pub fn takes_dmabuf(domain: &Domain) -> bool {
         let page = rustix::param::page_size();
         // SAFETY: the domain is live, and the call fails as there is no such descriptor.
-        let tried = unsafe { ibv_reg_dmabuf_mr(domain.protection.get(), 0, page, 0, -1, 0) };
+        let tried = unsafe { newer::register_dmabuf(domain.protection.get(), 0, page, 0, -1, 0) };
         Raw::new(tried).is_err_and(|error| error.raw_os_error() == Some(libc::EBADF))
     }
 }
@@ -117,75 +117,4 @@ fn refusal(domain: &Domain, length: usize, error: io::Error) -> Error {
         _ => (Status::FAILED, error.to_string()),
     };
     Error::new(status, format!("{action}: {cause}"))
-}
-
-/// Registered buffers of one size. Whoever posts one leaves it alone until the device is done.
-pub struct Buffers {
-    // Declared first, so that it is deregistered before it is unmapped.
-    region: MemoryRegion,
-    mapping: Mapping,
-    size: usize,
-    pub count: usize,
-}
-
-struct Mapping {
-    start: Raw<u8>,
-    length: usize,
-}
-
-impl Buffers {
-    pub fn new(domain: &Arc<Domain>, count: usize, size: usize) -> Result<Self> {
-        let size = size.next_multiple_of(CACHE_LINE_PAIR);
-        let (length, access) = (count * size, ProtFlags::READ | ProtFlags::WRITE);
-        // SAFETY: a new mapping, which nothing else refers to.
-        let start = unsafe { mm::mmap_anonymous(null_mut(), length, access, MapFlags::PRIVATE) };
-        let start = Raw::new(start.context("cannot allocate buffers")?.cast::<u8>())?;
-        let mapping = Mapping { start, length };
-        // SAFETY: the mapping is ours. Without this, a fork copies the pinned pages.
-        unsafe { mm::madvise(mapping.start.get().cast(), length, Advice::LinuxDontFork) }
-            .context("cannot keep buffers from child processes")?;
-        let region = Region {
-            address: mapping.start.get() as usize,
-            length,
-            access: Access::LOCAL_WRITE,
-            kind: polyrail_plugin_api::optional::MemoryKind::HOST,
-            dmabuf: -1,
-            dmabuf_offset: 0,
-        };
-        Ok(Self {
-            region: MemoryRegion::new(domain, &region, false)?,
-            mapping,
-            size,
-            count,
-        })
-    }
-
-    #[inline]
-    pub fn bytes(&mut self, index: u32) -> &mut [u8] {
-        // SAFETY: `start` checks the index, and `self` stays borrowed.
-        unsafe { std::slice::from_raw_parts_mut(self.start(index), self.size) }
-    }
-
-    /// The first `length` bytes of a buffer, or all of it, for a work request.
-    #[inline]
-    pub fn piece(&self, index: u32, length: usize) -> ibv_sge {
-        ibv_sge {
-            addr: self.start(index) as u64,
-            length: length.min(self.size) as u32,
-            lkey: self.region.local_key,
-        }
-    }
-
-    #[inline]
-    fn start(&self, index: u32) -> *mut u8 {
-        assert!((index as usize) < self.count);
-        (self.mapping.start.get()).wrapping_add(index as usize * self.size)
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and no slice of it outlives its `Buffers`.
-        let _ = unsafe { mm::munmap(self.start.get().cast(), self.length) };
-    }
 }

@@ -1,16 +1,19 @@
 //! Owners of verbs objects. Each holds what it was made from, so they are destroyed in order.
 
+mod buffers;
 mod completions;
 mod domain;
 mod inbox;
 mod memory;
+mod newer;
 mod pair;
 mod work;
 
-pub use completions::{BATCH, Channel, CompletionQueue, failure};
+pub use buffers::{Beacon, Buffers};
+pub use completions::{BATCH, Channel, CompletionQueue, failure, may_be_outage};
 pub use domain::{Domain, Fault, Scope};
-pub use inbox::{Inbox, ReceiveQueue, SharedQueue};
-pub use memory::{Buffers, MemoryRegion, check_memlock};
+pub use inbox::{Growth, Inbox, ReceiveQueue, SharedQueue};
+pub use memory::{MemoryRegion, check_memlock};
 pub use pair::{AddressHandle, QueuePair, Shape};
 pub use polyrail_plugin_kit::nonce;
 pub use work::{Operation, Remote, Work, piece};

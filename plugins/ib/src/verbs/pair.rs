@@ -7,8 +7,13 @@ use ibverbs_sys::{ibv_qp_attr_mask as Mask, ibv_qp_state::*, ibv_qp_type::*, *};
 use polyrail_plugin_api::{Context, Result};
 use std::{ffi::c_int, ptr::null_mut, sync::Arc};
 
-/// What a queue pair is made from. With a shared queue it is RC, and without one UD.
+/// The limits on inline data that devices are known to have, longest first.
+const INLINE_LIMITS: [u32; 9] = [512, 216, 128, 101, 96, 64, 48, 32, 0];
+
+/// What a queue pair is made from.
 pub struct Shape<'a> {
+    /// RC, or else UD.
+    pub reliable: bool,
     pub sends: &'a CompletionQueue,
     pub receives: &'a CompletionQueue,
     pub shared: Option<&'a Arc<SharedQueue>>,
@@ -38,12 +43,19 @@ impl QueuePair {
                 recv_cq: queues[1].raw.get(),
                 srq: shape.shared.map_or(null_mut(), |shared| shared.raw.get()),
                 cap: capacity,
-                qp_type: shape.shared.map_or(IBV_QPT_UD, |_| IBV_QPT_RC),
+                qp_type: if shape.reliable {
+                    IBV_QPT_RC
+                } else {
+                    IBV_QPT_UD
+                },
                 ..Default::default()
             };
             // SAFETY: everything that `wanted` names is live, and is held until `drop`.
             match Raw::new(unsafe { ibv_create_qp(domain.protection.get(), &raw mut wanted) }) {
-                Err(_) if capacity.max_inline_data > 0 => capacity.max_inline_data /= 2,
+                Err(_) if capacity.max_inline_data > 0 => {
+                    let is_less = |limit: &u32| *limit < capacity.max_inline_data;
+                    capacity.max_inline_data = INLINE_LIMITS.into_iter().find(is_less).unwrap_or(0);
+                }
                 made => {
                     break made.context(format!("cannot make a queue pair on {}", domain.name))?;
                 }
@@ -86,6 +98,25 @@ impl QueuePair {
         self.modify(state(IBV_QPS_INIT), home)?;
         self.modify(state(IBV_QPS_RTR), Mask(0))?;
         self.modify(state(IBV_QPS_RTS), Mask::IBV_QP_SQ_PSN)
+    }
+
+    /// Returns to the state that it was made in, with its queues empty.
+    pub fn reset(&self) -> Result<()> {
+        let reset = ibv_qp_attr {
+            qp_state: IBV_QPS_RESET,
+            ..Default::default()
+        };
+        self.modify(reset, Mask(0))
+    }
+
+    /// The sequence number of the first packet that it has not accepted, if the device tells.
+    pub fn next_packet(&self) -> Option<u32> {
+        let (mut found, mut made_with) = (ibv_qp_attr::default(), ibv_qp_init_attr::default());
+        let mask = Mask::IBV_QP_RQ_PSN.0 as c_int;
+        // SAFETY: the queue pair is live and both results outlive the call.
+        let asked =
+            unsafe { ibv_query_qp(self.raw.get(), &raw mut found, mask, &raw mut made_with) };
+        checked(asked).ok().map(|()| found.rq_psn & 0xff_ffff)
     }
 
     /// Stops all traffic. What was outstanding completes with an error.

@@ -5,11 +5,13 @@
 #include <dlfcn.h>
 #include <infiniband/verbs.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 /* In the order of `Count` in guest/spy.rs. */
 enum { POSTS, SENDS, INLINE, SIGNALLED, RECEIVE_POSTS, READS, WRITES, ATOMICS, DATAGRAMS, LOST,
-       REGISTRATIONS, RELAXED, ALLOCATIONS, COUNTS };
+       REGISTRATIONS, RELAXED, ALLOCATIONS, PAIRS, SIGNALLED_WRITES, COUNTS };
 static _Atomic uint64_t counts[COUNTS];
 static _Thread_local uint64_t own[COUNTS] __attribute__((tls_model("initial-exec")));
 static _Atomic unsigned loss_percent;
@@ -31,6 +33,23 @@ static void tally(unsigned which, unsigned amount)
 
 void spy_lose(unsigned percent) { loss_percent = percent; }
 
+/* For the ranks of a job, which are not the test's own process. */
+__attribute__((constructor)) static void start(void)
+{
+    const char *percent = getenv("POLYRAIL_TEST_LOSS");
+    if (percent) {
+        loss_percent = atoi(percent);
+        draws = (uint64_t)getpid() << 32;
+    }
+}
+
+__attribute__((destructor)) static void report(void)
+{
+    if (getenv("POLYRAIL_TEST_REPORT") && counts[POSTS])
+        dprintf(2, "spy: reads=%lu pairs=%lu datagrams=%lu lost=%lu\n", counts[READS], counts[PAIRS],
+                counts[DATAGRAMS], counts[LOST]);
+}
+
 static unsigned draw_percent(void)
 {
     uint64_t bits = ++draws * 0x9e3779b97f4a7c15;
@@ -47,7 +66,10 @@ static int post_send(struct ibv_qp *pair, struct ibv_send_wr *work, struct ibv_s
         tally(SIGNALLED, !!(work->send_flags & IBV_SEND_SIGNALED));
     }
     tally(READS, work->opcode == IBV_WR_RDMA_READ);
-    tally(WRITES, work->opcode == IBV_WR_RDMA_WRITE && work->num_sge > 0);
+    if (work->opcode == IBV_WR_RDMA_WRITE && work->num_sge > 0) {
+        tally(WRITES, 1);
+        tally(SIGNALLED_WRITES, !!(work->send_flags & IBV_SEND_SIGNALED));
+    }
     tally(ATOMICS, work->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD ||
                        work->opcode == IBV_WR_ATOMIC_CMP_AND_SWP);
     if (pair->qp_type == IBV_QPT_UD) {
@@ -83,11 +105,18 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
     return context;
 }
 
+struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *wanted)
+{
+    tally(PAIRS, wanted->qp_type == IBV_QPT_RC);
+    return ((__typeof__(&ibv_create_qp))verb("ibv_create_qp"))(domain, wanted);
+}
+
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *domain, void *address, size_t length, uint64_t iova,
                                 unsigned access)
 {
     __typeof__(&ibv_reg_mr_iova2) real_register = verb("ibv_reg_mr_iova2");
-    tally(REGISTRATIONS, 1);
+    /* The plugin's own buffers are strict and closed to peers, but for a beacon of one word. */
+    tally(REGISTRATIONS, access != IBV_ACCESS_LOCAL_WRITE && length > 8);
     tally(RELAXED, !!(access & IBV_ACCESS_RELAXED_ORDERING));
     return real_register(domain, address, length, iova, access);
 }

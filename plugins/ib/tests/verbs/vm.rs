@@ -7,10 +7,23 @@ use std::{env, path::Path, process::Command};
 pub const MARK: &str = "POLYRAIL_TEST_IN_VM";
 /// Names an installation that also holds an MPI program.
 pub const PREFIX: &str = "POLYRAIL_TEST_PREFIX";
+/// Names mpi4py's source.
+pub const MPI4PY: &str = "POLYRAIL_TEST_MPI4PY";
 
 #[test]
 #[ignore = "needs QEMU and Debian's kernel package"]
 fn the_guests_tests_pass() {
+    boot(&["guest::", "--skip=guest::long::"], &[], 1500);
+}
+
+#[test]
+#[ignore = "long: cargo xtask test rdma-jobs"]
+fn the_long_tests_pass() {
+    let tests = polyrail_testkit::mpi4py_tests(env!("CARGO_TARGET_TMPDIR").as_ref(), "3.1.4");
+    boot(&["guest::long::"], &[(MPI4PY, &tests)], 10_000);
+}
+
+fn boot(filters: &[&str], variables: &[(&str, &Path)], seconds: u32) {
     let here = Path::new(env!("CARGO_MANIFEST_DIR"));
     let scratch = tempfile::tempdir().unwrap();
     let spy = scratch.path().join("spy.so");
@@ -32,9 +45,12 @@ fn the_guests_tests_pass() {
     let prefix = Prefix::with(&["ib"]);
     prefix.compile("mpicc.mpich", "compat/tests/c/mpi_job.c");
 
-    let filters = env::var("POLYRAIL_TEST_GUEST").unwrap_or("guest::".into());
+    prefix.compile("mpicc.mpich", "plugins/ib/tests/verbs/crowd.c");
+
+    let filters = env::var("POLYRAIL_TEST_GUEST").unwrap_or(filters.join(" "));
     let status = Command::new(here.join("../../tests/rdma-vm"))
-        .env("RDMA_VM_TIMEOUT", "1500")
+        .env("RDMA_VM_TIMEOUT", seconds.to_string())
+        .envs(variables.iter().copied())
         .env(PREFIX, prefix.path(""))
         .env("POLYRAIL_PLUGIN_PATH", scratch.path())
         .args([

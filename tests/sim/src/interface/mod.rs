@@ -19,13 +19,14 @@ const BURST: usize = 16;
 pub(crate) enum Deferred {
     Send(Vec<u8>, Held),
     OneSided(Request, Completion),
+    Flush(Completion),
 }
 
 impl From<Deferred> for Completion {
     fn from(deferred: Deferred) -> Self {
         match deferred {
             Deferred::Send(_, held) => held.into(),
-            Deferred::OneSided(_, completion) => completion,
+            Deferred::OneSided(_, completion) | Deferred::Flush(completion) => completion,
         }
     }
 }
@@ -37,6 +38,8 @@ pub(crate) struct Connection {
     sends: VecDeque<Deferred>,
     /// Finished in a random order, as nothing orders them.
     pub accesses: Vec<Deferred>,
+    /// Buffered puts that have yet to land, in order.
+    pub landing: VecDeque<Request>,
     placing: Option<(Placement, Vec<u8>)>,
     /// Progress calls to sit out.
     pause: u64,
@@ -156,7 +159,8 @@ impl Interface for SimInterface {
             return Ok(Sent::WouldBlock);
         }
         let header = message.header().to_vec();
-        if !connection.sends.is_empty() || self.dice.hit(behaviour.defer) {
+        let waits = behaviour.buffered.orders_messages != 0 && !connection.landing.is_empty();
+        if !connection.sends.is_empty() || waits || self.dice.hit(behaviour.defer) {
             let held = Deferred::Send(header, message.hold());
             connection.sends.push_back(held);
         } else {
@@ -207,7 +211,8 @@ impl Interface for SimInterface {
                 continue;
             }
             connection.pause = self.dice.0.u64(..=self.behaviour.delay);
-            connection.finish(state, &mut self.dice, events);
+            let is_ordered = self.behaviour.buffered.orders_messages != 0;
+            connection.finish(state, &mut self.dice, is_ordered, events);
             connection.receive(
                 id,
                 state,
@@ -233,14 +238,30 @@ impl Interface for SimInterface {
 impl Connection {
     fn has_work(&self, state: &State) -> bool {
         let wire = &state.wires[&self.wire];
-        let deferred = self.sends.len() + self.accesses.len();
+        let deferred = self.sends.len() + self.accesses.len() + self.landing.len();
         deferred + wire.queues[self.side].len() > 0
             || self.placing.is_some()
             || wire.ended.is_some()
     }
 
+    /// Lands some of the buffered puts. One that is refused breaks the connection, as on a device.
+    pub fn land(&mut self, state: &mut State, most: usize) {
+        for request in self.landing.drain(..most.min(self.landing.len())) {
+            if state.wires[&self.wire].ended.is_none() && request.perform(state).is_err() {
+                let wire = state.wires.get_mut(&self.wire).expect("it is held");
+                wire.ended = Some("a put was refused");
+            }
+        }
+    }
+
     /// Carries out some of the deferred operations.
-    fn finish(&mut self, state: &mut State, dice: &mut Dice, events: &mut Events<'_>) {
+    fn finish(
+        &mut self,
+        state: &mut State,
+        dice: &mut Dice,
+        is_ordered: bool,
+        events: &mut Events<'_>,
+    ) {
         if state.wires[&self.wire].ended.is_some() {
             return;
         }
@@ -250,8 +271,19 @@ impl Connection {
             let chosen = dice.0.usize(..self.accesses.len());
             due.push(self.accesses.swap_remove(chosen));
         }
+        if !self.landing.is_empty() && dice.hit(20) {
+            self.land(state, count);
+        }
         for deferred in due {
+            if is_ordered || !matches!(deferred, Deferred::Send(..)) {
+                self.land(state, usize::MAX);
+            }
+            if let Some(reason) = state.wires[&self.wire].ended {
+                events.fail(deferred, &Error::unreachable(reason));
+                continue;
+            }
             match deferred {
+                Deferred::Flush(completion) => events.complete(completion),
                 Deferred::Send(header, held) => {
                     let payload = Vec::from_iter(held.parts(events.call())).concat();
                     let wire = state.wires.get_mut(&self.wire).expect("it is held");

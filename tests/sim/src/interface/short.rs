@@ -18,6 +18,7 @@ impl Short for SimInterface {
         let queue = &mut wire.queues[1 - connection.side];
         if wire.ended.is_some()
             || !connection.sends.is_empty()
+            || (behaviour.buffered.orders_messages != 0 && !connection.landing.is_empty())
             || queue.len() >= behaviour.window
             || self.dice.hit(behaviour.would_block.max(behaviour.defer))
         {

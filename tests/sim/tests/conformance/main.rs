@@ -33,6 +33,24 @@ fn both_conform_under_chaos() {
 }
 
 #[test]
+fn buffered_puts_conform_whether_or_not_messages_wait_for_them() {
+    for is_ordered in [false, true] {
+        let suite = Suite::linked(entry!(one_sided_module)).set("max_buffered", "2k");
+        let suite = suite
+            .set("chaos", true)
+            .set("decline", 20)
+            .only("buffered.");
+        let report = suite.set("orders_messages", is_ordered).assert();
+        assert!(
+            report
+                .findings
+                .iter()
+                .all(|it| it.outcome == Outcome::Passed)
+        );
+    }
+}
+
+#[test]
 fn simrdma_conforms_and_counts() {
     let network = Network::new();
     let suite = Suite::linked(entry!(one_sided_module)).set("network", network.name());

@@ -61,6 +61,9 @@ impl Setup {
                 ("max_get", &["0", "2k", "64k"]),
                 ("atomics", &["true", "false"]),
                 ("coherent", &["true", "false"]),
+                ("max_buffered", &["0", "64", "8k", "8k"]),
+                ("orders_messages", &["true", "false"]),
+                ("decline", &["0", "20"]),
             ]));
         }
         let mut host = pick(&[
@@ -68,6 +71,7 @@ impl Setup {
             ("rendezvous.scheme", &["auto", "get", "put", "stream"]),
             ("unexpected.budget", &["128m", "128m", "600k", "64k", "1"]),
             ("peers.idle", &["0", "8"]),
+            ("registration.watch", &["auto", "never"]),
             ("rails.max", &["1", "2", "2", "2", "3"]),
         ]);
         let (workers, mut devices) = (rng.usize(2..=4), [1, 2, 2, 3][rng.usize(..4)]);

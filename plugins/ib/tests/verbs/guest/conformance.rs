@@ -1,18 +1,16 @@
 //! The conformance suite, between the two devices.
 
-use super::{BRISK, spy};
+use super::BRISK;
 use polyrail_conformance::{Outcome, Suite};
 use std::time::Duration;
 
 fn suite(transport: &str) -> Suite {
     let suite = Suite::file(crate::library()).transport(transport);
-    let suite = BRISK
-        .iter()
-        .fold(suite, |suite, (name, value)| suite.set(name, value));
-    // Each case opens its own interfaces, and pinning pages is slow under emulation.
-    suite
-        .set("receive_buffers", 256)
-        .patience(Duration::from_secs(240))
+    // One case waits for the timeout.
+    let suite = (BRISK.iter()).fold(suite, |suite, (key, value)| {
+        suite.set(&key["ib.".len()..], value)
+    });
+    suite.patience(Duration::from_secs(240))
 }
 
 /// Runs every case. Exactly those whose names start as one of `absent` must not apply.
@@ -22,7 +20,9 @@ fn passes(suite: Suite, absent: &[&str]) {
         "receive.short_placement",
         "short.",
         "recall.",
-        "capabilities.",
+        "capabilities.free_registration",
+        "checks.",
+        "sharing.",
     ];
     let absent = [absent, &never].concat();
     for finding in suite.assert().findings {
@@ -36,9 +36,11 @@ fn passes(suite: Suite, absent: &[&str]) {
 
 const ONE_SIDED: [&str; 5] = ["put.", "get.", "one_sided.", "registration.", "atomic"];
 
-fn ud_passes() {
-    let absent = [&ONE_SIDED[..], &["sharing.", "manager."]].concat();
-    passes(suite("ud").devices("rxe0:1", "rxe1:1"), &absent);
+pub fn ud_passes() {
+    passes(
+        suite("ud").devices("rxe0:1", "rxe1:1"),
+        &["manager.", "atomic.results_32"],
+    );
 }
 
 #[test]
@@ -46,7 +48,7 @@ fn ud_passes() {
 fn rc() {
     passes(
         suite("rc").devices("rxe0:1", "rxe1:1"),
-        &["sharing.", "manager.", "atomic.results_32"],
+        &["manager.", "atomic.results_32"],
     );
 }
 
@@ -58,13 +60,8 @@ fn ud() {
 
 #[test]
 #[ignore = "runs in the VM"]
-fn ud_with_five_percent_lost() {
-    spy::with_loss(ud_passes);
-}
-
-#[test]
-#[ignore = "runs in the VM"]
 fn rdmacm() {
-    let absent = [&ONE_SIDED[..], &["sharing.", "address.", "connect.gone"]].concat();
+    let lacking = ["buffered.", "stalls.", "capabilities.", "counters."];
+    let absent = [&ONE_SIDED[..], &["address.", "connect.gone"], &lacking].concat();
     passes(suite("rdmacm").listen_on([192, 0, 2, 2].into()), &absent);
 }

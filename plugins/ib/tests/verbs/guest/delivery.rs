@@ -4,10 +4,13 @@ use super::{BRISK, faults::cut_the_wire, until};
 use polyrail::Config;
 use polyrail_loader::Modules;
 use polyrail_loader::abi::{
-    Bytes, ConnectionId, Flow, ListenerId, Message, Placement, Position, SendFlags, Token,
+    Access, Bytes, ConnectionId, Flow, ListenerId, MemoryKind, Message, Placement, Position,
+    Region, SendFlags, Token, Transfer,
 };
-use polyrail_loader::driver::{Handler, Interface, Posted, Result};
-use std::{thread, time::Duration};
+use polyrail_loader::driver::{
+    Device, Handler, Interface, Posted, Registration, Result, Transport,
+};
+use std::{sync::Arc, thread, time::Duration};
 
 const OUT: ConnectionId = ConnectionId(0);
 const RECEIVE_BUFFERS: usize = 128;
@@ -17,6 +20,7 @@ struct Counts {
     accepted: u32,
     messages: usize,
     lost: usize,
+    tokens: usize,
 }
 
 // SAFETY: it lends no memory.
@@ -36,7 +40,7 @@ unsafe impl Handler for Counts {
     }
 
     fn completed(&mut self, _: Token, _: Result<u64>) {
-        unreachable!("every send completes at once")
+        self.tokens += 1;
     }
 
     fn lost(&mut self, _: ConnectionId, _: String) {
@@ -46,6 +50,7 @@ unsafe impl Handler for Counts {
 
 struct End {
     interface: Interface,
+    resource: (Arc<Transport>, Device),
     counts: Counts,
 }
 
@@ -53,8 +58,8 @@ impl End {
     /// The device is ignored for `rdmacm`, which has one for all.
     fn open(transport: &str, device: &str) -> Self {
         let mut config = Config::load().unwrap();
-        for (name, value) in BRISK {
-            config.set(&format!("ib.{name}"), value).unwrap();
+        for (key, value) in BRISK.into_iter().chain([("ib.retry", "100ms")]) {
+            config.set(key, value).unwrap();
         }
         (config.set("ib.receive_buffers", &RECEIVE_BUFFERS.to_string())).unwrap();
         config.set("transports", transport).unwrap();
@@ -64,6 +69,7 @@ impl End {
         let found = found.unwrap();
         Self {
             interface: Interface::open(&found.transport, &found.device).unwrap(),
+            resource: (found.transport.clone(), found.device.clone()),
             counts: Counts::default(),
         }
     }
@@ -83,7 +89,7 @@ impl End {
             flags: SendFlags(0),
         };
         // SAFETY: the header lasts for good, and there is no payload.
-        unsafe { self.interface.send(id, &message) }.unwrap() == Posted::Done
+        unsafe { self.interface.send(id, &message) }.unwrap() != Posted::WouldBlock
     }
 
     fn position(&mut self) -> Position {
@@ -131,7 +137,7 @@ fn a_close_waits_for_as_long_as_the_peer_lives() {
         assert!(sent > RECEIVE_BUFFERS + 3, "{sent}");
         (thread::spawn(|| near.close()), far, sent)
     });
-    thread::sleep(Duration::from_secs(8));
+    thread::sleep(Duration::from_secs(10));
     for (closing, mut far, sent) in closing {
         assert!(!closing.is_finished());
         until("the losses", || far.progress().lost == 3);
@@ -146,7 +152,12 @@ fn a_close_waits_for_as_long_as_the_peer_lives() {
 fn a_close_needs_no_call_by_a_peer_that_has_everything() {
     for transport in ["rc", "ud", "rdmacm"] {
         let (mut near, mut far) = connected(transport, 1);
-        assert!((0..20).all(|_| near.send(OUT)));
+        for _ in 0..20 {
+            until("room", || {
+                near.progress();
+                near.send(OUT)
+            });
+        }
         near.close();
         until("the loss", || far.progress().lost == 1);
         assert_eq!(far.counts.messages, 21, "{transport}");
@@ -170,7 +181,51 @@ fn a_peer_that_leaves_confirms_what_it_took() {
     }
 }
 
-/// `ud` refuses such a send at once, as its helper has heard that the port is down.
+#[test]
+#[ignore = "runs in the VM"]
+fn a_disconnect_behind_a_put_waits_for_nothing_and_its_messages_still_arrive() {
+    let (mut near, mut far) = connected("rc", 1);
+    let mut words = [0_u8; 8];
+    let region = Region {
+        address: words.as_mut_ptr() as usize,
+        length: 8,
+        access: Access::LOCAL_WRITE | Access::REMOTE_WRITE,
+        kind: MemoryKind::HOST,
+        dmabuf: -1,
+        dmabuf_offset: 0,
+    };
+    // SAFETY: the bytes outlive the registrations.
+    let register = |it: &End| unsafe { Registration::new(&it.resource.0, &it.resource.1, &region) };
+    let [local, remote] = [&near, &far].map(|it| register(it).unwrap());
+    let put = Transfer {
+        local: words.as_mut_ptr(),
+        length: 8,
+        local_key: Bytes::of(local.local_key.as_bytes()),
+        remote_address: region.address as u64,
+        remote_key: Bytes::of(remote.remote_key.as_bytes()),
+        token: Token(1),
+    };
+    until("the first message's end", || {
+        near.progress();
+        near.position().delivered == 1
+    });
+    let (cut, tokens) = (cut_the_wire(), near.counts.tokens);
+    // SAFETY: the bytes and keys outlive the token.
+    let posted = unsafe { near.interface.put(OUT, &put) };
+    assert_eq!(posted.unwrap(), Posted::Pending);
+    assert!(near.send(OUT));
+    near.interface.disconnect(OUT, &mut near.counts);
+    assert_eq!(near.counts.tokens, tokens + 1);
+    near.progress();
+    drop(cut);
+    until("the loss", || {
+        near.progress();
+        far.progress().lost == 1
+    });
+    assert_eq!(far.counts.messages, 2);
+    [near, far].into_iter().for_each(End::close);
+}
+
 #[test]
 #[ignore = "runs in the VM"]
 fn nothing_sent_over_a_cut_wire_counts_as_delivered() {

@@ -1,8 +1,8 @@
 //! Peers that die, and ports that go down.
 
 use super::rig::*;
-use super::{Change, child, is_child, shell, until};
-use polyrail::raw::{Buffer, Event};
+use super::{BRISK, Change, child, is_child, shell, until};
+use polyrail::raw::Event;
 use polyrail::{Address, ErrorKind, Permissions};
 use std::io::{Read, Write};
 
@@ -38,7 +38,12 @@ fn a_killed_peer_fails_its_requests_and_leaks_nothing(transport: &str) {
         be_the_victim(transport);
     }
     let at_first = resources();
-    let mut side = Side::new(&[("transports", transport), ("devices", "rxe0:1")]);
+    let own = [
+        ("transports", transport),
+        ("devices", "rxe0:1"),
+        ("ib.retry", "100ms"),
+    ];
+    let mut side = Side::new(&[own.as_slice(), &BRISK].concat());
     let unconnected = resources();
     let mut victim = child().stdin(std::process::Stdio::piped()).spawn().unwrap();
     let mut input = victim.stdin.take().unwrap();
@@ -59,7 +64,10 @@ fn a_killed_peer_fails_its_requests_and_leaks_nothing(transport: &str) {
         side.turn();
         side.engine.probe(2, !0, false).is_some()
     });
-    assert!(resources()[0] > unconnected[0] && side.ended.is_empty());
+    assert!(side.ended.is_empty());
+    side.start(|it| it.get(peer, fetched.lend(), key.address(), &key, 0));
+    succeeded(side.next_end());
+    assert!(resources()[0] > unconnected[0]);
 
     victim.kill().unwrap();
     victim.wait().unwrap();
@@ -76,9 +84,10 @@ fn a_killed_peer_fails_its_requests_and_leaks_nothing(transport: &str) {
         matches!(side.events.front(), Some(Event::EndpointFailed(..)))
     });
     drop((source, target, fetched));
-    until("the peer's resources to go", || {
+    // The buffers that it has grown stay until it closes.
+    until("the peer's queue pairs to go", || {
         side.turn();
-        resources() == unconnected
+        resources()[0] == unconnected[0]
     });
     drop((key, side));
     assert_eq!(resources(), at_first);
@@ -98,32 +107,25 @@ fn a_peer_is_killed_on_ud() {
 
 /// Takes the wire between the two devices down.
 pub fn cut_the_wire() -> Change {
-    let active = "[ $(rdma link | grep -c ACTIVE) = 2 ]";
+    let active = "[ $(rdma link | grep -c 'rxe[01]/1 state ACTIVE') = 2 ]";
     let mend = format!("ip link set eth1 up; until {active}; do sleep 0.1; done");
     Change::new("ip link set eth1 down", &mend)
 }
 
 #[test]
 #[ignore = "runs in the VM"]
-fn a_port_that_goes_down_loses_its_lanes_at_once() {
-    let mut pairs = ["rc", "ud"].map(|transport| Pair::across(transport, UNCHECKED));
-    for pair in &mut pairs {
-        (pair.near).start(|it| it.send_sync(pair.to_far, 0, Buffer::empty(), 0));
-        pair.run("the send", |it| it.far.engine.probe(0, 0, false).is_some());
-        pair.far.engine.connect(&pair.near.address()).unwrap();
-    }
+fn a_wire_that_stays_cut_fails_its_endpoints() {
+    let settings = [&BRISK[..], &[("ib.retry", "50ms")]].concat();
+    let mut pairs = ["rc", "ud"].map(|transport| Pair::across(transport, &settings));
     let _cut = cut_the_wire();
-    for Pair { far, .. } in &mut pairs {
+    for Pair { near, .. } in &mut pairs {
         until("the loss", || {
-            far.turn();
-            !far.events.is_empty()
+            near.turn();
+            !near.events.is_empty()
         });
-        let Some(Event::EndpointFailed(_, error)) = far.events.pop_front() else {
+        let Some(Event::EndpointFailed(_, error)) = near.events.pop_front() else {
             panic!("it is no failure");
         };
-        assert!(
-            error.to_string().contains("the port rxe1:1 went down"),
-            "{error}"
-        );
+        assert!(error.to_string().contains("within ib.timeout"), "{error}");
     }
 }

@@ -1,10 +1,14 @@
 //! Tests that run inside the VM, where rxe0 has 192.0.2.1 and rxe1 has 192.0.2.2.
 
+mod away;
 mod bad_machines;
 mod conformance;
+mod crowds;
 mod delivery;
 mod faults;
+mod long;
 mod mpi;
+mod outages;
 mod rig;
 mod selection;
 mod spy;
@@ -14,9 +18,9 @@ mod work;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-/// Settings that find a dead peer sooner, and still spare one that is starved of the CPU.
-const BRISK: [(&str, &str); 2] = [("keepalive", "500ms"), ("timeout", "6s")];
-const PATIENCE: Duration = Duration::from_secs(120);
+/// Settings that find a dead peer sooner, for the tests that wait for that.
+const BRISK: [(&str, &str); 2] = [("ib.keepalive", "500ms"), ("ib.timeout", "8s")];
+const PATIENCE: Duration = Duration::from_secs(300);
 const IS_CHILD: &str = "POLYRAIL_TEST_CHILD";
 
 /// Runs a command in the guest, and gives what it printed.

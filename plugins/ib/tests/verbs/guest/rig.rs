@@ -1,6 +1,6 @@
 //! Workers of the real host, driven from one thread.
 
-use super::{BRISK, until};
+use super::until;
 use polyrail::raw::{Buffer, Completion, EndpointId, Engine, Event, Outcome, Started};
 use polyrail::{Address, Config, Context};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
@@ -110,9 +110,6 @@ pub struct Side {
 impl Side {
     pub fn new(settings: &[(&str, &str)]) -> Self {
         let mut config = Config::load().unwrap();
-        for (name, value) in BRISK {
-            config.set(&format!("ib.{name}"), value).unwrap();
-        }
         for (key, value) in settings {
             config.set(key, value).unwrap();
         }

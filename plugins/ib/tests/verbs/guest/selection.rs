@@ -1,7 +1,9 @@
 //! Which transports and devices the host chooses.
 
 use super::rig::*;
+use super::spy::{self, Count};
 use super::{child, is_child, passes};
+use polyrail_testkit::Limited;
 
 #[test]
 #[ignore = "runs in the VM"]
@@ -30,12 +32,28 @@ fn rc_is_preferred_and_both_devices_carry_a_large_message() {
 
 #[test]
 #[ignore = "runs in the VM"]
-fn a_large_job_moves_to_ud() {
+fn a_large_job_moves_to_ud_and_keeps_its_rdma() {
     for (peers, transport) in [("64", "rc/"), ("4096", "ud/")] {
         let mut pair = Pair::new(&[("peers.expected", peers)]);
-        pair.check(MIB);
+        let [reads] = spy::during([Count::Reads], || pair.check(MIB));
+        assert!(reads > 0);
         assert!(pair.lanes()[0].starts_with(transport), "{:?}", pair.lanes());
     }
+}
+
+#[test]
+#[ignore = "runs in the VM"]
+fn the_lanes_of_a_thousand_ranks_show_a_rendezvous_by_get() {
+    let mut lanes = std::process::Command::new(super::mpi::prefix().join("bin/polyrail"));
+    let said = lanes
+        .args(["lanes", "--remote"])
+        .env("UCX_NUM_EPS", "1000")
+        .succeeds_within(300);
+    let first = said.lines().nth(1).unwrap_or_default();
+    assert!(
+        first.starts_with("ud/") && said.contains("rendezvous-get"),
+        "{said}"
+    );
 }
 
 #[test]

@@ -14,9 +14,13 @@ pub enum Count {
     Atomics,
     Datagrams,
     Lost,
+    /// Those of users' memory.
     Registrations,
     Relaxed,
     Allocations,
+    /// RC queue pairs that were made.
+    Pairs,
+    SignalledWrites,
 }
 
 fn function(name: &CStr) -> extern "C" fn(c_uint) -> u64 {

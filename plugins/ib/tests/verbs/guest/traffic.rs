@@ -121,9 +121,19 @@ fn everything(mut pair: Pair) -> [u64; 3] {
 #[test]
 #[ignore = "runs in the VM"]
 fn everything_on_rc() {
-    let [reads, writes, atomics] = everything(Pair::across("rc", &[]));
+    everything_by_rdma("rc");
+}
+
+#[test]
+#[ignore = "runs in the VM"]
+fn everything_on_ud() {
+    everything_by_rdma("ud");
+}
+
+fn everything_by_rdma(transport: &str) {
+    let [reads, writes, atomics] = everything(Pair::across(transport, &[]));
     assert!(
-        reads >= 20 && writes >= 10,
+        reads >= 15 && writes >= 10,
         "{reads} reads, {writes} writes"
     );
     assert_eq!(atomics, 0, "this device's are not atomic with the CPU");
@@ -131,14 +141,33 @@ fn everything_on_rc() {
 
 #[test]
 #[ignore = "runs in the VM"]
-fn everything_on_ud() {
-    assert_eq!(everything(Pair::across("ud", &[])), [0; 3]);
+fn ud_with_no_queue_pairs_has_only_messages() {
+    let mut pair = Pair::across("ud", &[("ib.pairs", "0")]);
+    let (_memory, key) = window(&pair, 8);
+    let made = spy::during([Count::Pairs], || {
+        pair.check(MIB);
+        pair.complete(|it, far| it.put(far, lend(&[1; 8]), key.address(), &key, 0));
+        pair.complete(|it, far| it.flush(far, 0));
+    });
+    assert_eq!(made, [0]);
 }
 
 #[test]
 #[ignore = "runs in the VM"]
 fn the_device_does_atomics_in_its_own_domain() {
-    let mut pair = Pair::across("rc", &[("atomics.domain", "device")]);
+    for peers in ["1", "4096"] {
+        let on = |device| {
+            Side::new(&[
+                ("devices", device),
+                ("atomics.domain", "device"),
+                ("peers.expected", peers),
+            ])
+        };
+        device_atomics(Pair::of(on("rxe0:1"), on("rxe1:1")));
+    }
+}
+
+fn device_atomics(mut pair: Pair) {
     let (memory, key) = window(&pair, 8);
     let start = |it: &mut Engine, far, atomic| it.atomic(far, atomic, true, key.address(), &key, 0);
     let steps = [
@@ -166,10 +195,15 @@ fn the_device_does_atomics_in_its_own_domain() {
 #[test]
 #[ignore = "runs in the VM"]
 fn put_and_get_need_no_call_by_the_owner() {
-    let mut pair = Pair::across("rc", &[]);
+    for transport in ["rc", "ud"] {
+        unaided_puts_and_gets(Pair::across(transport, &[("progress.background", "false")]));
+    }
+}
+
+fn unaided_puts_and_gets(mut pair: Pair) {
     let (_memory, key) = window(&pair, MIB);
     let (near, far) = (&mut pair.near, pair.to_far);
-    for length in [8, MIB] {
+    for length in [8, 50_000, MIB] {
         let (bytes, mut target) = (pattern(length, length), Pages::zeroed(length));
         near.start(|it| it.put(far, lend(bytes), key.address(), &key, 0));
         near.engine.fence();

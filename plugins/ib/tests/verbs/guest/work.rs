@@ -3,7 +3,8 @@
 use super::rig::*;
 use super::spy::{self, Count::*};
 use super::traffic::window;
-use polyrail::raw::Started;
+use polyrail::Permissions;
+use polyrail::raw::{Buffer, Started};
 
 #[test]
 #[ignore = "runs in the VM"]
@@ -42,7 +43,7 @@ fn a_warm_small_send_is_one_inline_post_and_no_allocation() {
             "{transport}"
         );
         if transport == "rc" {
-            assert!(signalled <= SENDS / 16, "{signalled}");
+            assert!(signalled <= SENDS / 63 + 1, "{signalled}");
             assert!((1..=SENDS / 8).contains(&refills), "{refills}");
         }
     }
@@ -73,12 +74,12 @@ fn a_reused_buffer_is_registered_once() {
         let mut pair = Pair::across("rc", &[("registration.cache_regions", regions)]);
         let cache = pair.near.engine.context().registration_cache();
         assert_eq!(cache.is_ok(), regions != "0", "{cache:?}");
-        let [mut source, mut target] = [(); 2].map(|()| Pages::zeroed(MIB / 4));
+        let [mut source, mut target] = [(); 2].map(|()| Pages::zeroed(MIB / 2));
         let counts = spy::during([Registrations, Relaxed, Reads], || {
             for round in 0..10 {
-                source.bytes().copy_from_slice(pattern(round, MIB / 4));
+                source.bytes().copy_from_slice(pattern(round, MIB / 2));
                 pair.deliver(source.lend(), target.lend());
-                target.assert_holds(pattern(round, MIB / 4));
+                target.assert_holds(pattern(round, MIB / 2));
             }
         });
         assert_eq!(counts, [registrations, registrations, 10]);
@@ -87,8 +88,76 @@ fn a_reused_buffer_is_registered_once() {
 
 #[test]
 #[ignore = "runs in the VM"]
-fn memory_that_peers_write_keeps_strict_ordering() {
-    let pair = Pair::across("rc", &[]);
+fn short_puts_and_gets_register_nothing_and_puts_end_in_their_calls() {
+    const PUTS: u64 = 128;
+    for transport in ["rc", "ud"] {
+        let mut pair = Pair::across(transport, UNCHECKED);
+        let (memory, key) = window(&pair, 1024);
+        let mut local = Pages::zeroed(1024);
+        pair.complete(|it, far| it.get(far, local.lend(), key.address(), &key, 0));
+        let counts = spy::during([Registrations, Writes, SignalledWrites, Reads], || {
+            for round in 0..PUTS as usize / 32 {
+                for (seed, length) in (round..).zip([1000, 8].repeat(16)) {
+                    let source = lend(pattern(seed, length));
+                    assert!(
+                        pair.near
+                            .engine
+                            .try_put(pair.to_far, &source, key.address(), &key)
+                    );
+                }
+                pair.complete(|it, far| it.flush(far, 0));
+                memory.read(0, &mut local.bytes()[..8]).unwrap();
+                assert_eq!(&local.bytes()[..8], pattern(round + 31, 8));
+            }
+            pair.complete(|it, far| it.get(far, local.lend(), key.address(), &key, 0));
+        });
+        let [registrations, writes, signalled, reads] = counts;
+        assert_eq!([registrations, writes, reads], [0, PUTS, PUTS / 32 + 1]);
+        assert!(signalled <= PUTS / 15, "{signalled}");
+    }
+}
+
+#[test]
+#[ignore = "runs in the VM"]
+fn memory_that_cannot_be_watched_is_copied_or_registered_unless_it_is_a_memory() {
+    let mut pair = Pair::across("rc", &[("registration.watch", "never")]);
+    let (memory, key) = window(&pair, MIB);
+    let own = (pair.near.engine.context())
+        .allocate(MIB, Permissions::READ_WRITE)
+        .unwrap();
+    let mut plain = Pages::zeroed(MIB);
+    let mut registrations = |start: *mut u8, length| {
+        // SAFETY: both buffers are that long, and outlive the operations.
+        let buffer = || unsafe { Buffer::new(start, length) };
+        let mut target = Pages::zeroed(length);
+        memory.write(0, pattern(length, length)).unwrap();
+        let [count] = spy::during([Registrations], || {
+            pair.complete(|it, far| it.get(far, buffer(), key.address(), &key, 0));
+            memory.write(0, target.bytes()).unwrap();
+            pair.complete(|it, far| it.put(far, buffer(), key.address(), &key, 0));
+            pair.complete(|it, far| it.flush(far, 0));
+        });
+        memory.read(0, target.bytes()).unwrap();
+        target.assert_holds(pattern(length, length));
+        count
+    };
+    let plain = plain.bytes().as_mut_ptr();
+    assert_eq!(
+        [100_000, MIB].map(|length| registrations(plain, length)),
+        [0, 2]
+    );
+    assert_eq!(
+        [MIB, MIB, 100_000].map(|length| registrations(own.as_ptr(), length)),
+        [1, 0, 0]
+    );
+    let counts = spy::during([Registrations, Reads], || pair.check(100_000));
+    assert_eq!(counts, [0, 0]);
+}
+
+#[test]
+#[ignore = "runs in the VM"]
+fn memory_that_peers_write_is_registered_once_for_both_transports_with_strict_ordering() {
+    let pair = Pair::across("rc,ud", &[]);
     let counts = spy::during([Registrations, Relaxed], || drop(window(&pair, 64)));
     assert_eq!(counts, [1, 0]);
 }

@@ -1,26 +1,15 @@
-//! Bringing up a pair of RC queue pairs.
-//!
-//! The connecting side opens a datagram link and sends its [`Card`]. The accepting side readies its
-//! queue pair and answers with its own. The first then readies its own, says [`READY`] and closes
-//! the link.
+//! What two ends tell each other to join a pair of RC queue pairs.
 
-use crate::datagram::Sizes;
+use super::Past;
 use crate::port::{Address, Port};
-use crate::verbs::{QueuePair, nonce};
+use crate::verbs::{Beacon, QueuePair, Remote, nonce};
 use ibverbs_sys::{ibv_access_flags as Flags, ibv_qp_attr_mask as Mask, ibv_qp_state::*, *};
 use polyrail_plugin_api::{Error, Result};
 
-pub const SIZES: Sizes = Sizes {
-    packet: 88,
-    receives: 256,
-    sends: 128,
-};
-pub const READY: &[u8] = b"!";
-
 /// The most reads and atomics in flight on one connection.
 const READS: i32 = 16;
-/// About a millisecond before a send to a full receive queue is tried again.
-pub const RECEIVER_BUSY_WAIT: u8 = 13;
+/// A send to a full receive queue is tried again after 0.16 ms, by when that has usually grown.
+pub const RECEIVER_BUSY_WAIT: u8 = 8;
 /// One below the most that verbs allow, which Soft-RoCE takes for no limit.
 pub const RETRIES: u8 = 6;
 /// For a full receive queue, this means no limit.
@@ -30,14 +19,16 @@ pub const BUSY_RETRIES: u8 = 7;
 #[derive(Clone, Copy)]
 pub struct Card {
     /// Its pair is the RC one, and its nonce is the protection domain's identity.
-    address: Address,
-    first_packet: u32,
+    pub(super) address: Address,
+    pub(super) first_packet: u32,
     /// How many reads and atomics it serves at once.
     reads: u8,
+    pub(super) beacon: Remote,
+    pub past: Past,
 }
 
 impl Card {
-    pub fn new(port: &Port, pair: &QueuePair) -> Result<Self> {
+    pub fn new(port: &Port, pair: &QueuePair, beacon: &Beacon) -> Result<Self> {
         Ok(Self {
             address: Address {
                 place: port.place,
@@ -47,26 +38,51 @@ impl Card {
             // So that a late packet for an earlier queue pair of this number is out of sequence.
             first_packet: nonce()? as u32 & 0xff_ffff,
             reads: port.domain.limits.max_qp_rd_atom.min(READS) as u8,
+            beacon: beacon.place(),
+            past: Past::default(),
         })
     }
 
-    pub fn domain(&self) -> u64 {
-        self.address.nonce
+    /// The bytes in a packet between the two.
+    pub(super) fn mtu_with(&self, peer: &Card) -> usize {
+        (self.address.place.mtu_bytes()).min(peer.address.place.mtu_bytes())
     }
 
     pub fn to_bytes(self) -> Vec<u8> {
         let [a, b, c, _] = self.first_packet.to_le_bytes();
-        [&[a, b, c, self.reads][..], &self.address.to_bytes()].concat()
+        [
+            &[a, b, c, self.reads][..],
+            &self.beacon.address.to_le_bytes(),
+            &self.beacon.key.to_le_bytes(),
+            &self.past.messages.to_le_bytes(),
+            &self.past.next_packet.unwrap_or(u32::MAX).to_le_bytes(),
+            &self.address.to_bytes(),
+        ]
+        .concat()
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        let Some((&[a, b, c, reads], address)) = bytes.split_first_chunk() else {
-            return Err(Error::invalid("the peer's handshake is malformed"));
-        };
-        Ok(Self {
-            address: Address::parse(address)?,
+        Self::read(bytes).ok_or_else(|| Error::invalid("the peer's handshake is malformed"))
+    }
+
+    fn read(bytes: &[u8]) -> Option<Self> {
+        let (&[a, b, c, reads], rest) = bytes.split_first_chunk()?;
+        let (&address, rest) = rest.split_first_chunk()?;
+        let (&key, rest) = rest.split_first_chunk()?;
+        let (&messages, rest) = rest.split_first_chunk()?;
+        let (&next_packet, rest) = rest.split_first_chunk()?;
+        Some(Self {
+            address: Address::parse(rest).ok()?,
             first_packet: u32::from_le_bytes([a, b, c, 0]),
             reads,
+            beacon: Remote {
+                address: u64::from_le_bytes(address),
+                key: u32::from_le_bytes(key),
+            },
+            past: Past {
+                messages: u64::from_le_bytes(messages),
+                next_packet: Some(u32::from_le_bytes(next_packet)).filter(|&it| it != u32::MAX),
+            },
         })
     }
 

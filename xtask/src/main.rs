@@ -8,6 +8,8 @@ mod gpu_bundle;
 mod ib_bundle;
 mod install;
 mod installed;
+#[cfg(target_arch = "x86_64")]
+mod instructions;
 mod memory;
 mod needs;
 mod package;

@@ -142,6 +142,8 @@ pub const SUITES: &[Suite] = &[
         .needs(&[ROOT, IP, Debian("nftables"), MPICH, LIBFABRIC]).builds(OFI),
     Suite::new("miri", &[Call(memory::miri)]).needs(&[Need::Cargo("miri")]).may_skip(),
     Suite::new("memcheck", &[Memcheck]).needs(&[Debian("valgrind")]),
+    #[cfg(target_arch = "x86_64")]
+    Suite::new("instructions", &[Call(crate::instructions::check)]).needs(&[Debian("valgrind")]),
     Suite::new("licences", &[Command(&["tests/licences"])]).needs(&[CONDA]),
     Suite::new("oldest-rust", &[Command(&["tests/oldest-rust"])]).needs(&[CONDA]),
 

@@ -4,188 +4,23 @@
 //! whole messages to the older handlers and for `UCP_AM_SEND_FLAG_EAGER`, so those are fetched here
 //! first, while that sender's later messages wait their turn.
 
+pub mod state;
+
 use crate::abi::*;
+use crate::active::state::{Copied, Delivery, Handler, Payload, WHOLE};
 use crate::attempt;
 use crate::barrier::{barrier, status};
-use crate::datatype::Block;
-use crate::endpoint::Endpoint;
-use crate::operation::{Call, Elements};
-use crate::pointer::{Data, Handle, Masked, Opaque};
-use crate::request::{Callback, Kind, Request};
-use crate::status::{Code, Failure, Result, invalid};
-use crate::worker::Worker;
+use crate::call::Call;
+use crate::datatype::{Block, Elements};
+use crate::pointer::{Callback, Data, Handle, Masked, Opaque, Request};
+use crate::request::Kind;
+use crate::status::{Failure, Result, invalid};
+use crate::worker::{Endpoint, Worker};
 use polyrail::ActiveOptions;
-use polyrail::raw::{Completion, EndpointId, Engine, MessageId, Offered, Started};
-use rustc_hash::FxHashMap;
-use std::collections::VecDeque;
-
-/// Added to an id on the wire: the handler must get the whole message.
-const WHOLE: u32 = 1 << 16;
+use polyrail::raw::{Completion, EndpointId, Engine, MessageId, Started};
 
 /// The longest message, with its header, that is copied straight from the transport for its handler.
 const LONGEST_COPIED: usize = 8 << 10;
-
-#[derive(Clone, Copy)]
-enum Handler {
-    New(ActiveCallback, Opaque),
-    Old(OldActiveCallback, Opaque),
-}
-
-impl Handler {
-    #[inline(always)]
-    fn call(
-        self,
-        header: (*const u8, usize),
-        (data, length): (*mut u8, usize),
-        reply: Handle<Endpoint>,
-        waits: bool,
-    ) -> Code {
-        match self {
-            Handler::Old(callback, arg) => {
-                callback(arg, data, length, reply, UCP_CB_PARAM_FLAG_DATA)
-            }
-            Handler::New(callback, arg) => {
-                let mut params = ActiveParams {
-                    recv_attr: match waits {
-                        true => UCP_AM_RECV_ATTR_FLAG_RNDV,
-                        false => UCP_AM_RECV_ATTR_FLAG_DATA,
-                    },
-                    reply_ep: reply,
-                };
-                if reply.optional().is_some() {
-                    params.recv_attr |= UCP_AM_RECV_ATTR_FIELD_REPLY_EP;
-                }
-                callback(arg, header.0, header.1, data, length, &params)
-            }
-        }
-    }
-}
-
-/// What lies behind a data pointer that the program has.
-enum Payload {
-    Held(MessageId),
-    Fetched(Block),
-    /// The one in [`Active::copied`].
-    Copied,
-}
-
-/// A message on its way to its handler.
-struct Delivery {
-    id: u32,
-    /// A copy, since fetching the payload frees the engine's.
-    header: Vec<u8>,
-    reply: Option<EndpointId>,
-}
-
-#[derive(Default)]
-struct Stall {
-    fetching: Option<(Delivery, Block)>,
-    backlog: VecDeque<MessageId>,
-}
-
-#[derive(Default)]
-pub struct Active {
-    handlers: Vec<Option<Handler>>,
-    alignment: usize,
-    /// The payloads whose handlers are running, innermost last, until the program takes them.
-    running: Vec<(usize, Option<Payload>)>,
-    kept: FxHashMap<usize, Payload>,
-    /// By sender, for those that have a message being fetched or others behind one.
-    stalled: FxHashMap<u64, Stall>,
-    spare_header: Vec<u8>,
-    copied: Copied,
-}
-
-/// A short message that skips the engine's queues. While the program has it, the others go by them,
-/// so that what it keeps counts against the budget.
-#[derive(Default)]
-struct Copied {
-    /// Its data, and after that its header.
-    room: Option<Block>,
-    lengths: (usize, usize),
-    handler: Option<Handler>,
-    reply: Option<EndpointId>,
-    /// Whether its handler is running, and whether its data is the program's.
-    is_running: bool,
-    is_kept: bool,
-}
-
-impl Active {
-    /// A fetch's cookie is odd, and has its sender in the other bits.
-    pub fn is_cookie(cookie: u64) -> bool {
-        !cookie.is_multiple_of(2)
-    }
-
-    pub fn new(alignment: usize) -> Result<Self> {
-        if alignment > 1 << 16 || !alignment.max(1).is_power_of_two() {
-            return Err(invalid(format_args!(
-                "the am_alignment {alignment} is not a power of two up to 65536"
-            )));
-        }
-        Ok(Self {
-            alignment: alignment.max(16),
-            ..Self::default()
-        })
-    }
-
-    #[inline(always)]
-    fn handler(&self, id: u32) -> Option<Handler> {
-        *self.handlers.get((id % WHOLE) as usize)?
-    }
-
-    /// Says whether it took a message, for [`Worker::deliver_copy`].
-    #[inline(always)]
-    pub fn copy(
-        &mut self,
-        Offered {
-            id,
-            header,
-            data,
-            reply,
-            ..
-        }: Offered,
-    ) -> bool {
-        let (handler, copied) = (self.handler(id), &mut self.copied);
-        let is_free =
-            handler.is_some() && !(copied.is_running | copied.is_kept) && self.stalled.is_empty();
-        let Some(room) = copied
-            .room
-            .as_ref()
-            .filter(|it| is_free && header.len() + data.len() <= it.length)
-        else {
-            return false;
-        };
-        // SAFETY: the block has room for both, and nobody else is using it.
-        unsafe {
-            (room.data.as_ptr()).copy_from_nonoverlapping(data.as_ptr(), data.len());
-            if !header.is_empty() {
-                (room.data.as_ptr().add(data.len()))
-                    .copy_from_nonoverlapping(header.as_ptr(), header.len());
-            }
-        }
-        (copied.lengths, copied.handler, copied.reply) =
-            ((data.len(), header.len()), handler, reply);
-        (copied.is_running, copied.is_kept) = (true, true);
-        true
-    }
-
-    fn take(&mut self, data: Data) -> Result<Payload> {
-        let address = data.0.addr();
-        if self
-            .copied
-            .room
-            .as_ref()
-            .is_some_and(|it| it.data.as_ptr() == data.0)
-            && std::mem::take(&mut self.copied.is_kept)
-        {
-            return Ok(Payload::Copied);
-        }
-        let mut running = self.running.iter_mut().filter(|entry| entry.0 == address);
-        (running.find_map(|entry| entry.1.take()))
-            .or_else(|| self.kept.remove(&address))
-            .ok_or_else(|| invalid("the data is not that of an active message the program holds"))
-    }
-}
 
 impl Worker {
     #[inline]
@@ -205,7 +40,7 @@ impl Worker {
         }
     }
 
-    /// Runs the handler of the message that [`Active::copy`] took.
+    /// Runs the handler of the message that `Active::copy` took.
     #[inline]
     pub fn deliver_copy(&self) {
         let active = self.active.borrow();
@@ -225,7 +60,7 @@ impl Worker {
         let code = handler.call(
             header,
             data,
-            reply.map_or(Handle::NULL, |id| self.endpoint(id)),
+            reply.map_or(Handle::NULL, |id| self.endpoint(id)).opaque(),
             false,
         );
         let copied = &mut self.active.borrow_mut().copied;
@@ -332,7 +167,10 @@ impl Worker {
     ) {
         let (mut header, reply) = (
             delivery.header,
-            delivery.reply.map_or(Handle::NULL, |id| self.endpoint(id)),
+            delivery
+                .reply
+                .map_or(Handle::NULL, |id| self.endpoint(id))
+                .opaque(),
         );
         let code = handler.call(
             (header.as_ptr(), header.len()),

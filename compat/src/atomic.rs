@@ -3,14 +3,13 @@
 use crate::abi::*;
 use crate::attempt;
 use crate::barrier::{barrier, shortcut};
+use crate::call::Call;
 use crate::datatype::element_size;
-use crate::endpoint::Endpoint;
-use crate::operation::Call;
-use crate::pointer::{Data, Handle};
-use crate::request::{Callback, Kind, Request, UNWATCHED};
-use crate::status::{Code, Result, invalid};
-use crate::worker::Worker;
-use polyrail::raw::{Buffer, Started};
+use crate::pointer::{Callback, Data, Handle, Request};
+use crate::request::{Kind, UNWATCHED};
+use crate::status::{Result, invalid};
+use crate::worker::{Endpoint, Worker};
+use polyrail::raw::Started;
 use polyrail::{Atomic, AtomicOp, RemoteKey};
 
 /// One atomic, in the terms of `ucp_atomic_op_nbx`.
@@ -24,27 +23,6 @@ struct Word {
 }
 
 impl Worker {
-    /// Copies one of the program's words, which may be on a GPU.
-    ///
-    /// # Safety
-    /// Unless one is null, each must have `N` bytes.
-    #[inline(always)]
-    pub unsafe fn copy_word<const N: usize>(&self, target: Data, source: Data) -> Result {
-        if target.0.is_null() || source.0.is_null() {
-            return Err(invalid("an atomic's operand or reply buffer is NULL"));
-        }
-        // SAFETY: the caller's promise.
-        unsafe {
-            match &self.gpus {
-                Some(context) => {
-                    context.copy(Buffer::new(target.0, N), Buffer::new(source.0, N))?
-                }
-                None => target.0.copy_from(source.0, N),
-            }
-        }
-        Ok(())
-    }
-
     /// # Safety
     /// Unless it is null, there must be `width` bytes at `data`.
     #[inline(always)]
@@ -274,7 +252,9 @@ fn fetch(
 ) -> Code {
     let none = Callback::NONE;
     barrier(|| {
-        ucp_atomic_fetch_nb(endpoint, opcode, value, result, width, address, key, none).block()
+        let request =
+            ucp_atomic_fetch_nb(endpoint, opcode, value, result, width, address, key, none);
+        endpoint.wait(request)
     })
 }
 

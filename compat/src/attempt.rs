@@ -3,12 +3,11 @@
 
 use crate::abi::*;
 use crate::barrier::unlikely;
+use crate::call::Call;
 use crate::datatype::{MIN_REGISTERED, element_size};
-use crate::endpoint::Endpoint;
-use crate::operation::Call;
-use crate::pointer::{Data, Handle};
-use crate::request::{Ending, Kind, Request};
-use crate::worker::Worker;
+use crate::pointer::{Data, Handle, Request};
+use crate::request::{Ending, Kind};
+use crate::worker::{Endpoint, Worker};
 use polyrail::raw::{Buffer, EndpointId, Engine, MessageId};
 use polyrail::{Atomic, AtomicOp, RemoteKey};
 use std::mem::{ManuallyDrop, MaybeUninit};

@@ -1,7 +1,7 @@
 //! The one place where a panic stops and a failure becomes a C value.
 
-use crate::abi::{UCS_ERR_IO_ERROR, UCS_OK};
-use crate::status::{Code, Failure, Result};
+use crate::abi::constants::{Code, UCS_ERR_IO_ERROR, UCS_OK};
+use crate::status::{Failure, Result};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 /// What an entry point returns to C.

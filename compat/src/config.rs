@@ -3,7 +3,6 @@
 use crate::abi::*;
 use crate::barrier::{barrier, status};
 use crate::pointer::{File, Handle, Out, Text};
-use crate::status::Code;
 use parking_lot::Mutex;
 use polyrail_config::{Config, Sources};
 

@@ -5,7 +5,7 @@ use crate::barrier::{barrier, status};
 use crate::config::Settings;
 use crate::pointer::{self, Handle, Masked, Out, Text};
 use crate::request::UserArea;
-use crate::status::{Code, fail};
+use crate::status::fail;
 use polyrail_config::{Config, Origin};
 use std::ffi::c_char;
 

@@ -2,9 +2,9 @@
 
 use crate::abi::*;
 use crate::barrier::{barrier, status};
-use crate::operation::{Call, Elements};
+use crate::call::{BYTE, Call};
 use crate::pointer::{Data, Handle, Masked, Opaque, Out};
-use crate::status::{Code, Result, fail, invalid};
+use crate::status::{Result, fail, invalid};
 use parking_lot::RwLock;
 use polyrail::MemoryType;
 use polyrail::raw::{Buffer, Piece};
@@ -13,8 +13,6 @@ use std::alloc::{self, Layout};
 use std::ops::Range;
 use std::ptr::NonNull;
 
-/// `ucp_dt_make_contig(1)`, the default.
-pub const BYTE: u64 = 1 << UCP_DATATYPE_SHIFT | UCP_DATATYPE_CONTIG;
 /// Shorter buffers are copied, so their registration is of no use.
 pub const MIN_REGISTERED: usize = 1 << 10;
 
@@ -29,6 +27,46 @@ static GENERIC: RwLock<Slab<Generic>> = RwLock::new(Slab::new());
 pub enum Direction {
     Read,
     Write,
+}
+
+/// One of the program's buffers, as its call gave it.
+#[derive(Clone, Copy)]
+pub struct Elements {
+    pub data: Data,
+    pub count: usize,
+    pub direction: Direction,
+    /// Whether they are a tagged or active message, which may be packed piece by piece.
+    pub is_message: bool,
+}
+
+impl Elements {
+    #[inline(always)]
+    pub fn source(data: Data, count: usize) -> Self {
+        Self {
+            data,
+            count,
+            direction: Direction::Read,
+            is_message: false,
+        }
+    }
+
+    #[inline(always)]
+    pub fn target(data: Data, count: usize) -> Self {
+        Self {
+            data,
+            count,
+            direction: Direction::Write,
+            is_message: false,
+        }
+    }
+
+    #[inline(always)]
+    pub fn of_message(self) -> Self {
+        Self {
+            is_message: true,
+            ..self
+        }
+    }
 }
 
 /// The size of an element, if the datatype is contiguous.
@@ -54,15 +92,6 @@ pub fn memory_type(code: u32) -> MemoryType {
 pub fn memory_code(kind: MemoryType) -> u32 {
     let mut codes = UCS_MEMORY_TYPE_HOST..=UCS_MEMORY_TYPE_ROCM_MANAGED;
     (codes.find(|&code| memory_type(code) == kind)).unwrap_or(UCS_MEMORY_TYPE_HOST)
-}
-
-impl Call<'_> {
-    /// Whether its buffer has the addresses of another process.
-    #[inline(always)]
-    pub fn is_imported(self) -> bool {
-        let handle = self.memh().or(Handle::NULL);
-        handle.optional().is_some_and(|it| it.import.is_some())
-    }
 }
 
 /// The buffer of a call that asks for nothing unusual.

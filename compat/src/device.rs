@@ -1,7 +1,8 @@
 //! The calls for operations that a GPU starts. They exist so that programs which import them load.
 
+use crate::abi::Code;
 use crate::barrier::{barrier, status};
-use crate::status::{Code, Result, unsupported};
+use crate::status::{Result, unsupported};
 
 fn refuse<T>() -> Result<T> {
     Err(unsupported("operations started by a GPU"))

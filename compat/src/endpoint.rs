@@ -2,110 +2,13 @@
 
 use crate::abi::*;
 use crate::barrier::{barrier, status};
+use crate::call::Call;
 use crate::listener::{read_socket_address, socket_storage};
-use crate::operation::Call;
-use crate::pointer::{self, Data, Handle, Masked, Opaque, Out, Text};
-use crate::request::{Callback, Kind, Request};
-use crate::status::{Code, Failure, Result, code_of, invalid};
-use crate::worker::{Worker, read_address};
+use crate::pointer::{self, Callback, Data, Handle, Masked, Out, Request};
+use crate::request::Kind;
+use crate::status::{Failure, Result, invalid};
+use crate::worker::{Endpoint, Worker, read_address};
 use polyrail::raw::EndpointId;
-use polyrail::{Error, ErrorKind, Lanes};
-use std::cell::{Cell, RefCell};
-use std::ffi::{CString, c_char};
-
-pub struct Endpoint {
-    pub worker: Handle<Worker>,
-    pub id: EndpointId,
-    /// Whose stream it writes to: its own or, with `NO_LOOPBACK`, that of the other end.
-    pub stream: Cell<EndpointId>,
-    /// It is the other end of a pair, and the program has yet to ask for it.
-    is_spare: Cell<bool>,
-    pub user_data: Cell<Opaque>,
-    on_error: Cell<Option<extern "C" fn(Opaque, Handle<Endpoint>, Code)>>,
-    pub name: RefCell<String>,
-    /// The strings that `ucp_ep_query` has handed out.
-    strings: RefCell<Vec<CString>>,
-}
-
-impl Handle<Endpoint> {
-    #[inline(always)]
-    pub fn parts(&self) -> Result<(&Worker, EndpointId)> {
-        let endpoint = self.get()?;
-        Ok((endpoint.worker.get()?, endpoint.id))
-    }
-
-    pub fn lanes(&self) -> Result<Lanes> {
-        let (worker, id) = self.parts()?;
-        Ok(worker.with(|engine| engine.lanes(id))?)
-    }
-}
-
-impl Endpoint {
-    fn adjust(&self, params: Masked<EndpointParams>) {
-        if let Some(handler) = params.err_handler().get() {
-            self.on_error.set(handler.cb);
-            self.user_data.set(handler.arg);
-            if let Some(worker) = self.worker.optional().filter(|_| handler.cb.is_some()) {
-                worker.engine().watch(self.id);
-            }
-        }
-        if let Some(data) = params.user_data().get() {
-            self.user_data.set(data);
-        }
-        if let Some(name) = params.name().get().and_then(Text::optional) {
-            self.name.replace(name);
-        }
-    }
-
-    /// A copy of `text` that lives as long as the endpoint.
-    fn keep(&self, text: &str) -> *const c_char {
-        let (text, mut strings) = (
-            CString::new(text).unwrap_or_default(),
-            self.strings.borrow_mut(),
-        );
-        let index = strings.iter().position(|kept| *kept == text);
-        let index = index.unwrap_or_else(|| {
-            strings.push(text);
-            strings.len() - 1
-        });
-        strings[index].as_ptr()
-    }
-}
-
-impl Worker {
-    /// The handle of one of the engine's endpoints, made if the program has not met it yet.
-    pub fn endpoint(&self, id: EndpointId) -> Handle<Endpoint> {
-        *self.endpoints.borrow_mut().entry(id).or_insert_with(|| {
-            Handle::new(Endpoint {
-                worker: Handle::of(self),
-                id,
-                stream: id.into(),
-                is_spare: false.into(),
-                user_data: Cell::default(),
-                on_error: Cell::default(),
-                name: format!("{:#x}", id.to_bits()).into(),
-                strings: RefCell::default(),
-            })
-        })
-    }
-
-    pub fn on_endpoint_failed(&self, id: EndpointId, error: &Error) {
-        let Some(handle) = self.endpoints.borrow().get(&id).copied() else {
-            return;
-        };
-        let Some(endpoint) = handle.optional() else {
-            return;
-        };
-        match endpoint.on_error.get() {
-            Some(callback) => {
-                polyrail_log::info!("{error}");
-                callback(endpoint.user_data.get(), handle, code_of(error));
-            }
-            None if error.kind() == ErrorKind::Closed => {}
-            None => polyrail_log::error!("an endpoint with no error handler failed: {error}"),
-        }
-    }
-}
 
 /// Errors are always detected, whatever the mode. A UCX address gives `UCS_ERR_INVALID_ADDR`.
 #[unsafe(no_mangle)]
@@ -278,7 +181,10 @@ extern "C" fn ucp_disconnect_nb(endpoint: Handle<Endpoint>) -> Request {
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_ep_destroy(endpoint: Handle<Endpoint>) {
-    barrier(|| ucp_disconnect_nb(endpoint).block().map(drop))
+    barrier(|| {
+        let worker = endpoint.get()?.worker;
+        worker.wait(ucp_disconnect_nb(endpoint)).map(drop)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -303,7 +209,7 @@ extern "C" fn ucp_ep_flush_nb(
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_ep_flush(endpoint: Handle<Endpoint>) -> Code {
-    barrier(|| ucp_ep_flush_nbx(endpoint, Call::NONE).block())
+    barrier(|| endpoint.wait(ucp_ep_flush_nbx(endpoint, Call::NONE)))
 }
 
 #[unsafe(no_mangle)]
@@ -327,7 +233,7 @@ extern "C" fn ucp_worker_flush_nb(
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_flush(worker: Handle<Worker>) -> Code {
-    barrier(|| ucp_worker_flush_nbx(worker, Call::NONE).block())
+    barrier(|| worker.wait(ucp_worker_flush_nbx(worker, Call::NONE)))
 }
 
 #[unsafe(no_mangle)]

@@ -3,7 +3,7 @@
 //! An exported handle is a remote key, between a mark and the identity of its process. The importer
 //! goes on using the exporter's addresses, and each is moved to where the memory is mapped here.
 
-use crate::abi::{UCS_ERR_INVALID_ADDR, UCS_ERR_UNREACHABLE};
+use crate::abi::constants::{UCS_ERR_INVALID_ADDR, UCS_ERR_UNREACHABLE};
 use crate::pointer::Packed;
 use crate::status::{Result, fail, invalid};
 use polyrail::{Context, Memory, RemoteKey};

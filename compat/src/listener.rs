@@ -3,26 +3,12 @@
 use crate::abi::*;
 use crate::barrier::{barrier, status};
 use crate::pointer::{Handle, Masked, Out};
-use crate::status::{Code, Failure, Result, invalid};
-use crate::worker::Worker;
+use crate::status::{Failure, Result, invalid};
+use crate::worker::{Listener, ListenerHandler, Worker};
 use libc::sockaddr_storage;
 use polyrail::ConnectionRequest;
-use polyrail::raw::ListenerId;
 use rustix::net::SocketAddrAny;
 use std::net::SocketAddr;
-
-pub struct Listener {
-    worker: Handle<Worker>,
-    id: ListenerId,
-    bound: SocketAddr,
-    handler: Handler,
-}
-
-#[derive(Clone, Copy)]
-enum Handler {
-    Accept(AcceptHandler),
-    Connection(ConnectionHandler),
-}
 
 pub fn read_socket_address(address: SocketAddress) -> Result<SocketAddr> {
     let refuse = || invalid("the socket address is not a whole IPv4 or IPv6 one");
@@ -56,13 +42,13 @@ impl Worker {
     pub fn on_connection_request(&self, request: ConnectionRequest) {
         let listener = self.listeners.borrow().get(&request.listener()).copied();
         match listener.and_then(|listener| Some(listener.optional()?.handler)) {
-            Some(Handler::Connection(ConnectionHandler { cb: Some(cb), arg })) => {
+            Some(ListenerHandler::Connection(ConnectionHandler { cb: Some(cb), arg })) => {
                 cb(Handle::new(request), arg);
             }
-            Some(Handler::Accept(AcceptHandler { cb: Some(cb), arg })) => {
+            Some(ListenerHandler::Accept(AcceptHandler { cb: Some(cb), arg })) => {
                 let accepted = self.engine().accept(request);
                 if let Ok(id) = accepted.map_err(Failure::from) {
-                    cb(self.endpoint(id), arg);
+                    cb(self.endpoint(id).opaque(), arg);
                 }
             }
             _ => request.reject(),
@@ -80,8 +66,8 @@ extern "C" fn ucp_listener_create(
     status(|| {
         let address = (params.sockaddr()).required("UCP_LISTENER_PARAM_FIELD_SOCK_ADDR")?;
         let handler = match (params.accept_handler().get(), params.conn_handler().get()) {
-            (Some(handler), None) => Handler::Accept(handler),
-            (None, Some(handler)) => Handler::Connection(handler),
+            (Some(handler), None) => ListenerHandler::Accept(handler),
+            (None, Some(handler)) => ListenerHandler::Connection(handler),
             _ => return Err(invalid("a listener needs exactly one of its two handlers")),
         };
         let worker = handle.get()?;

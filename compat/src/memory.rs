@@ -4,47 +4,15 @@ use crate::abi::*;
 use crate::barrier::{barrier, status};
 use crate::context::Context;
 use crate::datatype::{memory_code, memory_type};
-use crate::endpoint::Endpoint;
-use crate::exported::{self, Import};
+use crate::exported;
+use crate::mapping::Mapping;
 use crate::pointer::{Data, Handle, Masked, Opaque, Out, Packed};
-use crate::status::{Code, Failure, Result, invalid, unsupported};
-use crate::worker::Worker;
+use crate::status::{Failure, Result, invalid, unsupported};
+use crate::worker::{Endpoint, Worker};
 use polyrail::MemoryType;
 use polyrail::{Memory, Permissions, RemoteKey};
 use std::ffi::c_int;
 use std::ptr::NonNull;
-
-pub struct Mapping {
-    pub memory: Memory,
-    /// Set if the memory is another process's.
-    pub import: Option<Import>,
-}
-
-impl Mapping {
-    /// Where a buffer that the program says is in this memory is in this process.
-    pub fn locate(&self, data: Data, length: usize) -> Result<*mut u8> {
-        (self.import.as_ref()).map_or(Ok(data.0), |import| import.locate(data.0, length))
-    }
-
-    /// The first byte, as the program knows it.
-    fn address(&self) -> *mut u8 {
-        (self.import.as_ref()).map_or(self.memory.as_ptr(), Import::address)
-    }
-
-    fn pack(&self, export: bool, out: Out<Packed>, length: Out<usize>) -> Result {
-        let key = match (&self.import, export) {
-            (Some(_), _) => {
-                return Err(unsupported(
-                    "packing memory imported from another process; use its owner's key",
-                ));
-            }
-            (None, true) => exported::export(&self.memory),
-            (None, false) => self.memory.packed_key(),
-        };
-        length.put_if_wanted(key.len());
-        out.put(|| Packed::new(&key))
-    }
-}
 
 fn permissions(prot: Option<u32>) -> Permissions {
     let allows = |bit| prot.is_none_or(|prot| prot & bit != 0);

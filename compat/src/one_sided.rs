@@ -3,13 +3,13 @@
 use crate::abi::*;
 use crate::attempt;
 use crate::barrier::{barrier, shortcut};
-use crate::datatype::BYTE;
-use crate::endpoint::Endpoint;
-use crate::memory::Mapping;
-use crate::operation::{Call, Elements};
-use crate::pointer::{Data, Handle};
-use crate::request::{Callback, Kind, Request, UNWATCHED};
-use crate::status::{Code, Failure, Result, invalid, unsupported};
+use crate::call::{BYTE, Call};
+use crate::datatype::Elements;
+use crate::mapping::Mapping;
+use crate::pointer::{Callback, Data, Handle, Request};
+use crate::request::{Kind, UNWATCHED};
+use crate::status::{Failure, Result, invalid, unsupported};
+use crate::worker::Endpoint;
 use polyrail::RemoteKey;
 use polyrail::raw::{Buffer, Started};
 
@@ -271,7 +271,7 @@ macro_rules! older_forms {
             address: u64,
             key: Handle<RemoteKey>,
         ) -> Code {
-            barrier(|| $nbx(endpoint, data, length, address, key, Call::NONE).block())
+            barrier(|| endpoint.wait($nbx(endpoint, data, length, address, key, Call::NONE)))
         }
     };
 }

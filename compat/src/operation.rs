@@ -1,127 +1,23 @@
 //! Starting an operation as a `ucp_request_param_t` says.
 
 use crate::abi::*;
-use crate::datatype::{self, Direction, Staging};
-use crate::pointer::{Data, Handle, Masked, Opaque};
-use crate::request::{Callback, Ending, Kind, Request};
+use crate::call::Call;
+use crate::datatype::{self, Elements, Staging};
+use crate::pointer::{Data, Request};
+use crate::request::{Core, Ending, Kind};
 use crate::status::{Failure, Result};
-use crate::worker::Worker;
 use polyrail::ErrorKind;
 use polyrail::raw::{Buffer, Completion, Engine, Operation, Started};
 
-pub type Call<'a> = Masked<'a, RequestParams>;
-
 /// The longest send that is tried when it must end at once. Longer ones may wait for their receiver.
 const MAX_IMMEDIATE: usize = 8 << 10;
-
-impl RequestParams {
-    pub const NONE: Self = Self {
-        op_attr_mask: 0,
-        flags: 0,
-        request: Request::DONE,
-        cb: Callback::NONE,
-        datatype: 0,
-        user_data: Opaque(0),
-        reply_buffer: Data::NULL,
-        memory_type: 0,
-        recv_info: Data::NULL,
-        memh: Handle::NULL,
-        remote_datatype: 0,
-        remote: Data::NULL,
-        remote_count: 0,
-    };
-
-    /// What the arguments of an older call mean.
-    #[inline(always)]
-    pub fn old(datatype: u64, cb: Callback, flags: u32) -> Self {
-        Self {
-            op_attr_mask: UCP_OP_ATTR_FIELD_DATATYPE
-                | UCP_OP_ATTR_FIELD_CALLBACK
-                | UCP_OP_ATTR_FIELD_FLAGS,
-            datatype,
-            cb,
-            flags,
-            ..Self::NONE
-        }
-    }
-
-    /// For an older call on plain bytes, or on none.
-    #[inline(always)]
-    pub fn calling(cb: Callback) -> Self {
-        Self::old(datatype::BYTE, cb, 0)
-    }
-
-    #[inline(always)]
-    pub fn in_request(mut self, request: Request) -> Self {
-        self.op_attr_mask |= UCP_OP_ATTR_FIELD_REQUEST;
-        Self { request, ..self }
-    }
-
-    #[inline(always)]
-    pub fn never_immediate(mut self) -> Self {
-        self.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
-        self
-    }
-
-    #[inline(always)]
-    pub fn masked(&mut self) -> Call<'_> {
-        Masked::of(self)
-    }
-}
-
-impl Call<'_> {
-    #[inline(always)]
-    pub fn has(self, flag: u32) -> bool {
-        self.mask() & u64::from(flag) != 0
-    }
-}
-
-/// One of the program's buffers, as its call gave it.
-#[derive(Clone, Copy)]
-pub struct Elements {
-    pub data: Data,
-    pub count: usize,
-    pub direction: Direction,
-    /// Whether they are a tagged or active message, which may be packed piece by piece.
-    pub is_message: bool,
-}
-
-impl Elements {
-    #[inline(always)]
-    pub fn source(data: Data, count: usize) -> Self {
-        Self {
-            data,
-            count,
-            direction: Direction::Read,
-            is_message: false,
-        }
-    }
-
-    #[inline(always)]
-    pub fn target(data: Data, count: usize) -> Self {
-        Self {
-            data,
-            count,
-            direction: Direction::Write,
-            is_message: false,
-        }
-    }
-
-    #[inline(always)]
-    pub fn of_message(self) -> Self {
-        Self {
-            is_message: true,
-            ..self
-        }
-    }
-}
 
 /// What a call reports if its operation ends at once, other than the status.
 pub trait Report: FnOnce(TagInfo) {}
 
 impl<F: FnOnce(TagInfo)> Report for F {}
 
-impl Worker {
+impl Core {
     /// Starts an operation that reads one of the program's buffers.
     #[inline(always)]
     pub fn send(

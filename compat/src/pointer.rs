@@ -1,7 +1,7 @@
 //! The pointers that programs pass. Each type stands for the promise that `ucp.h` asks of callers,
 //! which is what makes its methods safe.
 
-use crate::abi::{Name, RequestParams, UCS_ERR_NO_MEMORY};
+use crate::abi::constants::{Code, UCP_ENTITY_NAME_MAX, UCS_ERR_LAST, UCS_ERR_NO_MEMORY, UCS_OK};
 use crate::status::{Failure, Result, fail, invalid};
 use std::ffi::{CStr, c_char, c_void};
 use std::marker::PhantomData;
@@ -57,6 +57,12 @@ impl<T> Handle<T> {
         self.optional().ok_or_else(null::<T>)
     }
 
+    /// For a field or a callback's argument, whose type is declared without the object's.
+    #[inline(always)]
+    pub fn opaque(self) -> Opaque {
+        Opaque(self.0.expose_provenance())
+    }
+
     /// Takes the object back.
     ///
     /// # Safety
@@ -89,24 +95,29 @@ impl<T> Out<T> {
     }
 }
 
+/// A structure of `ucp.h`.
+pub trait Structure {
+    /// The size of its first field, which is its mask if it has one.
+    const MASK_SIZE: usize;
+}
+
 /// A structure that starts with a mask of its valid fields, or null, which has none. An older
 /// program's structure is shorter than `T`, so no reference to the whole is ever made.
 #[repr(transparent)]
 #[derive(Clone, Copy)]
 pub struct Masked<'a, T>(*mut T, PhantomData<&'a mut ()>);
 
-impl<'a, T: 'static> Masked<'a, T> {
+impl<'a, T: Structure> Masked<'a, T> {
     pub const NONE: Self = Self(ptr::null_mut(), PhantomData);
 
     /// The mask of every structure but one has 64 bits.
     #[inline(always)]
     pub fn mask(&self) -> u64 {
-        use std::any::TypeId;
         // SAFETY: the type's promise.
         unsafe {
             if self.0.is_null() {
                 0
-            } else if TypeId::of::<T>() == TypeId::of::<RequestParams>() {
+            } else if T::MASK_SIZE == size_of::<u32>() {
                 self.0.cast::<u32>().read().into()
             } else {
                 self.0.cast::<u64>().read()
@@ -186,6 +197,8 @@ impl Text {
         self.optional().ok_or_else(null::<str>)
     }
 }
+
+pub type Name = [u8; UCP_ENTITY_NAME_MAX];
 
 /// As much of `text` as fits, with a terminator.
 pub fn name(text: &str) -> Name {
@@ -275,6 +288,39 @@ impl Packed {
             Data(self.0.cast()).slice(length(&prefix[0])?)
         }
     }
+}
+
+/// `ucs_status_ptr_t`: null for success, a status, or a request.
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+pub struct Request(pub *mut u8);
+
+impl Request {
+    pub const DONE: Self = Self::ended(UCS_OK);
+
+    #[inline(always)]
+    pub const fn ended(code: Code) -> Self {
+        Self(std::ptr::without_provenance_mut(code as usize))
+    }
+
+    /// The status that this is, unless it is a request.
+    #[inline(always)]
+    pub fn as_status(self) -> Option<Code> {
+        let number = self.0.addr();
+        (number.wrapping_neg() <= UCS_ERR_LAST.unsigned_abs().into()).then_some(number as Code)
+    }
+}
+
+/// A completion callback of the type that goes with its call, or null.
+///
+/// The older calls' callbacks lack the last argument. They get it anyway, which every C calling
+/// convention that UCX supports allows.
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+pub struct Callback(pub *const c_void);
+
+impl Callback {
+    pub const NONE: Self = Self(std::ptr::null());
 }
 
 /// An open `FILE`, or null.

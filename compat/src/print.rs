@@ -2,10 +2,9 @@
 
 use crate::barrier::barrier;
 use crate::context::Context;
-use crate::endpoint::Endpoint;
 use crate::pointer::{File, Handle, Text};
 use crate::status::{Result, invalid, unsupported};
-use crate::worker::Worker;
+use crate::worker::{Endpoint, Worker};
 use polyrail::Permissions;
 
 fn print(file: File, title: &str, lines: impl IntoIterator<Item = String>) -> Result {

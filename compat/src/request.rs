@@ -1,13 +1,13 @@
 //! Requests. A program holds the address of its own area, and this library's state lies just before.
+//! That state leads back to the [`Core`] of its worker, which is therefore declared here too.
 
 use crate::abi::*;
 use crate::barrier::{Returned, barrier, status};
 use crate::datatype::Staging;
-use crate::pointer::{Data, Handle, Masked, Opaque, Out};
-use crate::status::{Code, Failure, Result, fail, invalid};
-use crate::worker::Worker;
-use polyrail::raw::{Completion, Operation, Outcome, Piece};
-use std::cell::{Cell, RefCell};
+use crate::pointer::{Callback, Data, Handle, Masked, Opaque, Out, Request};
+use crate::status::{Failure, Result, fail, invalid};
+use polyrail::raw::{Buffer, Completion, Engine, Lock, LockGuard, Operation, Outcome, Piece};
+use std::cell::{Cell, RefCell, RefMut};
 use std::ffi::c_void;
 use std::mem::transmute;
 use std::sync::atomic::{AtomicI8, Ordering};
@@ -19,21 +19,79 @@ pub const UNWATCHED: u64 = 0;
 /// The room that `ucp_request_query` needs for its text.
 pub const INFO_SIZE: usize = 32;
 
-/// `ucs_status_ptr_t`: null for success, a status, or a request.
-#[repr(transparent)]
-#[derive(Clone, Copy)]
-pub struct Request(*mut u8);
+/// The part of a worker that operations need. Its cells may be touched only under
+/// [`lock`](Self::lock), and are never borrowed across a callback, so callbacks may call back in.
+pub struct Core {
+    engine: RefCell<Engine>,
+    /// Callbacks run under it, as in UCX, so they keep their order.
+    lock: Option<Lock<()>>,
+    pub requests: Pool,
+    /// The context, if it has a module for GPU memory.
+    pub gpus: Option<polyrail::Context>,
+}
 
-/// A completion callback of the type that its [`Kind`] says, or null.
-///
-/// The older calls' callbacks lack the last argument. They get it anyway, which every C calling
-/// convention that UCX supports allows.
-#[repr(transparent)]
-#[derive(Clone, Copy)]
-pub struct Callback(*const c_void);
+impl Core {
+    pub fn new(
+        engine: Engine,
+        is_shared: bool,
+        user_area: UserArea,
+        gpus: Option<polyrail::Context>,
+    ) -> Self {
+        Self {
+            engine: engine.into(),
+            lock: is_shared.then(|| Lock::new(())),
+            requests: Pool::new(user_area),
+            gpus,
+        }
+    }
 
-impl Callback {
-    pub const NONE: Self = Self(std::ptr::null());
+    #[inline(always)]
+    pub fn lock(&self) -> Option<LockGuard<'_, ()>> {
+        self.lock.as_ref().map(Lock::lock)
+    }
+
+    #[inline(always)]
+    pub fn engine(&self) -> RefMut<'_, Engine> {
+        self.engine.borrow_mut()
+    }
+
+    #[inline(always)]
+    pub fn try_engine(&self) -> Option<RefMut<'_, Engine>> {
+        self.engine.try_borrow_mut().ok()
+    }
+
+    #[inline(always)]
+    pub fn is_shared(&self) -> bool {
+        self.lock.is_some()
+    }
+
+    /// Runs `action` on the engine, under the lock.
+    #[inline(always)]
+    pub fn with<T>(&self, action: impl FnOnce(&mut Engine) -> T) -> T {
+        let _lock = self.lock();
+        action(&mut self.engine())
+    }
+
+    /// Copies one of the program's words, which may be on a GPU.
+    ///
+    /// # Safety
+    /// Unless one is null, each must have `N` bytes.
+    #[inline(always)]
+    pub unsafe fn copy_word<const N: usize>(&self, target: Data, source: Data) -> Result {
+        if target.0.is_null() || source.0.is_null() {
+            return Err(invalid("an atomic's operand or reply buffer is NULL"));
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            match &self.gpus {
+                Some(context) => {
+                    context.copy(Buffer::new(target.0, N), Buffer::new(source.0, N))?
+                }
+                None => target.0.copy_from(source.0, N),
+            }
+        }
+        Ok(())
+    }
 }
 
 /// What an operation reports when it ends.
@@ -54,7 +112,7 @@ pub struct State {
     released: Cell<bool>,
     /// Whether its end leaves nothing to unpack or store.
     is_plain: Cell<bool>,
-    worker: Handle<Worker>,
+    core: Handle<Core>,
     callback: Cell<Callback>,
     user_data: Opaque,
     /// Where an atomic's result goes.
@@ -72,20 +130,6 @@ impl Returned for Request {
 }
 
 impl Request {
-    pub const DONE: Self = Self::ended(UCS_OK);
-
-    #[inline(always)]
-    pub const fn ended(code: Code) -> Self {
-        Self(std::ptr::without_provenance_mut(code as usize))
-    }
-
-    /// The status that this is, unless it is a request.
-    #[inline(always)]
-    pub fn as_status(self) -> Option<Code> {
-        let number = self.0.addr();
-        (number.wrapping_neg() <= UCS_ERR_LAST.unsigned_abs().into()).then_some(number as Code)
-    }
-
     #[inline(always)]
     pub fn cookie(self) -> u64 {
         self.0.expose_provenance() as u64
@@ -126,13 +170,13 @@ impl Request {
 
     /// Sets up a request for an operation.
     #[inline(always)]
-    pub fn begin(self, worker: &Worker, kind: Kind, params: Masked<RequestParams>) {
+    pub fn begin(self, core: &Core, kind: Kind, params: Masked<RequestParams>) {
         let state = State {
             status: UCS_INPROGRESS.into(),
             kind,
             released: false.into(),
             is_plain: (!matches!(kind, Kind::Fetch32 | Kind::Fetch64)).into(),
-            worker: Handle::of(worker),
+            core: Handle::of(core),
             callback: params.cb().or(Callback::NONE).into(),
             user_data: params.user_data().or(Opaque(0)),
             reply: match kind {
@@ -167,31 +211,31 @@ impl Request {
     }
 
     /// Has the program pack or unpack a piece of a generic datatype.
-    pub fn on_piece(self, worker: &Worker, mut piece: Piece) {
+    pub fn on_piece(self, core: &Core, mut piece: Piece) {
         let mut staging = self.state().staging.take();
         let is_done = staging
             .as_mut()
             .is_some_and(|staging| staging.on_piece(&mut piece));
         self.state().staging.set(staging);
         match is_done {
-            true => worker.engine().return_piece(piece),
-            false => worker.engine().reject_piece(piece),
+            true => core.engine().return_piece(piece),
+            false => core.engine().reject_piece(piece),
         }
     }
 
     /// Records the end of an operation that was pending, and tells the program.
-    pub fn complete(self, worker: &Worker, completion: Completion) {
+    pub fn complete(self, core: &Core, completion: Completion) {
         let failure = completion.error.map(Failure::from);
-        self.end(worker, completion.outcome, failure, completion.buffer_lost);
+        self.end(core, completion.outcome, failure, completion.buffer_lost);
     }
 
     /// The same, for one that succeeded.
     #[inline(always)]
-    pub fn succeed(self, worker: &Worker, outcome: Outcome) {
+    pub fn succeed(self, core: &Core, outcome: Outcome) {
         if !self.state().is_plain.get() {
-            return self.end(worker, outcome, None, false);
+            return self.end(core, outcome, None, false);
         }
-        self.conclude(worker, outcome.into());
+        self.conclude(core, outcome.into());
     }
 
     /// The same if it runs none of the program's code, and says whether it did.
@@ -206,25 +250,19 @@ impl Request {
     }
 
     #[inline(never)]
-    fn end(self, worker: &Worker, outcome: Outcome, failure: Option<Failure>, buffer_lost: bool) {
+    fn end(self, core: &Core, outcome: Outcome, failure: Option<Failure>, buffer_lost: bool) {
         let state = self.state();
         let (kind, reply, staging) = (state.kind, state.reply, state.staging.take());
-        let ending = Ending::of_parts(
-            worker,
-            (outcome, failure, buffer_lost),
-            kind,
-            reply,
-            staging,
-        );
-        self.conclude(worker, ending);
+        let ending = Ending::of_parts(core, (outcome, failure, buffer_lost), kind, reply, staging);
+        self.conclude(core, ending);
     }
 
     #[inline(always)]
-    fn conclude(self, worker: &Worker, ending: Ending) {
+    fn conclude(self, core: &Core, ending: Ending) {
         let released = self.state().released.get();
         self.announce(ending);
         if released {
-            worker.requests.give(self);
+            core.requests.give(self);
         }
     }
 
@@ -266,14 +304,14 @@ impl Request {
     #[inline(always)]
     pub fn release(self, keep_callback: bool) -> Result {
         let state = self.checked()?;
-        let worker = state.worker;
-        let worker = worker.get()?;
-        let _lock = worker.lock();
+        let core = state.core;
+        let core = core.get()?;
+        let _lock = core.lock();
         if state.released.replace(true) {
             return Err(invalid("a request was freed twice"));
         }
         if self.status() != UCS_INPROGRESS {
-            worker.requests.give(self);
+            core.requests.give(self);
         } else if !keep_callback {
             state.callback.set(Callback::NONE);
         }
@@ -287,13 +325,13 @@ impl Request {
             return false;
         }
         let state = self.state();
-        let Some(worker) = state.worker.optional() else {
+        let Some(core) = state.core.optional() else {
             return false;
         };
-        let _lock = worker.lock();
+        let _lock = core.lock();
         let is_first = !state.released.replace(true);
         if is_first {
-            worker.requests.give(self);
+            core.requests.give(self);
         }
         is_first
     }
@@ -305,19 +343,6 @@ impl Request {
             Some(code) => Ok(code),
             None => self.release(false).map(|()| UCS_INPROGRESS),
         }
-    }
-
-    /// For the blocking calls.
-    #[inline(always)]
-    pub fn block(self) -> Result<Code> {
-        if let Some(code) = self.as_status() {
-            return Ok(code);
-        }
-        while self.status() == UCS_INPROGRESS {
-            self.state().worker.get()?.progress_under_lock();
-        }
-        let code = self.status();
-        self.release(false).map(|()| code)
     }
 
     /// The status, and what was received if it has ended.
@@ -355,7 +380,7 @@ impl Ending {
     /// Also delivers what the engine could not: an atomic's result, or a generic datatype's bytes.
     #[inline(always)]
     pub fn new(
-        worker: &Worker,
+        core: &Core,
         completion: Completion,
         kind: Kind,
         reply: Data,
@@ -363,12 +388,12 @@ impl Ending {
     ) -> Self {
         let failure = completion.error.map(Failure::from);
         let parts = (completion.outcome, failure, completion.buffer_lost);
-        Self::of_parts(worker, parts, kind, reply, staging)
+        Self::of_parts(core, parts, kind, reply, staging)
     }
 
     #[inline(always)]
     fn of_parts(
-        worker: &Worker,
+        core: &Core,
         (outcome, failure, buffer_lost): (Outcome, Option<Failure>, bool),
         kind: Kind,
         reply: Data,
@@ -384,8 +409,8 @@ impl Ending {
             // SAFETY: the program keeps a reply buffer of the atomic's width until it ends.
             let stored = unsafe {
                 match kind {
-                    Kind::Fetch32 => worker.copy_word::<4>(reply, Data((&raw mut short).cast())),
-                    _ => worker.copy_word::<8>(reply, Data((&raw mut long).cast())),
+                    Kind::Fetch32 => core.copy_word::<4>(reply, Data((&raw mut short).cast())),
+                    _ => core.copy_word::<8>(reply, Data((&raw mut long).cast())),
                 }
             };
             code = stored.map_or_else(|failure| failure.0, |()| UCS_OK);
@@ -414,7 +439,7 @@ pub struct Pool {
 }
 
 impl Pool {
-    pub fn new(user_area: UserArea) -> Self {
+    fn new(user_area: UserArea) -> Self {
         Self {
             free: Request::DONE.into(),
             all: RefCell::default(),
@@ -424,9 +449,9 @@ impl Pool {
 
     /// The request that [`take`](Self::take) would give. Most operations end without needing it.
     #[inline(always)]
-    pub fn peek(&self, worker: &Worker) -> Result<Request> {
+    pub fn peek(&self, core: &Core) -> Result<Request> {
         if self.free.get().0.is_null() {
-            self.grow(worker)?;
+            self.grow(core)?;
         }
         Ok(self.free.get())
     }
@@ -449,7 +474,7 @@ impl Pool {
     }
 
     #[cold]
-    fn grow(&self, worker: &Worker) -> Result {
+    fn grow(&self, core: &Core) -> Result {
         let block = match self.all.borrow_mut().try_reserve(1) {
             // SAFETY: any size may be asked for.
             Ok(()) => unsafe { libc::calloc(1, self.user_area.size.saturating_add(STATE_SIZE)) },
@@ -459,7 +484,7 @@ impl Pool {
             return Err(fail(UCS_ERR_NO_MEMORY, "out of memory for requests"));
         }
         let request = Request(block.cast::<u8>().wrapping_add(STATE_SIZE));
-        request.begin(worker, Kind::Send, Masked::NONE);
+        request.begin(core, Kind::Send, Masked::NONE);
         self.all.borrow_mut().push(request);
         if let Some(init) = self.user_area.init {
             init(request);
@@ -470,6 +495,36 @@ impl Pool {
 }
 
 impl Request {
+    /// A request of the pool's that stands for no operation.
+    pub fn allocate(core: &Core) -> Result<Self> {
+        let _lock = core.lock();
+        let request = core.requests.peek(core)?;
+        core.requests.take(request);
+        request.begin(core, Kind::Send, Masked::NONE);
+        request.state().status.store(UCS_OK, Ordering::Release);
+        Ok(request)
+    }
+
+    pub fn cancel(self, core: &Core) -> Result {
+        let state = self.checked()?;
+        let _lock = core.lock();
+        if self.status() == UCS_INPROGRESS
+            && let Some(operation) = state.operation.get()
+        {
+            let (mut engine, cookie) = (core.engine(), self.cookie());
+            let before = engine.events();
+            engine.cancel(operation);
+            let completion = (engine.events() > before)
+                .then(|| engine.take_completion(cookie))
+                .flatten();
+            drop(engine);
+            if let Some(completion) = completion {
+                self.complete(core, completion);
+            }
+        }
+        Ok(())
+    }
+
     /// Lets go of what an operation holds, without telling the program.
     pub fn abandon(self, buffer_lost: bool) {
         if let Some(staging) = self.state().staging.take() {
@@ -488,19 +543,6 @@ impl Drop for Pool {
             unsafe { libc::free(request.place().cast()) }
         }
     }
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ucp_request_alloc(worker: Handle<Worker>) -> usize {
-    barrier(|| {
-        let worker = worker.get()?;
-        let _lock = worker.lock();
-        let request = worker.requests.peek(worker)?;
-        worker.requests.take(request);
-        request.begin(worker, Kind::Send, Masked::NONE);
-        request.state().status.store(UCS_OK, Ordering::Release);
-        Ok(request.0.expose_provenance())
-    })
 }
 
 #[unsafe(no_mangle)]
@@ -555,30 +597,6 @@ extern "C" fn ucp_tag_recv_request_test(request: Request, info: Out<TagInfo>) ->
 #[unsafe(no_mangle)]
 extern "C" fn ucp_stream_recv_request_test(request: Request, length: Out<usize>) -> Code {
     request.test(|state| length.put_if_wanted(state.info.get().length))
-}
-
-/// Receives, gets and flushes end at once, and what a receive had matched goes to the next. A send ends if its payload has not left, and no receive or probe has found it.
-#[unsafe(no_mangle)]
-extern "C" fn ucp_request_cancel(worker: Handle<Worker>, request: Request) {
-    barrier(|| {
-        let (worker, state) = (worker.get()?, request.checked()?);
-        let _lock = worker.lock();
-        if request.status() == UCS_INPROGRESS
-            && let Some(operation) = state.operation.get()
-        {
-            let (mut engine, cookie) = (worker.engine(), request.cookie());
-            let before = engine.events();
-            engine.cancel(operation);
-            let completion = (engine.events() > before)
-                .then(|| engine.take_completion(cookie))
-                .flatten();
-            drop(engine);
-            if let Some(completion) = completion {
-                request.complete(worker, completion);
-            }
-        }
-        Ok(())
-    })
 }
 
 /// The text names only the kind of operation, and the memory type is always `HOST`.

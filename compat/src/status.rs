@@ -1,11 +1,8 @@
 //! `ucs_status_t`, and the log line that goes with a failure.
 
-use crate::abi::*;
+use crate::abi::constants::*;
 use polyrail::{Error, ErrorKind};
 use std::fmt::Display;
-
-/// `ucs_status_t`, which is a packed enum.
-pub type Code = i8;
 
 /// A status below zero, whose cause has been logged.
 #[derive(Clone, Copy, Debug)]

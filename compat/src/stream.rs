@@ -3,13 +3,12 @@
 use crate::abi::*;
 use crate::attempt;
 use crate::barrier::{barrier, shortcut};
-use crate::datatype::{BYTE, element_size};
-use crate::endpoint::Endpoint;
-use crate::operation::{Call, Elements};
-use crate::pointer::{Data, Handle, Out};
-use crate::request::{Callback, Kind, Request};
+use crate::call::{BYTE, Call};
+use crate::datatype::{Elements, element_size};
+use crate::pointer::{Callback, Data, Handle, Out, Request};
+use crate::request::Kind;
 use crate::status::invalid;
-use crate::worker::Worker;
+use crate::worker::{Endpoint, Worker};
 use polyrail::raw::Engine;
 
 #[unsafe(no_mangle)]
@@ -144,7 +143,7 @@ extern "C" fn ucp_stream_worker_poll(
         {
             let ep = worker.endpoint(id);
             let ready = ReadyStream {
-                ep,
+                ep: ep.opaque(),
                 user_data: ep.get()?.user_data.get(),
                 flags: 0,
                 reserved: Default::default(),

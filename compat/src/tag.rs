@@ -3,12 +3,11 @@
 use crate::abi::*;
 use crate::attempt;
 use crate::barrier::{barrier, shortcut};
-use crate::endpoint::Endpoint;
-use crate::operation::{Call, Elements};
-use crate::pointer::{Data, Handle, Out};
-use crate::request::{Callback, Kind, Request};
-use crate::status::Code;
-use crate::worker::Worker;
+use crate::call::Call;
+use crate::datatype::Elements;
+use crate::pointer::{Callback, Data, Handle, Out, Request};
+use crate::request::Kind;
+use crate::worker::{Endpoint, Worker};
 use polyrail::raw::{Engine, MessageId};
 
 #[unsafe(no_mangle)]

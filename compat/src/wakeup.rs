@@ -2,33 +2,12 @@
 
 use crate::abi::*;
 use crate::barrier::{barrier, status};
-use crate::pointer::{Handle, Masked, Opaque, Out};
-use crate::status::{Code, Result, fail, invalid};
+use crate::pointer::{Handle, Opaque, Out};
+use crate::status::{Result, fail};
 use crate::worker::Worker;
 use polyrail::raw::Engine;
-use rustix::event::epoll::{self, EventData, EventFlags};
 use std::ffi::c_int;
-use std::os::fd::{AsRawFd, BorrowedFd};
-
-/// Adds the worker to the program's own epoll set, and says whether it has one.
-pub fn join_event_fd(engine: &mut Engine, params: Masked<WorkerParams>) -> Result<bool> {
-    let Some(set) = params.event_fd().get() else {
-        return Ok(false);
-    };
-    if set < 0 {
-        return Err(invalid(format_args!("the event_fd is {set}")));
-    }
-    let mut flags = EventFlags::IN;
-    flags.set(EventFlags::ET, params.events().or(0) & UCP_WAKEUP_EDGE != 0);
-    let data = EventData::new_u64(params.user_data().or(Opaque(0)).0 as u64);
-    // SAFETY: the program keeps the descriptor open for the call.
-    let set = unsafe { BorrowedFd::borrow_raw(set) };
-    epoll::add(set, engine.descriptor()?, data, flags).map_err(|error| {
-        let cause = format!("cannot add the worker to the event_fd: {error}");
-        fail(UCS_ERR_IO_ERROR, cause)
-    })?;
-    Ok(true)
-}
+use std::os::fd::AsRawFd;
 
 fn descriptor(worker: &Worker) -> Result<c_int> {
     worker.with(|engine| Ok(engine.descriptor()?.as_raw_fd()))

@@ -1,35 +1,32 @@
-//! Workers, and the progress call that runs the program's callbacks.
+//! Workers, with the endpoints and listeners that each owns and that point back at it.
 
 use crate::abi::*;
-use crate::active::Active;
+use crate::active::state::Active;
 use crate::barrier::{barrier, status};
 use crate::context::Context;
-use crate::endpoint::Endpoint;
-use crate::listener::Listener;
-use crate::pointer::{self, Handle, Masked, Out, Packed, Text};
-use crate::request::{self, Pool, Request};
-use crate::status::{Code, Failure, Result, invalid};
-use polyrail::raw::{
-    EndpointId, Engine, Event, ListenerId, Lock, LockGuard, Offered, Outcome, Progress, Taker,
-};
-use polyrail::{Address, MAX_ACTIVE_HEADER, Signal, StreamChunk};
+use crate::pointer::{self, Handle, Masked, Opaque, Out, Packed, Request, Text};
+use crate::request::{self, Core};
+use crate::status::{Failure, Result, code_of, fail, invalid};
+use polyrail::raw::{EndpointId, Engine, Event, ListenerId};
+use polyrail::{Address, Error, ErrorKind, Lanes, MAX_ACTIVE_HEADER, Signal, StreamChunk};
 use rustc_hash::FxHashMap;
-use std::cell::{RefCell, RefMut};
+use rustix::event::epoll::{self, EventData, EventFlags};
+use std::cell::{Cell, RefCell};
+use std::ffi::{CString, c_char};
+use std::net::SocketAddr;
+use std::ops::Deref;
+use std::os::fd::BorrowedFd;
 
-/// The cells may be touched only under [`lock`](Self::lock), and are never borrowed across a
-/// callback, so callbacks may call back in.
+/// The rules for the cells of a [`Core`] hold for these too.
+// With the core first, a worker's address is that of its core.
+#[repr(C)]
 pub struct Worker {
-    engine: RefCell<Engine>,
-    /// Callbacks run under it, as in UCX, so they keep their order.
-    lock: Option<Lock<()>>,
-    pub requests: Pool,
+    core: Core,
     pub active: RefCell<Active>,
     pub endpoints: RefCell<FxHashMap<EndpointId, Handle<Endpoint>>>,
     pub listeners: RefCell<FxHashMap<ListenerId, Handle<Listener>>>,
     /// Stream data that the program holds, by its address.
     pub chunks: RefCell<FxHashMap<usize, StreamChunk>>,
-    /// The context, if it has a module for GPU memory.
-    pub gpus: Option<polyrail::Context>,
     pub signal: Signal,
     /// Whether the program waits on an epoll set of its own.
     pub has_event_fd: bool,
@@ -38,157 +35,46 @@ pub struct Worker {
     thread_mode: u32,
 }
 
-/// The first thing in a progress call that runs the program's code waits here until the engine is
-/// free. Later ones become events. `LOCKED` gives each of the two callers its own inlined copy.
-struct First<'a, const LOCKED: bool> {
-    worker: &'a Worker,
-    taken: Taken,
-}
-
-enum Taken {
-    Nothing,
-    Receive(Request, Outcome),
-    Message,
-}
-
-impl<const LOCKED: bool> Taker for First<'_, LOCKED> {
-    #[inline(always)]
-    fn received(&mut self, cookie: u64, outcome: Outcome) -> bool {
-        // SAFETY: a tagged receive's cookie is its request's, and is reported once.
-        let (request, is_first) = (
-            unsafe { Request::from_cookie(cookie) },
-            matches!(self.taken, Taken::Nothing),
-        );
-        if is_first && !request.succeed_quietly(outcome) {
-            self.taken = Taken::Receive(request, outcome);
-        }
-        is_first
-    }
+impl Deref for Worker {
+    type Target = Core;
 
     #[inline(always)]
-    fn active(&mut self, message: Offered) -> bool {
-        let is_copied =
-            matches!(self.taken, Taken::Nothing) && self.worker.active.borrow_mut().copy(message);
-        if is_copied {
-            self.taken = Taken::Message;
-        }
-        is_copied
+    fn deref(&self) -> &Core {
+        &self.core
     }
 }
 
 impl Worker {
-    #[inline(always)]
-    pub fn lock(&self) -> Option<LockGuard<'_, ()>> {
-        self.lock.as_ref().map(Lock::lock)
+    /// The handle of one of the engine's endpoints, made if the program has not met it yet.
+    pub fn endpoint(&self, id: EndpointId) -> Handle<Endpoint> {
+        *self.endpoints.borrow_mut().entry(id).or_insert_with(|| {
+            Handle::new(Endpoint {
+                worker: Handle::of(self),
+                id,
+                stream: id.into(),
+                is_spare: false.into(),
+                user_data: Cell::default(),
+                on_error: Cell::default(),
+                name: format!("{:#x}", id.to_bits()).into(),
+                strings: RefCell::default(),
+            })
+        })
     }
 
-    #[inline(always)]
-    pub fn engine(&self) -> RefMut<'_, Engine> {
-        self.engine.borrow_mut()
-    }
-
-    #[inline(always)]
-    pub fn try_engine(&self) -> Option<RefMut<'_, Engine>> {
-        self.engine.try_borrow_mut().ok()
-    }
-
-    #[inline(always)]
-    pub fn is_shared(&self) -> bool {
-        self.lock.is_some()
-    }
-
-    /// Runs `action` on the engine, under the lock.
-    #[inline(always)]
-    pub fn with<T>(&self, action: impl FnOnce(&mut Engine) -> T) -> T {
-        let _lock = self.lock();
-        action(&mut self.engine())
-    }
-
-    /// Says whether anything happened.
-    #[inline(always)]
-    pub fn progress(&self) -> bool {
-        if self.is_shared() {
-            return self.progress_under_lock();
-        }
-        self.progress_alone::<false>()
-    }
-
-    /// The same for any worker, out of line.
-    #[inline(never)]
-    pub fn progress_under_lock(&self) -> bool {
-        let lock = self.lock();
-        if self.progress_alone::<true>() {
-            return true;
-        }
-        let pause = self.engine().due_pause();
-        drop(lock);
-        pause.into_iter().for_each(|pause| pause.take());
-        false
-    }
-
-    #[inline(always)]
-    fn progress_alone<const LOCKED: bool>(&self) -> bool {
-        let mut first = First::<LOCKED> {
-            worker: self,
-            taken: Taken::Nothing,
-        };
-        let found = self.engine().progress_taking(&mut first);
-        if found == Progress::Idle {
-            return false;
-        }
-        match first.taken {
-            Taken::Nothing => {}
-            Taken::Receive(request, outcome) => request.succeed(self, outcome),
-            Taken::Message => self.deliver_copy(),
-        }
-        if found == Progress::Events {
-            self.report_events();
-        }
-        true
-    }
-
-    #[inline(never)]
-    fn report_events(&self) {
-        loop {
-            let mut engine = self.engine();
-            match engine.next_success(Request::is_cookie) {
-                Some((cookie, outcome)) => {
-                    drop(engine);
-                    // SAFETY: every other cookie is a request's, and is reported once.
-                    unsafe { Request::from_cookie(cookie) }.succeed(self, outcome);
-                    if !self.engine().has_events() {
-                        return;
-                    }
-                }
-                None if engine.has_events() => self.on_other(engine),
-                None => return,
-            }
-        }
-    }
-
-    #[inline(never)]
-    fn on_other(&self, mut engine: RefMut<'_, Engine>) {
-        let Some(event) = engine.next_event() else {
+    pub fn on_endpoint_failed(&self, id: EndpointId, error: &Error) {
+        let Some(handle) = self.endpoints.borrow().get(&id).copied() else {
             return;
         };
-        drop(engine);
-        match event {
-            Event::Completed(completion) if Request::is_cookie(completion.cookie) => {
-                // SAFETY: as in `progress`.
-                unsafe { Request::from_cookie(completion.cookie) }.complete(self, completion);
+        let Some(endpoint) = handle.optional() else {
+            return;
+        };
+        match endpoint.on_error.get() {
+            Some(callback) => {
+                polyrail_log::info!("{error}");
+                callback(endpoint.user_data.get(), handle.opaque(), code_of(error));
             }
-            Event::Completed(completion) if Active::is_cookie(completion.cookie) => {
-                self.on_fetched(completion);
-            }
-            Event::Completed(completion) => drop(completion.error.map(Failure::from)),
-            Event::Piece(piece) => {
-                // SAFETY: only requests have pieces, which come before their ends.
-                unsafe { Request::from_cookie(piece.cookie) }.on_piece(self, *piece)
-            }
-            Event::Message(message) => self.on_message(message),
-            Event::EndpointFailed(id, error) => self.on_endpoint_failed(id, &error),
-            Event::ConnectionRequest(request) => self.on_connection_request(*request),
-            _ => {}
+            None if error.kind() == ErrorKind::Closed => {}
+            None => polyrail_log::error!("an endpoint with no error handler failed: {error}"),
         }
     }
 
@@ -203,13 +89,13 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        let engine = self.engine.get_mut();
+        let mut engine = self.core.engine();
         engine.stop();
         while let Some(event) = engine.next_event() {
             if let Event::Completed(completion) = event
                 && Request::is_cookie(completion.cookie)
             {
-                // SAFETY: as in `progress`.
+                // SAFETY: the cookie is a request's, and is reported once.
                 unsafe { Request::from_cookie(completion.cookie) }.abandon(completion.buffer_lost);
             }
         }
@@ -219,6 +105,98 @@ impl Drop for Worker {
             (self.listeners.get_mut().drain()).for_each(|(_, handle)| drop(handle.take()));
         }
     }
+}
+
+pub struct Endpoint {
+    pub worker: Handle<Worker>,
+    pub id: EndpointId,
+    /// Whose stream it writes to: its own or, with `NO_LOOPBACK`, that of the other end.
+    pub stream: Cell<EndpointId>,
+    /// It is the other end of a pair, and the program has yet to ask for it.
+    pub is_spare: Cell<bool>,
+    pub user_data: Cell<Opaque>,
+    on_error: Cell<Option<extern "C" fn(Opaque, EndpointHandle, Code)>>,
+    pub name: RefCell<String>,
+    /// The strings that `ucp_ep_query` has handed out.
+    strings: RefCell<Vec<CString>>,
+}
+
+impl Handle<Endpoint> {
+    #[inline(always)]
+    pub fn parts(&self) -> Result<(&Worker, EndpointId)> {
+        let endpoint = self.get()?;
+        Ok((endpoint.worker.get()?, endpoint.id))
+    }
+
+    pub fn lanes(&self) -> Result<Lanes> {
+        let (worker, id) = self.parts()?;
+        Ok(worker.with(|engine| engine.lanes(id))?)
+    }
+}
+
+impl Endpoint {
+    pub fn adjust(&self, params: Masked<EndpointParams>) {
+        if let Some(handler) = params.err_handler().get() {
+            self.on_error.set(handler.cb);
+            self.user_data.set(handler.arg);
+            if let Some(worker) = self.worker.optional().filter(|_| handler.cb.is_some()) {
+                worker.engine().watch(self.id);
+            }
+        }
+        if let Some(data) = params.user_data().get() {
+            self.user_data.set(data);
+        }
+        if let Some(name) = params.name().get().and_then(Text::optional) {
+            self.name.replace(name);
+        }
+    }
+
+    /// A copy of `text` that lives as long as the endpoint.
+    pub fn keep(&self, text: &str) -> *const c_char {
+        let (text, mut strings) = (
+            CString::new(text).unwrap_or_default(),
+            self.strings.borrow_mut(),
+        );
+        let index = strings.iter().position(|kept| *kept == text);
+        let index = index.unwrap_or_else(|| {
+            strings.push(text);
+            strings.len() - 1
+        });
+        strings[index].as_ptr()
+    }
+}
+
+pub struct Listener {
+    pub worker: Handle<Worker>,
+    pub id: ListenerId,
+    pub bound: SocketAddr,
+    pub handler: ListenerHandler,
+}
+
+#[derive(Clone, Copy)]
+pub enum ListenerHandler {
+    Accept(AcceptHandler),
+    Connection(ConnectionHandler),
+}
+
+/// Adds the worker to the program's own epoll set, and says whether it has one.
+fn join_event_fd(engine: &mut Engine, params: Masked<WorkerParams>) -> Result<bool> {
+    let Some(set) = params.event_fd().get() else {
+        return Ok(false);
+    };
+    if set < 0 {
+        return Err(invalid(format_args!("the event_fd is {set}")));
+    }
+    let mut flags = EventFlags::IN;
+    flags.set(EventFlags::ET, params.events().or(0) & UCP_WAKEUP_EDGE != 0);
+    let data = EventData::new_u64(params.user_data().or(Opaque(0)).0 as u64);
+    // SAFETY: the program keeps the descriptor open for the call.
+    let set = unsafe { BorrowedFd::borrow_raw(set) };
+    epoll::add(set, engine.descriptor()?, data, flags).map_err(|error| {
+        let cause = format!("cannot add the worker to the event_fd: {error}");
+        fail(UCS_ERR_IO_ERROR, cause)
+    })?;
+    Ok(true)
 }
 
 pub fn read_address(packed: Packed) -> Result<Address> {
@@ -251,22 +229,25 @@ extern "C" fn ucp_worker_create(
         if thread_mode == UCS_THREAD_MODE_MULTI {
             engine.defer_pauses();
         }
-        let has_event_fd = crate::wakeup::join_event_fd(&mut engine, params)?;
+        let has_event_fd = join_event_fd(&mut engine, params)?;
         let name = params.name().get().and_then(Text::optional);
+        let gpus = context.gpu_modules().next().map(|_| context.host.clone());
         let worker = Worker {
-            lock: (thread_mode == UCS_THREAD_MODE_MULTI).then(|| Lock::new(())),
-            requests: Pool::new(context.user_area),
             active: active.into(),
             endpoints: RefCell::default(),
             listeners: RefCell::default(),
             chunks: RefCell::default(),
-            gpus: context.gpu_modules().next().map(|_| context.host.clone()),
             signal: engine.signal(),
             has_event_fd,
             client_id: params.client_id().or(0),
             name: name.unwrap_or_else(|| format!("{:016x}", engine.address().worker_id())),
             thread_mode,
-            engine: engine.into(),
+            core: Core::new(
+                engine,
+                thread_mode == UCS_THREAD_MODE_MULTI,
+                context.user_area,
+                gpus,
+            ),
         };
         out.put(|| Ok(Handle::new(worker)))
     })
@@ -277,15 +258,6 @@ extern "C" fn ucp_worker_create(
 extern "C" fn ucp_worker_destroy(worker: Handle<Worker>) {
     // SAFETY: the program gives the handle up.
     barrier(|| unsafe { worker.take() }.map(drop))
-}
-
-/// Gives 1 if anything happened, not a count.
-#[unsafe(no_mangle)]
-extern "C" fn ucp_worker_progress(worker: Handle<Worker>) -> u32 {
-    barrier(
-        #[inline(always)]
-        || Ok(worker.get()?.progress().into()),
-    )
 }
 
 #[unsafe(no_mangle)]
@@ -333,4 +305,15 @@ extern "C" fn ucp_worker_address_query(address: Packed, attr: Masked<AddressAttr
         attr.worker_uid().set(read_address(address)?.worker_id());
         Ok(())
     })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_request_alloc(worker: Handle<Worker>) -> usize {
+    barrier(|| Ok(Request::allocate(worker.get()?)?.0.expose_provenance()))
+}
+
+/// Receives, gets and flushes end at once, and what a receive had matched goes to the next. A send ends if its payload has not left, and no receive or probe has found it.
+#[unsafe(no_mangle)]
+extern "C" fn ucp_request_cancel(worker: Handle<Worker>, request: Request) {
+    barrier(|| request.cancel(worker.get()?))
 }

@@ -1,6 +1,7 @@
 //! The constants of `ucp.h` by their C enum, but for the bits that cover fields.
 
-use crate::status::Code;
+/// `ucs_status_t`, which is a packed enum.
+pub type Code = i8;
 
 constants! {
     /// The version of the interface.

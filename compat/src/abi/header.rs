@@ -49,7 +49,7 @@ fn declaration(field: &Field) -> String {
         "Text" => "const char *",
         "Data" | "Opaque" | "*mut u8" => "void *",
         "Name" => "char @[UCP_ENTITY_NAME_MAX]",
-        "Handle<Endpoint>" => "ucp_ep_h",
+        "EndpointHandle" => "ucp_ep_h",
         "sockaddr_storage" => "struct sockaddr_storage",
         other => match STRUCTURES.iter().find(|it| it.name == other) {
             Some(structure) => structure.c_type,

@@ -32,6 +32,10 @@ macro_rules! structures {
                 $(pub $field: $kind,)*
             }
 
+            impl Structure for $name {
+                const MASK_SIZE: usize = [$(size_of::<$kind>()),*][0];
+            }
+
             #[allow(dead_code, reason = "hints that Polyrail has no use for are declared too")]
             impl<'a> Masked<'a, $name> {
                 $($(
@@ -62,7 +66,7 @@ macro_rules! structures {
     };
 }
 
-mod constants;
+pub mod constants;
 #[cfg(test)]
 mod header;
 #[cfg(test)]

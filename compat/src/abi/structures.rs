@@ -1,20 +1,20 @@
 //! The structures that programs pass and get.
 
-use super::UCP_ENTITY_NAME_MAX;
-use crate::endpoint::Endpoint;
-use crate::memory::Mapping;
-use crate::pointer::{Data, Handle, Masked, Opaque, Packed, Slot, Text};
-use crate::request::{Callback, Request};
-use crate::status::Code;
+use crate::abi::constants::Code;
+use crate::mapping::Mapping;
+use crate::pointer::{
+    Callback, Data, Handle, Masked, Name, Opaque, Packed, Request, Slot, Structure, Text,
+};
 use libc::sockaddr_storage;
 use polyrail::ConnectionRequest;
 use std::ffi::{c_char, c_int};
 
-pub type Name = [u8; UCP_ENTITY_NAME_MAX];
+/// `ucp_ep_h`, where it only goes out to the program.
+pub type EndpointHandle = Opaque;
 pub type RequestHook = extern "C" fn(Request);
 pub type ActiveCallback =
     extern "C" fn(Opaque, *const u8, usize, *mut u8, usize, &ActiveParams) -> Code;
-pub type OldActiveCallback = extern "C" fn(Opaque, *mut u8, usize, Handle<Endpoint>, u32) -> Code;
+pub type OldActiveCallback = extern "C" fn(Opaque, *mut u8, usize, EndpointHandle, u32) -> Code;
 type CpuSet = [u64; 16];
 type Reserved = [u8; 16];
 
@@ -83,7 +83,7 @@ structures! {
     }
     /// Called when an endpoint fails.
     ErrorHandler = ucp_err_handler_t {
-        cb: Option<extern "C" fn(Opaque, Handle<Endpoint>, Code)> as "ucp_err_handler_cb_t";
+        cb: Option<extern "C" fn(Opaque, EndpointHandle, Code)> as "ucp_err_handler_cb_t";
         arg: Opaque;
     }
     /// An endpoint's peer is a worker address, a socket address or a connection request.
@@ -131,7 +131,7 @@ structures! {
     }
     /// Gets the endpoint of each client, already accepted.
     AcceptHandler = ucp_listener_accept_handler_t {
-        cb: Option<extern "C" fn(Handle<Endpoint>, Opaque)> as "ucp_listener_accept_callback_t";
+        cb: Option<extern "C" fn(EndpointHandle, Opaque)> as "ucp_listener_accept_callback_t";
         arg: Opaque;
     }
     /// Gets each client's request, to accept or reject.
@@ -263,11 +263,11 @@ structures! {
     /// What a handler is told of a message.
     ActiveParams = ucp_am_recv_param_t {
         recv_attr: u64;
-        reply_ep: Handle<Endpoint>;
+        reply_ep: EndpointHandle;
     }
     /// An endpoint whose stream has bytes waiting.
     ReadyStream = ucp_stream_poll_ep_t {
-        ep: Handle<Endpoint>;
+        ep: EndpointHandle;
         user_data: Opaque;
         flags: u32;
         reserved: Reserved as "uint8_t @[16]";

@@ -1,0 +1,174 @@
+//! The progress call, which hands each of the engine's events to its owner and so runs the
+//! program's callbacks, and the waits that are made of it.
+
+use crate::abi::*;
+use crate::active::state::Active;
+use crate::barrier::barrier;
+use crate::pointer::{Handle, Request};
+use crate::status::{Failure, Result};
+use crate::worker::{Endpoint, Worker};
+use polyrail::raw::{Engine, Event, Offered, Outcome, Progress, Taker};
+use std::cell::RefMut;
+
+/// The first thing in a progress call that runs the program's code waits here until the engine is
+/// free. Later ones become events. `LOCKED` gives each of the two callers its own inlined copy.
+struct First<'a, const LOCKED: bool> {
+    worker: &'a Worker,
+    taken: Taken,
+}
+
+enum Taken {
+    Nothing,
+    Receive(Request, Outcome),
+    Message,
+}
+
+impl<const LOCKED: bool> Taker for First<'_, LOCKED> {
+    #[inline(always)]
+    fn received(&mut self, cookie: u64, outcome: Outcome) -> bool {
+        // SAFETY: a tagged receive's cookie is its request's, and is reported once.
+        let (request, is_first) = (
+            unsafe { Request::from_cookie(cookie) },
+            matches!(self.taken, Taken::Nothing),
+        );
+        if is_first && !request.succeed_quietly(outcome) {
+            self.taken = Taken::Receive(request, outcome);
+        }
+        is_first
+    }
+
+    #[inline(always)]
+    fn active(&mut self, message: Offered) -> bool {
+        let is_copied =
+            matches!(self.taken, Taken::Nothing) && self.worker.active.borrow_mut().copy(message);
+        if is_copied {
+            self.taken = Taken::Message;
+        }
+        is_copied
+    }
+}
+
+impl Worker {
+    /// Says whether anything happened.
+    #[inline(always)]
+    fn progress(&self) -> bool {
+        if self.is_shared() {
+            return self.progress_under_lock();
+        }
+        self.progress_alone::<false>()
+    }
+
+    /// The same for any worker, out of line.
+    #[inline(never)]
+    fn progress_under_lock(&self) -> bool {
+        let lock = self.lock();
+        if self.progress_alone::<true>() {
+            return true;
+        }
+        let pause = self.engine().due_pause();
+        drop(lock);
+        pause.into_iter().for_each(|pause| pause.take());
+        false
+    }
+
+    #[inline(always)]
+    fn progress_alone<const LOCKED: bool>(&self) -> bool {
+        let mut first = First::<LOCKED> {
+            worker: self,
+            taken: Taken::Nothing,
+        };
+        let found = self.engine().progress_taking(&mut first);
+        if found == Progress::Idle {
+            return false;
+        }
+        match first.taken {
+            Taken::Nothing => {}
+            Taken::Receive(request, outcome) => request.succeed(self, outcome),
+            Taken::Message => self.deliver_copy(),
+        }
+        if found == Progress::Events {
+            self.report_events();
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn report_events(&self) {
+        loop {
+            let mut engine = self.engine();
+            match engine.next_success(Request::is_cookie) {
+                Some((cookie, outcome)) => {
+                    drop(engine);
+                    // SAFETY: every other cookie is a request's, and is reported once.
+                    unsafe { Request::from_cookie(cookie) }.succeed(self, outcome);
+                    if !self.engine().has_events() {
+                        return;
+                    }
+                }
+                None if engine.has_events() => self.on_other(engine),
+                None => return,
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn on_other(&self, mut engine: RefMut<'_, Engine>) {
+        let Some(event) = engine.next_event() else {
+            return;
+        };
+        drop(engine);
+        match event {
+            Event::Completed(completion) if Request::is_cookie(completion.cookie) => {
+                // SAFETY: as in `report_events`.
+                unsafe { Request::from_cookie(completion.cookie) }.complete(self, completion);
+            }
+            Event::Completed(completion) if Active::is_cookie(completion.cookie) => {
+                self.on_fetched(completion);
+            }
+            Event::Completed(completion) => drop(completion.error.map(Failure::from)),
+            Event::Piece(piece) => {
+                // SAFETY: only requests have pieces, which come before their ends.
+                unsafe { Request::from_cookie(piece.cookie) }.on_piece(self, *piece)
+            }
+            Event::Message(message) => self.on_message(message),
+            Event::EndpointFailed(id, error) => self.on_endpoint_failed(id, &error),
+            Event::ConnectionRequest(request) => self.on_connection_request(*request),
+            _ => {}
+        }
+    }
+}
+
+impl Handle<Worker> {
+    /// For the blocking calls: the status of one of this worker's operations, once it has ended.
+    #[inline(always)]
+    pub fn wait(self, request: Request) -> Result<Code> {
+        if let Some(code) = request.as_status() {
+            return Ok(code);
+        }
+        while request.status() == UCS_INPROGRESS {
+            self.get()?.progress_under_lock();
+        }
+        let code = request.status();
+        request.release(false).map(|()| code)
+    }
+}
+
+impl Handle<Endpoint> {
+    /// The same for an operation on this endpoint.
+    #[inline(always)]
+    pub fn wait(self, request: Request) -> Result<Code> {
+        match request.as_status() {
+            Some(code) => Ok(code),
+            None => self.get()?.worker.wait(request),
+        }
+    }
+}
+
+/// Gives 1 if anything happened, not a count.
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_progress(worker: Handle<Worker>) -> u32 {
+    barrier(
+        #[inline(always)]
+        || Ok(worker.get()?.progress().into()),
+    )
+}

@@ -116,9 +116,8 @@ impl Lingering {
 
 fn warn(options: &Options, count: usize, cause: &str) {
     let module = options.module;
-    let line = format_args!(
-        "{module}: the peers of {count} connections lack the last bytes sent: {cause}"
-    );
+    let line =
+        format!("{module}: the peers of {count} connections lack the last bytes sent: {cause}");
     log(LogLevel::WARN, line);
 }
 

@@ -105,7 +105,8 @@ fn list(chosen: &[&Case], as_json: bool) -> Result<()> {
 }
 
 fn check(plugin: &str, args: &Args) -> Result<ExitCode> {
-    let offer: Offer = supervise::ask(&Job::Describe, args.limit(Duration::ZERO))?
+    // It may have to try each of the machine's addresses.
+    let offer: Offer = supervise::ask(&Job::Describe, args.limit(child::ADDRESS_TRIAL))?
         .map_err(|why| anyhow!("cannot check {plugin}: {why}"))?;
     let targets = Vec::from_iter(offer.targets.iter().map(Target::from));
     let mut plan = Vec::new();

@@ -21,6 +21,8 @@ use super::Args;
 use crate::{modules, output};
 
 const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+/// How long a connection manager may take to reach itself at one address.
+pub const ADDRESS_TRIAL: Duration = Duration::from_secs(30);
 
 #[derive(Serialize, Deserialize)]
 pub enum Job {
@@ -137,7 +139,7 @@ fn find_address(suite: Suite) -> Option<IpAddr> {
             let v4 = address.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
             v4.or(address.as_sockaddr_in6().map(|it| it.ip().into()))
         });
-    let suite = suite.only("manager.ends").patience(Duration::from_secs(5));
+    let suite = suite.only("manager.ends").patience(ADDRESS_TRIAL);
     let works =
         |&ip: &IpAddr| (suite.clone().listen_on(ip).run(|_| ())).is_ok_and(|it| it.passed());
     [LOOPBACK]

@@ -48,7 +48,8 @@ pub fn run(workspace: &Workspace) -> Result<()> {
 
 /// Runs both sides in the guest, each on one of its devices.
 pub fn check(workspace: &Workspace) -> Result<()> {
-    let script = r#"export SLOWDOWN=10
+    // UCX flushes with an empty write and no key, which Soft-RoCE refuses before Linux 6.3.
+    let script = r#"export SLOWDOWN=10 UCX_RC_VERBS_FLUSH_MODE=fc
         UCX_NET_DEVICES=rxe0:1 REPORT=/tmp/first "$0/run" >/dev/null &
         UCX_NET_DEVICES=rxe1:1 REPORT=/tmp/second "$0/run" 192.0.2.1; second=$?
         wait $!; first=$?

@@ -13,7 +13,8 @@
 #include <string.h>
 
 enum { POSTS, DOORBELLS, COMPLETIONS, REGISTRATIONS, COPIED, COUNTS };
-enum { MARK = 0xa5, LEAST_RUN = 8 };
+/* The target of a run of puts waits for one that ends in LAST_PUT. */
+enum { MARK = 0xa5, LEAST_RUN = 8, LAST_PUT = 1 };
 static _Atomic uint64_t counts[COUNTS];
 static struct ibv_context_ops real;
 /* The test under way. Only the program's thread changes these. */
@@ -94,7 +95,8 @@ static void note(const char *name, const void *bytes, size_t size)
     }
     if (operation != name || size != length)
         return;
-    if (calls == 0 || calls == warm_up)
+    const unsigned char *content = bytes;
+    if (content[0] != MARK && content[size - 1] != LAST_PUT)
         memset((void *)bytes, MARK, size);
     if (calls++ == warm_up)
         for (int which = 0; which < COUNTS; which++)

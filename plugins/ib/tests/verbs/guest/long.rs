@@ -54,6 +54,11 @@ fn crowd(transport: &str, pattern: &str, variables: &[(&str, &str)]) -> String {
     );
     job.arg(super::mpi::prefix().join("crowd")).arg(pattern);
     job.envs([("MPIR_CVAR_NOLOCAL", "1"), ("POLYRAIL_TEST_REPORT", "1")]);
+    // Each rank has a sixteenth of an emulated CPU.
+    job.envs([
+        ("POLYRAIL_IB_TIMEOUT", "600s"),
+        ("UCX_NET_DEVICES", "rxe0:1"),
+    ]);
     let log = job.envs(variables.iter().copied()).succeeds_within(1500);
     assert_carried(&log, transport, 32);
     log

@@ -250,6 +250,7 @@ static void a_client_streams_to_a_server_that_then_hears_of_its_close(void)
 
 int main(void)
 {
+    UCS_STATIC_ASSERT(sizeof(ucp_datatype_t) == sizeof(uint64_t)); /* as Open MPI does */
     for (int index = 0; index < LONG; index++)
         sent[index] = index % 251;
     start();

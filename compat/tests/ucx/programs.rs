@@ -169,6 +169,13 @@ fn build_on_ours(prefix: &Prefix, name: &str) -> std::path::PathBuf {
 #[test]
 #[ignore = "needs libucp built: cargo xtask test ucp"]
 fn programs_built_against_polyrail_alone_run() {
+    // What Open MPI and MPICH include. A compiler would take a missing one from the system's UCX.
+    let headers =
+        "ucm/api/ucm.h ucp/api/ucp_def.h ucp/api/ucp_version.h ucs/type/status.h uct/api/version.h";
+    let folder = polyrail_testkit::in_repository("compat/dev/include");
+    for header in headers.split(' ') {
+        assert!(folder.join(header).is_file(), "{header}");
+    }
     let prefix = Prefix::with(&[]);
     let log = |name| {
         let mut command = prefix.polyrail("run --companions always --");

@@ -27,6 +27,7 @@ BEGIN_C_DECLS
 #define UCS_MASK(n) ((n) < 64 ? UCS_BIT((n) & 63) - 1 : ~0ul)
 #define UCS_S_PACKED __attribute__((packed))
 #define UCS_V_UNUSED __attribute__((unused))
+#define UCS_STATIC_ASSERT(condition) { (void)sizeof(char[(condition) ? 1 : -1]); }
 #define UCS_PTR_BYTE_OFFSET(pointer, bytes) ((void *)((intptr_t)(pointer) + (intptr_t)(bytes)))
 #define ucs_likely(condition) __builtin_expect(condition, 1)
 #define ucs_unlikely(condition) __builtin_expect(condition, 0)

@@ -151,7 +151,7 @@ impl Build {
                 .args(self.offline.then_some("--offline"))
                 .args(self.locked.then_some("--locked"))
                 .env_remove("CARGO_BUILD_TARGET")
-                .envs((libdir != "lib").then_some(("POLYRAIL_LIBDIR", libdir)))
+                .envs((libdir != Path::new("lib")).then_some(("POLYRAIL_LIBDIR", libdir)))
                 .run()
         };
         let members: Vec<_> = parts.iter().flat_map(|p| workspace.at(p.crates)).collect();

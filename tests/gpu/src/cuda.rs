@@ -75,7 +75,7 @@ pub fn create_pool(handle: Handle) -> sys::CUmemoryPool {
         handleTypes: sys::CUmemAllocationHandleType_enum(handle as u32),
         location: FIRST_GPU,
         win32SecurityAttributes: null_mut(),
-        reserved: [0; _],
+        reserved: std::array::from_fn(|_| 0),
     };
     cu!(cuMemPoolCreate(_ = null_mut(), &raw const properties))
 }

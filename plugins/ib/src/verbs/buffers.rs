@@ -95,7 +95,7 @@ impl Buffers {
         if before < self.most
             && let Err(error) = self.add(before.min(self.most - before))
         {
-            let text = format_args!("an ib interface stays at {before} buffers: {error}");
+            let text = format!("an ib interface stays at {before} buffers: {error}");
             log(LogLevel::INFO, text);
             self.most = before;
         }

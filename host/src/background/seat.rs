@@ -221,13 +221,16 @@ impl Seat {
         if inside.is_closed {
             return;
         }
-        inside.is_visited = true;
+        let is_wanted = std::mem::replace(&mut inside.is_visited, true)
+            || was_called
+            || was_in_doubt
+            || self.period.load(Relaxed) < LISTENING_PERIOD;
         self.gate.set_notice(true);
         let may_stay =
             || !visit.is_owner_waiting() && !fork::is_awaited() && start.elapsed() < TURN;
         let worker = &mut *inside.worker;
-        let (has_helped, rest) =
-            guarded(worker, |worker| worker.serve(may_stay)).unwrap_or((false, Rest::ForGood));
+        let (has_helped, rest) = guarded(worker, |worker| worker.serve(is_wanted, may_stay))
+            .unwrap_or((false, Rest::ForGood));
         inside.served_at = inside.served_at.or(has_helped.then_some(start));
         let when = match rest {
             Rest::None => Some(start),

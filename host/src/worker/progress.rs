@@ -24,6 +24,9 @@ const MOST_DRAINING_POLLS: usize = 64;
 /// How long the background thread waits for more after something has moved.
 const LINGER: Duration = Duration::from_micros(30);
 
+/// How soon it comes back to a worker that it has left unarmed.
+const SECOND_LOOK: Duration = Duration::from_millis(3);
+
 /// How long the background thread may leave a worker alone, unless an interface wakes it.
 pub(crate) enum Rest {
     None,
@@ -133,7 +136,10 @@ impl Worker {
 
     /// The background thread's progress, which goes on while it `may_stay`. Says whether anybody
     /// may have been waiting for what it did.
-    pub fn serve(&mut self, may_stay: impl Fn() -> bool) -> (bool, Rest) {
+    ///
+    /// Unless it `is_wanted`, it leaves the interfaces unarmed at first. A program that is soon back
+    /// would gain nothing, and its peers would pay a system call for a message.
+    pub fn serve(&mut self, is_wanted: bool, may_stay: impl Fn() -> bool) -> (bool, Rest) {
         let (mut moved_at, mut is_thorough, mut has_sent) = (None, true, false);
         let rest = loop {
             if self.require_running().is_err() {
@@ -152,6 +158,8 @@ impl Worker {
             is_thorough = moved_at.is_none_or(|at| at.elapsed() > LINGER);
             if is_thorough && self.on_stall(LINGER) {
                 moved_at = Some(Instant::now());
+            } else if is_thorough && !is_wanted && !has_sent {
+                break Rest::Until(Some(SECOND_LOOK));
             } else if is_thorough && !sent && self.arm_plugins() {
                 break Rest::Until(self.next_alarm());
             }

@@ -83,13 +83,14 @@ impl Series {
 
 pub fn tables(kit: &Kit) -> Result<String> {
     let (args, sizes) = (kit.args, sizes());
-    let (mut all, mut panels) = (Vec::new(), Vec::new());
+    let (mut all, mut plots) = (Vec::new(), String::new());
     for transport in Transport::BOTH {
         let contenders = [
             kit.on_ucx(transport, 2),
             kit.on_tuned_ucx(transport),
             kit.on_polyrail(&kit.polyrail, transport, 2),
         ];
+        let mut panels = Vec::new();
         for (what, test) in [("latency", "latency"), ("bandwidth", "stream")] {
             let title = format!("{} {what}", transport.name());
             let mut lines = Vec::new();
@@ -119,12 +120,16 @@ pub fn tables(kit: &Kit) -> Result<String> {
             }
             panels.extend((!lines.is_empty()).then_some(Panel { title, lines }));
         }
+        if !panels.is_empty() {
+            let file = format!("sweep-{}.svg", transport.name());
+            fs::write(kit.folder.join(&file), plot::svg(&panels))?;
+            plots += &format!("\n![Times faster than UCX at each size]({file})\n");
+        }
     }
     if all.is_empty() {
         return Ok(String::new());
     }
 
-    fs::write(kit.folder.join("sweep.svg"), plot::svg(&panels))?;
     let rows = sizes.iter().enumerate().map(|(index, &bytes)| {
         let cells = all.iter().map(|series| series.cell(index));
         [size(bytes)].into_iter().chain(cells).collect()
@@ -138,7 +143,7 @@ pub fn tables(kit: &Kit) -> Result<String> {
     let headings = ["Sizes slower than UCX", "Least over UCX", "Least over tuned", "Largest cliff"];
     let rows = Vec::from_iter(all.iter().map(Series::summary));
     let table = markdown("From 1 B to 64 MiB", &headings, &rows);
-    Ok(table + "\n![Times faster than UCX at each size](sweep.svg)\n")
+    Ok(table + &plots)
 }
 
 #[cfg(test)]

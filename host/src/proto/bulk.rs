@@ -158,7 +158,11 @@ pub(super) fn progress(tx: &mut Tx, id: PeerId) -> bool {
                 .filter(|it| it.method == Method::Read)
                 .map_or(0, |it| it.length);
         }
+        let issued = |rx: &Rx| rx.ops.live(op).map(|op| op.transfer.issued);
+        let before = issued(tx.rx);
         match step(tx, rail, op) {
+            // It began again. Until its lost rail is reported, the others would only repeat their pieces.
+            Step::Blocked if issued(tx.rx) < before => break,
             Step::Blocked if refusals + 1 >= count => break,
             Step::Blocked => refusals += 1,
             Step::Advanced => (moved, refusals) = (true, 0),

@@ -31,6 +31,8 @@ pub(crate) struct Severed {
 pub(crate) struct Resumption {
     /// The connection that the peer's report came by.
     pub survivor: ConnectionId,
+    /// This end's report, which the peer may still lack.
+    pub own: Option<Report>,
     pub arrived: Vec<Entry>,
     pub missing: VecDeque<Entry>,
     /// `false` if the peer lacks frames that left before the queue began to keep any.
@@ -127,6 +129,7 @@ impl Recovery {
         }
         Some(Resumption {
             survivor,
+            own: self.own.iter().copied().find(|it| it.name == report.name),
             arrived,
             missing,
             possible,

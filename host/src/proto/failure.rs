@@ -280,7 +280,11 @@ pub(crate) fn disown(rx: &mut Rx, peer: PeerId, (name, by): (u64, ConnectionId))
         opened: false,
     };
     rx.peers[peer].recovery.add_own(report);
-    // If that connection is lost too, the peer will ask again.
+    answer(rx, peer, by, report);
+}
+
+/// Answers by the connection that the peer asked by. If that is lost too, the peer will ask again.
+fn answer(rx: &mut Rx, peer: PeerId, by: ConnectionId, report: Report) {
     if rx
         .connections
         .get(by)
@@ -297,12 +301,16 @@ pub(crate) fn resume(rx: &mut Rx, id: PeerId) {
     {
         let Resumption {
             survivor,
+            own,
             arrived,
             missing,
             possible,
             was_lane,
             cause,
         } = resumption;
+        // This end asks no more from now on, and its question may have gone by a dead connection.
+        own.into_iter()
+            .for_each(|own| answer(rx, id, survivor, own));
         arrived
             .into_iter()
             .for_each(|entry| discard(rx, entry, None));

@@ -140,7 +140,10 @@ impl Worker {
             connections().any(|it| it.may_deliver()),
             connections().any(|it| it.is_half_closed()),
         );
-        let unsettled = is_read && !flush::is_delivered(&mut self.tx(), id);
+        // The peer may have chosen such a connection, and sent on it behind its choice.
+        let is_unchosen = |it| !self.rx.connections[it].is_open();
+        let may_open = self.rx.peers[id].route.proven().any(is_unchosen);
+        let unsettled = may_open || (is_read && !flush::is_delivered(&mut self.tx(), id));
         let sweep = Sweep {
             heard,
             accepted,

@@ -59,6 +59,14 @@ fn random_seeds_agree_with_the_model() {
     assert_eq!(Vec::from_iter(failed.take(10)), [0; 0], "these seeds fail");
 }
 
+/// These found rare faults. A later change can alter what a seed does, but never excuses its failure.
+#[test]
+fn seeds_that_once_failed_pass() {
+    for seed in [388, 1803, 4739, 4747, 5971, 8756, 10776, 11277] {
+        run(seed, false);
+    }
+}
+
 #[test]
 fn a_seed_replays_exactly() {
     let digests = || Vec::from_iter((0..12).map(|seed| run(seed, false)));

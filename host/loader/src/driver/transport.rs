@@ -228,6 +228,7 @@ impl Transport {
 }
 
 /// A plugin that states no capabilities is taken for shared memory or else for a network adapter.
+/// `CPU_GET` is never implied, since it promises that a get ends within its call.
 fn implied_capabilities(flags: DeviceFlags) -> Capabilities {
     if !flags.contains(DeviceFlags::INTRA_NODE) {
         return Capabilities::default();
@@ -235,7 +236,6 @@ fn implied_capabilities(flags: DeviceFlags) -> Capabilities {
     Capabilities::FREE_REGISTRATION
         | Capabilities::NEVER_CUT
         | Capabilities::NO_BOUNCE
-        | Capabilities::CPU_GET
         | Capabilities::CPU_COPY
         | Capabilities::HOST_MEMORY_ONLY
         | Capabilities::NO_BUS

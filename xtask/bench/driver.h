@@ -30,15 +30,15 @@
 #define BATCH 10000
 #define LIMIT_SECONDS 300
 
-/* The first three are run here. A program runs those of the others that it has. */
+/* The first four are run here. A program runs those of the others that it has. */
 enum test {
-    LATENCY, STREAM, TRANSFER, CONNECT, PUT, PUT_REGISTERED, GET, FETCH_ADD, PUT_BATCH, GET_BATCH,
+    LATENCY, STREAM, FLOOD, TRANSFER, CONNECT, PUT, PUT_REGISTERED, GET, FETCH_ADD, PUT_BATCH, GET_BATCH,
     EXCHANGE, STRIDED, ALLREDUCE, ALLTOALL, EARLY, BLOCKING,
     /* In each round of these, one side spends ABSENCE seconds outside the library. */
     SENDER_COMPUTES, BURST, LONG_BURST, PASSIVE, SENDER_SLEEPS, RECEIVER_SLEEPS, TESTS
 };
 static const char *const test_names[TESTS] = {
-    "latency", "stream", "transfer", "connect",
+    "latency", "stream", "flood", "transfer", "connect",
     "put", "put-registered", "get", "fetch-add", "put-batch", "get-batch",
     "exchange", "strided", "allreduce", "alltoall", "early", "blocking",
     "sender-computes", "burst", "long-burst", "passive", "sender-sleeps", "receiver-sleeps",
@@ -137,7 +137,7 @@ static inline size_t window(const struct job *job)
 {
     size_t fitting = MAX_SIZE / job->size;
     switch (job->test) {
-    case STREAM: case PUT: case PUT_REGISTERED: case EARLY: case BLOCKING:
+    case STREAM: case FLOOD: case PUT: case PUT_REGISTERED: case EARLY: case BLOCKING:
         return fitting < MAX_WINDOW ? fitting : MAX_WINDOW;
     case PUT_BATCH: case GET_BATCH:
         return BATCH;
@@ -225,14 +225,36 @@ static double stream(const struct job *job)
     return now() - start;
 }
 
+/* The sender waits for each send, and never for the receiver, which posts a window at a time. */
+static double flood(const struct job *job)
+{
+    meet();
+    double start = now();
+    for (uint64_t left = job->batches; left > 0; left--) {
+        for (size_t slot = 0; slot < window(job); slot++) {
+            if (rank == 0)
+                post_send(outgoing, job->size);
+            else
+                post_receive(incoming, job->size);
+            wait_sends();
+        }
+        wait_receives();
+    }
+    meet();
+    return now() - start;
+}
+
 static double run(const struct job *job)
 {
     alarm(LIMIT_SECONDS);
     size_t extent = job->rewrite ? window(job) * job->size : job->size;
     memset(outgoing, FILL, extent);
     memset(incoming, 0, extent);
-    bool streams = job->test == STREAM || job->test == TRANSFER;
-    double seconds = job->test == LATENCY ? ping_pong(job) : streams ? stream(job) : own_test(job);
+    bool streams = job->test == STREAM || job->test == FLOOD || job->test == TRANSFER;
+    double seconds = job->test == LATENCY ? ping_pong(job)
+                     : job->test == FLOOD ? flood(job)
+                     : streams            ? stream(job)
+                                          : own_test(job);
     meet();
     bool received = job->test == LATENCY || (rank == 0 ? job->test == GET : streams);
     if (received && !job->rewrite)

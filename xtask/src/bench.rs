@@ -102,6 +102,8 @@ enum Table {
     Applications,
     /// The ofi module beside a bare libfabric program, and under MPICH
     Ofi,
+    /// tcp from 8 B to 64 MiB, beside a bare socket and tuned UCX
+    Tcp,
     /// Several flows over a link that limits each; it needs root and iproute2
     Flows,
     /// The tls module beside plain tcp
@@ -152,6 +154,7 @@ const TABLES: &[(Table, Measure)] = &[
     (Table::Overlap, mpi::overlap),
     (Table::Applications, applications::table),
     (Table::Ofi, ofi::tables),
+    (Table::Tcp, network::tcp_table),
     (Table::Flows, network::flows_table),
     (Table::Tls, network::tls_table),
     (Table::Sweep, sweep::tables),

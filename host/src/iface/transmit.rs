@@ -12,8 +12,9 @@ use polyrail_loader::abi::{self, Bytes, Message, Position, SendFlags, Status, To
 use polyrail_loader::driver::{self, Interface, Posted};
 use std::time::Instant;
 
-/// The shortest piece that is a sign of bulk traffic.
-const LEAST_BULK: usize = 16 << 10;
+/// The shortest piece that is a sign of bulk traffic, and the shortest eager message that is: with
+/// rails it would go by rendezvous.
+const LEAST_BULK: (usize, usize) = (16 << 10, 97 << 10);
 
 /// What became of a frame or a transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -219,9 +220,12 @@ impl Wire<'_> {
         let sent = self.hand_over(id, &frame.encode(wants_ack), parts, batching, purpose);
         if sent != Sent::Blocked {
             self.connections[id].ledger.count_sent(frame.weight());
-            if let Frame::Data { .. } | Frame::Put { .. } | Frame::LongPut { .. } = frame
-                && parts.len() >= LEAST_BULK
-            {
+            let least_bulk = match frame {
+                Frame::Data { .. } | Frame::Put { .. } | Frame::LongPut { .. } => LEAST_BULK.0,
+                Frame::Stream { .. } => usize::MAX,
+                _ => LEAST_BULK.1,
+            };
+            if parts.len() >= least_bulk {
                 self.connections.note_bulk(id);
             }
         }

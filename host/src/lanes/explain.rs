@@ -244,6 +244,7 @@ fn ranges(
         0,
         lane.device.max_payload.saturating_add(1),
         protocols.rendezvous_from,
+        protocols.threshold_beside_rails(),
         protocols.striped_eager_from(),
     ];
     edges.extend(protocols.get_from.into_iter().chain(striped_from));

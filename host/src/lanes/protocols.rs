@@ -12,6 +12,9 @@ const AUTOMATIC_EAGER: (usize, usize) = (8 << 10, 96 << 10);
 /// The upper end where a receiver can choose to read. Beyond it, one copy in place of two can gain
 /// more than a rendezvous costs.
 const ADAPTIVE_EAGER: usize = 32 << 10;
+/// A lane with so long a hop, which streams its payloads, sends at once
+/// while a rendezvous would add this share to a payload's time, up to this size.
+const DISTANT_EAGER: (u64, f64, usize) = (4_000, 0.15, 512 << 10);
 /// The share of messages assumed to arrive before their receive, and so to be copied once more.
 const UNEXPECTED_SHARE: f64 = 0.1;
 /// What the two hosts spend on a rendezvous, besides its frames' time on the lane.
@@ -48,8 +51,11 @@ pub(crate) enum MemoryClass {
 /// The table of one lane's protocols. Sending and `polyrail lanes` both read it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Protocols {
-    /// Payloads shorter than this leave at once. The others wait for their receiver.
+    /// Payloads shorter than this leave at once, on the lane. The others wait for their receiver,
+    /// except that rails never make a tagged one wait: it is fetched unasked.
     pub rendezvous_from: usize,
+    /// What that is for a lane alone, and for one with rails, which only a rendezvous can use.
+    thresholds: [usize; 2],
     /// From this size a receiver reads the payload; below, it asks for it in pieces.
     pub get_from: Option<usize>,
     /// Whether the receiver times both ways and takes the faster, so that `get_from` is only a guess.
@@ -145,6 +151,16 @@ impl Protocols {
             .rendezvous_threshold
             .unwrap_or(automatic + 1)
             .min(MAX_EAGER);
+        let (least_hop_ns, share, longest) = DISTANT_EAGER;
+        let is_distant = hop_ns >= least_hop_ns && one_sided.max_get == 0;
+        let dwarfing = handshake_ns as f64 / share / stream.ns_per_byte;
+        let dwarfing = (dwarfing as usize)
+            .min(by_cost.unwrap_or(longest))
+            .min(longest);
+        let alone = match tuning.rendezvous_threshold {
+            None if is_distant => rendezvous_from.max(dwarfing / 4096 * 4096 + 1),
+            _ => rendezvous_from,
+        };
         let mut staged = Cost::new(hop_ns.saturating_add(2 * GPU_COPY.0), GPU_COPY.1 / 2);
         staged.ns_per_byte += eager.ns_per_byte;
         let gpu_copy = Cost::new(
@@ -169,7 +185,8 @@ impl Protocols {
         Self {
             buffered_to: buffered.min(SHORT_TRANSFER),
             register_from,
-            rendezvous_from,
+            rendezvous_from: alone,
+            thresholds: [alone, rendezvous_from],
             gpu_copy_from,
             is_adaptive,
             is_written: tuning.scheme == Scheme::Put && one_sided.max_put > 0,
@@ -188,12 +205,20 @@ impl Protocols {
         }
     }
 
+    pub fn threshold_beside_rails(&self) -> usize {
+        self.thresholds[1]
+    }
+
+    pub fn set_has_rails(&mut self, has_rails: bool) {
+        self.rendezvous_from = self.thresholds[usize::from(has_rails)];
+    }
+
     #[inline]
     pub fn choose(&self, length: usize, memory: MemoryClass) -> Protocol {
-        let waits_from = if memory == MemoryClass::Shared {
-            self.gpu_copy_from
-        } else {
-            self.rendezvous_from
+        let waits_from = match memory {
+            MemoryClass::Host => self.thresholds[0],
+            MemoryClass::Shared => self.gpu_copy_from,
+            MemoryClass::Direct | MemoryClass::Staged => self.thresholds[1],
         };
         match memory {
             _ if length < waits_from && length <= self.max_payload => Protocol::Eager,

@@ -107,8 +107,9 @@ pub(super) fn start(
     }
     let protocol = peer.protocols.choose(length, gpu::memory_of(tx.rx, id));
     let is_short_synchronous = outgoing.is_synchronous && length <= SHORT_SYNCHRONOUS;
-    let is_eager =
-        matches!(protocol, Protocol::Eager | Protocol::Pipelined) || is_short_synchronous;
+    let needs_rails = outgoing.class != Class::Tagged && length >= peer.protocols.rendezvous_from;
+    let is_eager = (matches!(protocol, Protocol::Eager | Protocol::Pipelined) && !needs_rails)
+        || is_short_synchronous;
     let is_striped = outgoing.class == Class::Tagged
         && !peer.route.rails().is_empty()
         && length >= peer.protocols.striped_eager_from();

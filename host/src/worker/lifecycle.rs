@@ -76,7 +76,8 @@ impl Worker {
             self.act(id, action);
             self.rx.protect(id);
         }
-        let peer = &self.rx.peers[id];
+        let peer = &mut self.rx.peers[id];
+        (peer.protocols).set_has_rails(!peer.route.rails().is_empty());
         if peer.life.ending().is_some() {
             self.upkeep.hasten();
             self.ifaces.schedule.hurry();

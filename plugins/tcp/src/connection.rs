@@ -1,5 +1,6 @@
 //! One connection: its state, and its sending side.
 
+use crate::flood::{self, Flood, Step};
 use crate::inbox::Inbox;
 use crate::liveness::Watch;
 use crate::outbox::{self, BATCH_BYTES, Outbox, Spares};
@@ -10,8 +11,8 @@ use polyrail_plugin_api::optional::{FlowState, Position, Pressure, Search};
 use polyrail_plugin_api::{Call, ConnectionId, Error, Events, Message, Result, Sent};
 use polyrail_plugin_kit::Descriptor;
 use rustix::event::epoll::EventFlags;
-use rustix::io::Errno;
-use std::{fmt::Display, net::SocketAddr, os::fd::AsFd};
+use rustix::{io::Errno, net::sockopt};
+use std::{fmt::Display, net::SocketAddr, os::fd::AsFd, time::Instant};
 
 pub struct Connection {
     id: ConnectionId,
@@ -20,6 +21,7 @@ pub struct Connection {
     pub peer: SocketAddr,
     pub inbox: Inbox,
     outbox: Option<Box<Outbox>>,
+    pub flood: Flood,
     /// In bytes of frames. `delivered` is as it was when the kernel was last asked.
     position: Position,
     pub watch: Watch,
@@ -51,6 +53,7 @@ impl Connection {
             peer,
             inbox: Inbox::new(),
             outbox: None,
+            flood: Flood::default(),
             position: Position::default(),
             watch: Watch::new(),
             failure: None,
@@ -147,6 +150,22 @@ impl Connection {
         self.outbox.is_some()
     }
 
+    /// Comes before a send while a flood is likely. Says whether a new period of corking has begun.
+    pub fn follow_flood(&mut self, message: &Message<'_>) -> bool {
+        let fits = message.may_batch() && message.payload_len() <= flood::LONGEST;
+        let step = self
+            .flood
+            .on_send(fits && !self.is_sending(), Instant::now());
+        // If the kernel refuses, the sends only leave one by one.
+        let _ = match step {
+            Step::Nothing => Ok(()),
+            Step::Cork | Step::Uncork => sockopt::set_tcp_cork(&self.socket, step == Step::Cork),
+            // Setting this again sends what the cork holds.
+            Step::Push => sockopt::set_tcp_nodelay(&self.socket, true),
+        };
+        matches!(step, Step::Cork | Step::Push)
+    }
+
     #[inline]
     pub fn send(&mut self, message: Message<'_>, spares: &mut Spares) -> Sent {
         if self.blocked || self.failure.is_some() {
@@ -158,7 +177,8 @@ impl Connection {
         if is_early && self.outbox.as_ref().is_some_and(|outbox| outbox.is_full()) {
             return Sent::WouldBlock;
         }
-        let urgent = !is_early && (!message.may_batch() || message.payload_len() >= BATCH_BYTES);
+        let may_wait = message.may_batch() && !self.flood.is_corked();
+        let urgent = !is_early && (!may_wait || message.payload_len() >= BATCH_BYTES);
         let (mut written, length) = (0, frame::length(&message));
         if urgent && self.outbox.as_ref().is_none_or(|outbox| outbox.is_empty()) {
             let (socket, tunnel) = (self.socket.as_fd(), &mut self.tunnel);
@@ -231,6 +251,11 @@ impl Connection {
 
     /// Writes what is held, and completes what has left.
     pub fn flush(&mut self, spares: &mut Spares, events: &mut Events<'_>) {
+        match &self.outbox {
+            _ if self.flood.on_progress() => _ = sockopt::set_tcp_cork(&self.socket, false),
+            Some(it) if it.is_lone(flood::LONGEST) => self.flood.on_lone_batch(Instant::now),
+            _ => self.flood.on_other_traffic(),
+        }
         self.write(events.call());
         if let Some(outbox) = &mut self.outbox {
             outbox.report(events);

@@ -7,7 +7,7 @@ use crate::outbox::Spares;
 use crate::poller::Poller;
 use crate::progress::Schedule;
 use crate::tunnel::{Keeper, Tunnel};
-use crate::{Network, address, frame, inbox, socket};
+use crate::{Network, address, flood, frame, inbox, socket};
 use ipnet::IpNet;
 use polyrail_plugin_api::optional::{
     Delivery, Encryption, FlowState, Flows, Manager, Position, Recall, Search, Wakeup,
@@ -185,6 +185,11 @@ impl Interface for TcpInterface {
             ));
         }
         let connection = self.connections.get(id)?;
+        if connection.flood.is_likely() && connection.follow_flood(&message) {
+            self.schedule.flush_soon(id, connection);
+            // If the flood ends and no call follows, this calls the host's background thread.
+            self.poller.ring_in(flood::PERIOD * 3 / 2);
+        }
         let sent = connection.send(message, &mut self.spares);
         if connection.is_sending() && sent == Sent::Taken {
             self.schedule.flush_soon(id, connection);

@@ -10,6 +10,7 @@ mod connection;
 mod device;
 #[allow(unsafe_code)]
 mod ethtool;
+mod flood;
 mod frame;
 mod inbox;
 mod interface;

@@ -115,6 +115,11 @@ impl Outbox {
         self.length == 0
     }
 
+    /// Whether the batch is one message, of at most so many bytes.
+    pub fn is_lone(&self, longest: usize) -> bool {
+        self.messages.len() == 1 && self.length <= frame::MAX_HEAD + longest
+    }
+
     pub fn unwritten(&self) -> usize {
         self.length - self.written
     }

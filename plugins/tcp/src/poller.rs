@@ -3,7 +3,7 @@
 use polyrail_plugin_api::{ConnectionId, Result};
 use polyrail_plugin_kit::{self as kit, Alarm, Descriptor, Event, Interest, Ready};
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// What an event is about.
 #[derive(Clone, Copy)]
@@ -40,7 +40,8 @@ pub struct Poller {
     epoll: kit::Poller,
     timer: Alarm,
     tick: Duration,
-    ticking: bool,
+    /// When the next tick is due, if one is coming.
+    next_tick: Option<Instant>,
 }
 
 impl Poller {
@@ -51,7 +52,7 @@ impl Poller {
             epoll,
             timer,
             tick,
-            ticking: false,
+            next_tick: None,
         })
     }
 
@@ -80,13 +81,23 @@ impl Poller {
 
     /// Makes sure that a tick is coming. An interface with nothing to watch never wakes its worker.
     pub fn want_tick(&mut self) {
-        if !self.ticking {
-            self.ticking = self.timer.set(self.tick).is_ok();
+        if self.next_tick.is_none() {
+            let due = Instant::now() + self.tick;
+            self.next_tick = self.timer.set(self.tick).ok().map(|()| due);
         }
     }
 
-    pub fn take_tick(&mut self) {
-        self.ticking = false;
+    /// Makes the descriptor readable after a short time, unless it is put off by another such call.
+    pub fn ring_in(&self, delay: Duration) {
+        let tick = self.next_tick.map(|due| due - Instant::now());
+        let _ = self.timer.set(tick.map_or(delay, |tick| tick.min(delay)));
+    }
+
+    /// The timer has rung. Says whether that was for a tick.
+    pub fn take_tick(&mut self, now: Instant) -> bool {
         self.timer.take_ring();
+        let early = self.next_tick.take().filter(|&due| now < due);
+        self.next_tick = early.filter(|&due| self.timer.set(due - now).is_ok());
+        self.next_tick.is_none()
     }
 }

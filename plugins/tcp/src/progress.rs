@@ -185,7 +185,9 @@ impl TcpInterface {
     #[cold]
     fn tick(&mut self) {
         let (patience, now) = (self.network.options.patience, Instant::now());
-        self.poller.take_tick();
+        if !self.poller.take_tick(now) {
+            return;
+        }
         self.listeners.resume(&self.poller);
         self.lingering.tick(patience, &self.poller);
         self.spares.trim();
@@ -262,6 +264,7 @@ impl TcpInterface {
                     if connection.has_tunnel_work() {
                         self.schedule.flush_soon(id, connection);
                     }
+                    connection.flood.on_other_traffic();
                     let more = connection.inbox.expects_more();
                     self.schedule.settle(id, connection, &self.poller);
                     self.schedule.heat(id);

@@ -49,6 +49,8 @@ fn ciphers() -> Arc<CryptoProvider> {
     let usual = provider::default_provider();
     Arc::new(CryptoProvider {
         cipher_suites,
+        // With P-384, which the provider would choose, a handshake takes five times as long.
+        kx_groups: vec![provider::kx_group::X25519],
         ..usual
     })
 }

@@ -1,16 +1,70 @@
-//! TCP on networks that are not one's own: flows that are capped, and encryption.
+//! TCP beside a bare socket, with flows that are capped, and with encryption.
 
 use anyhow::Result;
 use polyrail_testkit::{Caps, Host};
 
 use super::figures::Unit::{self, Bandwidth, Rate, Time};
-use super::figures::{Samples, digits, goal, markdown};
+use super::figures::{Samples, digits, goal, markdown, size};
 use super::kit::{Kit, Transport::Tcp};
 use super::pair::{Contender, Job, Pair, take_turns};
 use crate::needs::{self, Need};
 
 const MIB: usize = 1 << 20;
 const TLS: &str = "POLYRAIL_TRANSPORTS=tls";
+
+pub fn tcp_table(kit: &Kit) -> Result<String> {
+    const SIZES: [usize; 8] = [
+        8,
+        4 << 10,
+        16 << 10,
+        64 << 10,
+        128 << 10,
+        256 << 10,
+        MIB,
+        64 * MIB,
+    ];
+    // With the most that each may take, as a multiple of the bare socket's time.
+    let mut rows = Vec::from_iter(SIZES.map(|it| ("latency", "latency", it, Time, Some(1.15))));
+    for (name, test, sizes) in [
+        ("window", "stream", &SIZES[..]),
+        ("blocking", "flood", &SIZES[..2]),
+    ] {
+        rows.extend(sizes.iter().map(|&it| {
+            let unit = if it == 8 { Rate } else { Bandwidth(it) };
+            (name, test, it, unit, (it >= 64 << 10).then_some(1.0 / 0.9))
+        }));
+    }
+    let name = |kind, bytes| format!("{kind}, {}", size(bytes));
+    rows.retain(|row| kit.args.wants_row(&name(row.0, row.2)));
+    let ours = kit.on_polyrail(&kit.polyrail, Tcp, 2);
+    let contenders = [kit.floor(Tcp), kit.on_tuned_ucx(Tcp), ours];
+    let jobs = Vec::from_iter(rows.iter().map(|row| Job::Run(row.1, row.2, false)));
+    let samples = take_turns(&contenders, &jobs, kit.args.rounds, kit.args.seconds)?;
+    let lines = rows.iter().zip(samples).map(|(row, samples)| {
+        let (&(kind, _, bytes, unit, most), [floor, tuned, ours]) = (row, &samples);
+        let ratios = [floor.over(ours), tuned.over(ours)];
+        let is_near = most.is_none_or(|most| ratios[0].median() * most >= 1.0);
+        let mut line = vec![name(kind, bytes)];
+        line.extend(samples.iter().map(|it| unit.show(it)));
+        line.extend(ratios.iter().map(Samples::spread));
+        let goals = most.map_or("-".to_owned(), |most| digits(1.0 / most)) + " / 1";
+        line.push(goal(goals, is_near && ratios[1].median() >= 1.0));
+        line
+    });
+    let headings = [
+        "Bare socket",
+        "UCX tuned",
+        "Polyrail",
+        "Over bare",
+        "Over tuned",
+        "Goal",
+    ];
+    Ok(markdown(
+        "tcp beside a bare socket",
+        &headings,
+        &Vec::from_iter(lines),
+    ))
+}
 
 pub fn tls_table(kit: &Kit) -> Result<String> {
     let run = |test, size| Job::Run(test, size, false);

@@ -56,3 +56,18 @@ fn a_reset_confirms_nothing_more_on_a_connection_that_we_accepted() {
     until(|| !node.progress().accepted.is_empty());
     check_a_reset(node, IN, peer);
 }
+
+/// On a fast machine the last of them are corked, and then only the kernel lets them go.
+#[test]
+fn a_flood_of_awaited_sends_arrives_with_no_call_after_the_last() {
+    const COUNT: usize = 500;
+    let (mut a, mut b) = Node::pair();
+    for _ in 0..COUNT {
+        let posted = a.send(OUT, 8, SendFlags::MAY_BATCH);
+        assert_ne!(posted, Posted::WouldBlock);
+        if posted == Posted::Pending {
+            a.progress();
+        }
+    }
+    until(|| b.progress().messages.len() == COUNT);
+}

@@ -1,6 +1,7 @@
 //! Tests that make namespaces.
 
 mod containers;
+mod crowds;
 mod devices;
 mod encrypted;
 mod flows;

@@ -43,6 +43,12 @@ impl Worker {
             };
             return Err(Error::new(ErrorKind::Unsupported, text));
         }
+        if let Some(warning) = context
+            .modules()
+            .encryption_set_up_in_vain(context.config())
+        {
+            crate::notice::warn_once(&warning, &warning);
+        }
         Ok(found)
     }
 

@@ -239,7 +239,7 @@ impl Checks for Files {
         let client = || {
             files.server_name([0; 4].into())?;
             let roots = files.authorities("servers")?.len();
-            Ok(format!("{roots} authorities are trusted"))
+            Ok(format!("trusted authorities: {roots}"))
         };
         let server = (!files.certificate.is_empty()).then(server);
         let client = (!files.ca.is_empty()).then(client);

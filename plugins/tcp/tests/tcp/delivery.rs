@@ -1,7 +1,8 @@
 //! What the sender knows of the peer's kernel.
 
 use crate::node::{IN, NOW, Node, OUT, until};
-use polyrail_loader::abi::{ConnectionId, Position};
+use polyrail_loader::abi::{ConnectionId, Position, SendFlags};
+use polyrail_loader::driver::Posted;
 use std::{io::Read, net::TcpListener, net::TcpStream};
 
 /// The peer's receive buffer, which the kernel doubles. It is far smaller than the send buffer.

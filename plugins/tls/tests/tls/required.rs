@@ -80,3 +80,15 @@ fn a_peer_that_computes_through_the_handshake_is_not_given_up() {
     send.wait().unwrap();
     assert_eq!(receive.wait().unwrap().buffer, b"late");
 }
+
+#[test]
+fn a_certificate_for_a_module_that_has_not_started_is_worth_a_warning() {
+    let warning = |settings| {
+        let context = context(settings).unwrap();
+        (context.modules()).encryption_set_up_in_vain(context.config())
+    };
+    let text = warning(&[("tls.certificate", "a.pem")]).unwrap();
+    assert!(text.contains("tls.certificate is set") && text.contains("name tls in"));
+    assert_eq!(warning(&[("tls.certificate", "a.pem"), REQUIRED]), None);
+    assert_eq!(warning(&[("tcp.timeout", "9 s")]), None);
+}

@@ -11,7 +11,7 @@ use crate::lanes::Protocols;
 use crate::memory::Block;
 use crate::stat::PeerMeter;
 use crate::wire::Frame;
-use crate::wireup::{Life, Route, Ticket};
+use crate::wireup::{Farewell, Life, Route, Ticket};
 use slotmap::SlotMap;
 use std::ops::{Index, IndexMut};
 
@@ -37,9 +37,9 @@ pub(crate) struct Peer {
     pub ticket: Option<Ticket>,
     /// A connection has gone with frames that were not known to be delivered.
     pub has_lost_frames: bool,
-    /// Whether this side, and whether the peer, has abandoned bytes that it was writing to a stream.
+    /// Whether this side has abandoned bytes that it was writing to a stream.
     pub has_cut_stream: bool,
-    pub hears_cut_stream: bool,
+    pub farewell: Farewell,
     /// Whether more connections by its lane's devices could add bandwidth.
     pub may_have_flows: bool,
     pub meter: PeerMeter,
@@ -64,7 +64,7 @@ impl Peer {
             ticket: None,
             has_lost_frames: false,
             has_cut_stream: false,
-            hears_cut_stream: false,
+            farewell: Farewell::default(),
             may_have_flows: false,
             meter,
             is_busy: false,

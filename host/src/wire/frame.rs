@@ -196,8 +196,8 @@ frames! {
         3 => Select { rail: bool },
         /// Nothing follows on this connection, of whose frames the sender has `received` so many.
         /// If it is `listening`, it goes on reading until the receiver disconnects. With `cut`, it
-        /// has abandoned bytes of a stream.
-        4 => Goodbye { received: u64, listening: bool, cut: bool },
+        /// has abandoned bytes of a stream. With `aside`, its lane is another connection.
+        4 => Goodbye { received: u64, listening: bool, cut: bool, aside: bool },
         /// Opens a connection made by socket address. The payload is a piece of the client's address.
         5 => Request { version: u16, client_id: u64, session: u64, total: u16 },
         /// The server turned a `Request` down.

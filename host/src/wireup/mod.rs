@@ -7,6 +7,7 @@
 
 mod directory;
 mod endpoints;
+mod farewell;
 mod governor;
 mod life;
 mod lobby;
@@ -16,6 +17,7 @@ mod silence;
 
 pub(crate) use directory::Directory;
 pub(crate) use endpoints::{Endpoints, Holder};
+pub(crate) use farewell::Farewell;
 pub(crate) use governor::{Governor, SAMPLE_PERIOD, Sample};
 pub(crate) use life::{Admission, Answer, Ending, Life, Sweep};
 pub(crate) use lobby::{Lobby, Overdue};

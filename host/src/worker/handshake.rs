@@ -125,12 +125,13 @@ impl Handshake<'_> {
                     received,
                     listening,
                     cut,
+                    aside,
                 },
                 Some(peer),
             ) => {
                 failure::on_ack(self.rx, connection, received);
                 self.rx.connections[connection].on_goodbye(listening);
-                self.rx.peers[peer].hears_cut_stream |= cut;
+                self.rx.peers[peer].farewell.hear(cut, aside);
                 failure::begin_end(self.rx, peer, Ending::Closed);
             }
             (Control::Ack { received }, Some(_)) => failure::on_ack(self.rx, connection, received),
@@ -215,15 +216,13 @@ impl Handshake<'_> {
             }
         };
         if self.rx.peers[peer].life.is_parting() {
-            let (received, listening, cut) = (0, true, false);
-            self.rx.connections.tell(
-                self.id,
-                Control::Goodbye {
-                    received,
-                    listening,
-                    cut,
-                },
-            );
+            let goodbye = Control::Goodbye {
+                received: 0,
+                listening: true,
+                cut: false,
+                aside: false,
+            };
+            self.rx.connections.tell(self.id, goodbye);
         }
         self.lobby.remove(self.id);
         self.rx.peers[peer].worker = sender;

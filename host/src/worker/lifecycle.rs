@@ -250,6 +250,7 @@ impl Worker {
         {
             pending::send_replies(&mut self.tx(), id, lane);
         }
+        let lane = self.rx.peers[id].route.lane();
         self.rx.peers[id].route.halt();
         // The peer may have chosen a connection that this end has only greeted.
         for connection in Vec::from_iter(self.rx.peers[id].route.proven()) {
@@ -260,6 +261,7 @@ impl Worker {
                     received,
                     listening,
                     cut: self.rx.peers[id].has_cut_stream,
+                    aside: lane.is_some_and(|lane| lane != connection),
                 },
             );
             self.tx().wire().send_backlog(connection);
@@ -332,12 +334,14 @@ impl Worker {
                 report::publish_peer(&mut self.rx, id);
             }
             Ending::Released => self.remove(id, &error, true, self.rx.endpoints.next_channel(id)),
-            // A reader must not take this for the end of the stream.
-            Ending::Closed if self.rx.peers[id].hears_cut_stream => {
-                let why = format!("{error} in the middle of a write to a stream");
-                self.remove(id, &Error::new(ErrorKind::PeerFailed, why), true, 0);
+            Ending::Closed => {
+                // A reader must not take a loss for the end of a stream.
+                let error = match self.rx.peers[id].farewell.loss() {
+                    Some(loss) => Error::new(ErrorKind::PeerFailed, format!("{error} {loss}")),
+                    None => error,
+                };
+                self.remove(id, &error, true, 0);
             }
-            Ending::Closed => self.remove(id, &error, true, 0),
             Ending::Failed(_) | Ending::Unreachable(_) => {
                 let (worker, endpoints) = (self.rx.peers[id].worker, self.rx.endpoints.count(id).0);
                 self.rx.report.count_failure(worker, endpoints, &error);

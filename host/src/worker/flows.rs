@@ -111,7 +111,9 @@ impl Worker {
         for carrier in peer.route.carriers() {
             self.rx.connections[carrier].reports_bulk = peer.may_have_flows;
         }
-        watch.sending.take_if(|(_, last)| now - *last > IDLE);
+        // After a failover each end's lane may be the other's flow, so they must not close together.
+        let turn = IDLE / 2 * u32::from(self.rx.identity.worker > self.rx.peers[id].worker);
+        watch.sending.take_if(|(_, last)| now - *last > IDLE + turn);
         let wanted = self.govern(id, watch, now);
         if self.may_give_up_flows(id, watch, wanted - 1) {
             self.keep_flows(id, wanted - 1);

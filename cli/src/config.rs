@@ -27,11 +27,19 @@ pub fn run(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+/// A key that was pasted in place of its file's name must not reach a bug report.
+fn shown(value: &impl ToString) -> String {
+    match value.to_string() {
+        text if text.contains("PRIVATE KEY") => "(a private key)".to_owned(),
+        text => text,
+    }
+}
+
 fn as_json(config: &Config) -> Value {
     let settings = config.entries().into_iter().map(|entry| {
         json!({
             "key": entry.setting.name,
-            "value": entry.value.to_string(),
+            "value": shown(&entry.value),
             "origin": entry.origin.to_string(),
             "default": entry.default.to_string(),
             "kind": entry.setting.kind.to_string(),
@@ -46,7 +54,7 @@ fn as_json(config: &Config) -> Value {
     let no_effect = config.unused().into_iter().map(|unused| {
         json!({
             "key": unused.name,
-            "value": unused.value,
+            "value": shown(&unused.value),
             "origin": unused.origin.to_string(),
             "reason": unused.reason,
         })
@@ -61,7 +69,7 @@ fn as_json(config: &Config) -> Value {
 fn print_tables(config: &Config) -> Result<()> {
     let mut table = Table::new(["SETTING", "VALUE", "FROM", "HELP"]);
     for entry in config.entries() {
-        let (value, origin) = (entry.value.to_string(), entry.origin.to_string());
+        let (value, origin) = (shown(&entry.value), entry.origin.to_string());
         table.row([&*entry.setting.name, &value, &origin, &entry.setting.help]);
     }
     for (key, value, origin) in config.policy().ceilings() {
@@ -76,7 +84,7 @@ fn print_tables(config: &Config) -> Result<()> {
         let effect = format!("no effect: {}", unused.reason);
         table.row([
             &unused.name,
-            &unused.value,
+            &shown(&unused.value),
             &unused.origin.to_string(),
             &effect,
         ]);

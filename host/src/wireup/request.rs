@@ -93,7 +93,7 @@ impl ConnectionRequest {
     /// The name in the certificate that the client proved to be its own, such as `CN=alice,O=Acme`.
     /// There is one only if the transport asked for it, as with `tls.require_client_certificate`.
     pub fn client_identity(&self) -> Option<&str> {
-        Some(&self.identity.as_ref()?.name)
+        Some(&*self.identity.as_ref()?.name).filter(|name| !name.is_empty())
     }
 
     /// That certificate, in DER.

@@ -66,7 +66,8 @@ impl Pem<'_> {
     fn fault(&self, cause: impl Display) -> Error {
         let Self { setting, path } = self;
         // A key that was pasted in place of its file's name must not reach a log.
-        Error::invalid(match path.contains("-----") {
+        // Secret stores hold a PEM file in base64, in which its dashes read "LS0t".
+        Error::invalid(match path.contains("-----") || path.starts_with("LS0t") {
             true => format!("tls.{setting} takes the name of a file, not the text in it"),
             false => format!("tls.{setting} is {path:?}: {cause}"),
         })

@@ -25,18 +25,28 @@ pub struct Keys {
 }
 
 /// What was made from the files, which are read again when they change.
-struct Loaded<T>(Option<(Stamp, Arc<T>)>);
+struct Loaded<T> {
+    current: Option<(Stamp, Arc<T>)>,
+    /// The files that last failed to load. They are tried again, but warned of only once.
+    refused: Option<Stamp>,
+}
 
 impl<T> Loaded<T> {
+    const NOTHING: Self = Self {
+        current: None,
+        refused: None,
+    };
+
     fn get(&mut self, files: &Files, load: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
         let stamp = files.stamp();
-        let Some((seen, config)) = &mut self.0 else {
-            return Ok(self.0.insert((stamp, Arc::new(load()?))).1.clone());
+        let Some((seen, config)) = &mut self.current else {
+            return Ok(self.current.insert((stamp, Arc::new(load()?))).1.clone());
         };
-        if std::mem::replace(seen, stamp) != stamp {
+        if *seen != stamp {
             // A certificate and its key are seldom replaced at the same instant.
             match load() {
-                Ok(new) => *config = Arc::new(new),
+                Ok(new) => (*seen, *config) = (stamp, Arc::new(new)),
+                Err(_) if self.refused.replace(stamp) == Some(stamp) => {}
                 Err(error) => log(
                     LogLevel::WARN,
                     format_args!("tls: the earlier certificates stay in use: {error}"),
@@ -76,8 +86,8 @@ impl Keys {
             pin,
             own: Arc::new(serving(own)),
             files,
-            server: Loaded(None),
-            client: Loaded(None),
+            server: Loaded::NOTHING,
+            client: Loaded::NOTHING,
             shared: Arc::default(),
         })
     }

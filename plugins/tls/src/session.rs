@@ -316,7 +316,10 @@ impl<S: Side> Tunnel for Session<S> {
         let wanted = wanted.min(room.len() + spill.len() - RECORD - OVERHEAD);
         let target = &mut records[MOST_PARTIAL..][..wanted];
         let count = match recv(socket, target, RecvFlags::empty()) {
-            Ok((0, _)) | Err(Errno::CONNRESET) if !self.is_open && self.caller.is_none() => {
+            // A greeting that is still unsent shows that it never connected, for the socket's own reason.
+            Ok((0, _)) | Err(Errno::CONNRESET)
+                if !self.is_open && self.caller.is_none() && !self.has_unsent() =>
+            {
                 let cause = "the peer closed it during the handshake; it has exited, or uses tcp in place of tls";
                 self.fail(cause.to_owned());
                 return Err(Errno::PROTO);

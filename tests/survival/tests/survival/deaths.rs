@@ -40,7 +40,11 @@ fn mid_transfer_every_request_fails_and_other_peers_go_on() {
         survivor.does("start-large-receive");
         survivor.does(&format!("start-each-kind victim {key}"));
         let ends = kill(transport, &victim, &survivor);
-        assert_eq!(ends, ["PeerFailed"; 8].join(" "), "{transport}");
+        let (receive, rest) = ends.split_once(' ').unwrap();
+        // On shm a receiver can read the whole message from a stopped sender before it dies.
+        let was_read = transport == "shm" && receive == "whole";
+        assert!(was_read || receive == "PeerFailed", "{transport}: {ends}");
+        assert_eq!(rest, ["PeerFailed"; 7].join(" "), "{transport}");
         assert!(survivor.ask("send victim 1 1 8").starts_with("error"));
         survivor.sends_to("other", &other);
         assert_eq!(survivor.ask("handler-calls"), "1");

@@ -97,7 +97,12 @@ pub fn large_send(peer: &Endpoint) -> Pending {
 
 /// Matches a [`large_send`] that has been announced.
 pub fn large_receive(worker: &Worker) -> Pending {
-    pending(worker.receive(LARGE_TAG, !0, vec![0; LARGE]))
+    let receive = worker.receive(LARGE_TAG, !0, vec![0; LARGE]);
+    Box::new(|| match receive.wait() {
+        Ok(done) if done.buffer == vec![1; LARGE] => "whole".to_owned(),
+        Ok(_) => "damaged".to_owned(),
+        Err(failed) => format!("{:?}", failed.error.kind()),
+    })
 }
 
 /// Requests that cannot end unless the peer makes calls. `key` is of registered memory.

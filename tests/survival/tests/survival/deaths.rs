@@ -42,7 +42,7 @@ fn mid_transfer_every_request_fails_and_other_peers_go_on() {
         let ends = kill(transport, &victim, &survivor);
         let (receive, rest) = ends.split_once(' ').unwrap();
         // On shm a receiver can read the whole message from a stopped sender before it dies.
-        let was_read = transport == "shm" && receive == "whole";
+        let was_read = transport == "shm" && receive == "succeeded";
         assert!(was_read || receive == "PeerFailed", "{transport}: {ends}");
         assert_eq!(rest, ["PeerFailed"; 7].join(" "), "{transport}");
         assert!(survivor.ask("send victim 1 1 8").starts_with("error"));

@@ -99,7 +99,7 @@ pub fn large_send(peer: &Endpoint) -> Pending {
 pub fn large_receive(worker: &Worker) -> Pending {
     let receive = worker.receive(LARGE_TAG, !0, vec![0; LARGE]);
     Box::new(|| match receive.wait() {
-        Ok(done) if done.buffer == vec![1; LARGE] => "whole".to_owned(),
+        Ok(done) if done.buffer == vec![1; LARGE] => "succeeded".to_owned(),
         Ok(_) => "damaged".to_owned(),
         Err(failed) => format!("{:?}", failed.error.kind()),
     })

@@ -390,9 +390,13 @@ impl Route {
             .map(|it| it.iface);
         let first = ifaces.next();
         self.protected |= ifaces.any(|iface| Some(iface) != first);
-        let has_several = self.protected || self.members.iter().any(Member::is_open_flow);
-        let members = self.members.iter_mut();
-        let due = members.filter(|it| has_several && is_rail(it) && !it.protected);
+        let has_flows = self.members.iter().any(Member::is_open_flow);
+        // Flows fall back on the lane, even one that a listener on the loopback interface accepted.
+        let keeps = |member: &Member| match has_flows {
+            true => matches!(member.phase, Phase::Open { .. }),
+            false => self.protected && is_rail(member),
+        };
+        let due = (self.members.iter_mut()).filter(|it| keeps(it) && !it.protected);
         Vec::from_iter(due.map(|member| {
             member.protected = true;
             member.id

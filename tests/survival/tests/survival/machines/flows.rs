@@ -107,6 +107,11 @@ fn one_put_and_the_answer_to_one_get_have_flows_whichever_end_can_dial() {
         // One of the classes is the whole link.
         assert!(busy.count() > 3, "{classes}");
     }
+    eventually("the idle flows' end", || {
+        hosts.iter().all(|it| ports(it).len() <= 1)
+    });
+    near.sends_to("peer", &far);
+    assert_eq!([&near, &far].map(|it| it.ask("handler-calls")), ["0"; 2]);
 }
 
 #[test]

@@ -91,7 +91,7 @@ impl<M: Mode> Core<M> {
             mode: PhantomData,
         });
         if found == Progress::Events {
-            self.sort_events();
+            self.sort_events(Engine::next_event);
         }
         if found != Progress::Idle {
             self.note_move();
@@ -102,13 +102,13 @@ impl<M: Mode> Core<M> {
     #[inline]
     pub(super) fn take_events(&mut self) {
         if self.engine.has_events() {
-            self.sort_events();
+            self.sort_events(Engine::next_event_between_polls);
         }
         self.note_move();
     }
 
     #[inline(never)]
-    fn sort_events(&mut self) {
+    fn sort_events(&mut self, next: impl Fn(&mut Engine) -> Option<Event>) {
         while self.piecework.is_empty()
             && let Some((cookie, outcome)) = self.engine.next_success(|_| true)
         {
@@ -117,7 +117,7 @@ impl<M: Mode> Core<M> {
                 return;
             }
         }
-        while let Some(event) = self.engine.next_event() {
+        while let Some(event) = next(&mut self.engine) {
             match event {
                 Event::Completed(ended) if self.piecework.is_empty() => self.complete(ended),
                 Event::Completed(ended) => self.complete_after_pieces(ended),

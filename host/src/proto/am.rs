@@ -291,6 +291,10 @@ pub(crate) fn admit(rx: &mut Rx, id: MessageId) -> bool {
     is_ready
 }
 
+pub(crate) fn lacks_handler(rx: &Rx, id: MessageId) -> bool {
+    (rx.messages.get(id)).is_some_and(|it| !rx.handlers.0.contains_key(&(it.heading.key as u32)))
+}
+
 pub(crate) fn drop_unhandled(rx: &mut Rx, id: MessageId) {
     if let Some(message) = rx.messages.get(id) {
         rx.report.count_unhandled(message.heading.key as u32);

@@ -87,6 +87,22 @@ impl Engine {
         self.look(next, |_| None)
     }
 
+    /// The same, but leaves queued the active messages whose handlers may yet be set before the
+    /// next progress call.
+    pub fn next_event_between_polls(&mut self) -> Option<Event> {
+        let next = |worker: &mut Worker| loop {
+            let rx = &mut worker.rx;
+            let is_due =
+                |it: &Event| !matches!(*it, Event::Message(id) if am::lacks_handler(rx, id));
+            let place = rx.events.iter().position(is_due)?;
+            match rx.events.remove(place)? {
+                Event::Message(id) if !am::admit(rx, id) => worker.finish_call(),
+                event => return Some(event),
+            }
+        };
+        self.look(next, |_| None)
+    }
+
     /// Whether [`next_event`](Self::next_event) has anything to look at.
     #[inline(always)]
     pub fn has_events(&self) -> bool {

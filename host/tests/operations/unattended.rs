@@ -132,6 +132,7 @@ fn a_handler_may_be_set_at_any_time_before_the_first_progress(fabric: Fabric) {
     // The thread has taken both in once it has matched this.
     let _receive = rig.far().receive(1, EXACT, vec![0; 0]);
     finish(&[&rig.near], rig.out.send_sync(1, "")).unwrap();
+    let _call_before_the_handler = rig.far().receive(2, EXACT, vec![0; 0]);
     let (sender, lengths) = std::sync::mpsc::channel();
     let handler = move |message: polyrail::ActiveMessage| {
         let data = message.data().unwrap();
@@ -141,6 +142,7 @@ fn a_handler_may_be_set_at_any_time_before_the_first_progress(fabric: Fabric) {
             .unwrap();
     };
     rig.far().on_message(3, 4096, handler).unwrap();
+    rig.far().progress();
     rig.round_trip();
     let expected = [8, 70_000].map(|size| (size, true, b"odd".to_vec()));
     assert_eq!(Vec::from_iter(lengths.try_iter()), expected);

@@ -17,6 +17,8 @@ const DEAR: Duration = Duration::from_millis(1);
 const WARY: Duration = Duration::from_millis(200);
 /// The program may be waiting for something that does not wake this worker.
 const NAP: Duration = Duration::from_micros(200);
+/// How long it then spins if nothing came, since the program may be computing between its calls.
+const AFTER_IDLE_NAP: Duration = Duration::from_micros(400);
 
 /// A program that pauses in a progress call counts as present for so long.
 const LONGEST: Duration = Duration::from_millis(10);
@@ -29,10 +31,13 @@ pub(super) struct Core {
     /// Whether the last yield let another thread run.
     pub is_shared: bool,
     pub wary_until: Option<Instant>,
+    pub spins_until: Option<Instant>,
 }
 
 thread_local! {
-    pub(super) static CORE: Cell<Core> = const { Cell::new(Core { busy_at: None, is_shared: false, wary_until: None }) };
+    pub(super) static CORE: Cell<Core> = const {
+        Cell::new(Core { busy_at: None, is_shared: false, wary_until: None, spins_until: None })
+    };
 }
 
 /// Whether this thread should nap and not yield.
@@ -65,7 +70,12 @@ impl Pause {
         self.presence.note(start + LONGEST);
         if let Some(descriptor) = self.descriptor {
             wait_readable(descriptor, Some(NAP));
-            return self.presence.note(Instant::now());
+            let now = Instant::now();
+            CORE.set(Core {
+                spins_until: (now - start >= NAP).then(|| now + AFTER_IDLE_NAP),
+                ..CORE.get()
+            });
+            return self.presence.note(now);
         }
         std::thread::yield_now();
         let took = start.elapsed();

@@ -190,7 +190,8 @@ impl Schedule {
             .busy_at
             .filter(|_| core.wary_until.is_some())
             .map_or(self.idle_since, |at| at.max(self.idle_since));
-        self.has_paused = !has_moved && spinning && now - idle_since >= patience;
+        let may_pause = spinning && core.spins_until.is_none_or(|until| now >= until);
+        self.has_paused = !has_moved && may_pause && now - idle_since >= patience;
         self.presence.note(now);
         let is_due = self
             .last_sweep

@@ -20,6 +20,7 @@ fn passes(suite: Suite, absent: &[&str]) {
         "receive.short_placement",
         "short.",
         "recall.",
+        "wakeup.knock",
         "capabilities.free_registration",
         "checks.",
         "sharing.",

@@ -7,7 +7,7 @@
 
 use super::Card;
 use super::engine::{Engine, LinkId};
-use super::link::{CREDITS, Far, Phase};
+use super::link::{CREDITS, Far, Owner, Phase};
 use super::request::{Kind, Request};
 use crate::verbs::QueuePair;
 use polyrail_plugin_api::{Error, Events, Result};
@@ -82,6 +82,8 @@ impl Engine {
         }
         for (place, request) in std::mem::take(&mut link.queue).into_iter().enumerate() {
             match request.kind {
+                // A peer may halt before it acknowledges the goodbye, so the marker before that stays.
+                Kind::Marker if link.owner == Owner::Gone => link.queue.push_back(request),
                 Kind::Credits | Kind::Marker => {}
                 Kind::Read(_) => link.queue.push_back(request),
                 _ if place < done => self.outbox.succeed(link, request, events),

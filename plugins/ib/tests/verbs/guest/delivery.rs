@@ -223,7 +223,14 @@ fn a_disconnect_behind_a_put_waits_for_nothing_and_its_messages_still_arrive() {
         far.progress().lost == 1
     });
     assert_eq!(far.counts.messages, 2);
-    [near, far].into_iter().for_each(End::close);
+    // After an outage a close may need the peer's calls, which a host's background thread makes.
+    let closing = thread::spawn(|| near.close());
+    until("the close", || {
+        far.progress();
+        closing.is_finished()
+    });
+    closing.join().unwrap();
+    far.close();
 }
 
 #[test]

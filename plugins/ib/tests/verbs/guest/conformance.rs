@@ -21,18 +21,22 @@ fn passes(suite: Suite, absent: &[&str]) {
         "short.",
         "recall.",
         "wakeup.knock",
+        "flows.",
+        "encryption.",
         "capabilities.free_registration",
         "checks.",
         "sharing.",
     ];
     let absent = [absent, &never].concat();
+    let mut surprises = Vec::new();
     for finding in suite.assert().findings {
         let expected = absent
             .iter()
             .any(|start| finding.case.name.starts_with(start));
         let skipped = matches!(finding.outcome, Outcome::NotApplicable(_));
-        assert_eq!(skipped, expected, "{finding}");
+        surprises.extend((skipped != expected).then(|| finding.to_string()));
     }
+    assert!(surprises.is_empty(), "{surprises:#?}");
 }
 
 const ONE_SIDED: [&str; 5] = ["put.", "get.", "one_sided.", "registration.", "atomic"];

@@ -85,7 +85,7 @@ impl Engine {
                 // A peer may halt before it acknowledges the goodbye, so the marker before that stays.
                 Kind::Marker if link.owner == Owner::Gone => link.queue.push_back(request),
                 Kind::Credits | Kind::Marker => {}
-                Kind::Read(_) => link.queue.push_back(request),
+                kind if kind.is_read() => link.queue.push_back(request),
                 _ if place < done => self.outbox.succeed(link, request, events),
                 _ => link.queue.push_back(request),
             }

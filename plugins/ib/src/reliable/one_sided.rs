@@ -5,7 +5,7 @@ use super::link::Link;
 use super::outbox::Outbox;
 use super::request::{Bytes, Kind, Request};
 use super::{Engine, LinkId, MAX_PAYLOAD};
-use crate::verbs::Remote;
+use crate::verbs::{Remote, RemoteOp};
 use ibverbs_sys::ibv_sge;
 use polyrail_plugin_api::optional::{Access, Atomic, AtomicOps, Flush, Transfer};
 use polyrail_plugin_api::{Error, Result, Sent};
@@ -58,8 +58,8 @@ impl Engine {
             lkey: keys::local(transfer.local_key)?,
         });
         let kind = match access {
-            Access::REMOTE_WRITE => Kind::Write(remote),
-            _ => Kind::Read(remote),
+            Access::REMOTE_WRITE => Kind::Access(RemoteOp::Write, remote),
+            _ => Kind::Access(RemoteOp::Read, remote),
         };
         self.start(id, |_, _| {
             Ok(Some(Request::new(kind, bytes, Some(transfer.defer()))))
@@ -74,7 +74,7 @@ impl Engine {
         };
         self.start(id, |outbox, link| {
             let kept = outbox.keep(link, length, |room| room.copy_from_slice(bytes))?;
-            Ok(kept.map(|kept| Request::new(Kind::Write(remote), kept, None)))
+            Ok(kept.map(|kept| Request::new(Kind::Access(RemoteOp::Write, remote), kept, None)))
         })
     }
 
@@ -87,7 +87,11 @@ impl Engine {
         self.start(id, |outbox, link| {
             Ok(outbox.take_buffer(link, length)?.map(|buffer| Request {
                 target,
-                ..Request::new(Kind::Read(remote), buffer, Some(transfer.defer()))
+                ..Request::new(
+                    Kind::Access(RemoteOp::Read, remote),
+                    buffer,
+                    Some(transfer.defer()),
+                )
             }))
         })
     }
@@ -104,7 +108,7 @@ impl Engine {
         }
         link.is_dirty = false;
         let (kind, bytes) = (
-            Kind::Read(link.far.beacon),
+            Kind::Access(RemoteOp::Read, link.far.beacon),
             Bytes::Lent(self.beacon.piece()),
         );
         self.start(id, |_, _| {
@@ -129,14 +133,13 @@ impl Engine {
         let Atomic {
             operand, compare, ..
         } = atomic;
-        let kind = match (
+        let op = match (
             atomic.op,
             atomic.width,
             word.address.is_multiple_of(WORD as u64),
         ) {
-            (AtomicOps::ADD, WORD, true) => Kind::Add { word, operand },
-            (AtomicOps::COMPARE_SWAP, WORD, true) => Kind::CompareSwap {
-                word,
+            (AtomicOps::ADD, WORD, true) => RemoteOp::Add(operand),
+            (AtomicOps::COMPARE_SWAP, WORD, true) => RemoteOp::CompareSwap {
                 compare,
                 swap: operand,
             },
@@ -148,7 +151,8 @@ impl Engine {
         };
         self.start(id, |outbox, link| {
             let buffer = outbox.take_buffer(link, WORD)?;
-            Ok(buffer.map(|buffer| Request::new(kind, buffer, Some(atomic.defer()))))
+            Ok(buffer
+                .map(|buffer| Request::new(Kind::Access(op, word), buffer, Some(atomic.defer()))))
         })
     }
 }

@@ -4,7 +4,7 @@ use super::link::{CREDITS, Frame, Link, Owner, Phase};
 use super::request::{Bytes, Kind, Request};
 use super::{BUFFER, FIRST_SENDS};
 use crate::options::Options;
-use crate::verbs::{Buffers, Channel, CompletionQueue, Operation, Remote, Work, piece};
+use crate::verbs::{Buffers, Channel, CompletionQueue, Operation, Remote, RemoteOp, Work, piece};
 use polyrail_plugin_api::{Error, Events, Message, Result, Sent};
 use std::sync::Arc;
 
@@ -171,7 +171,8 @@ impl Outbox {
             || (matches!(bytes, Bytes::Buffer(..))
                 && self.buffers.count() - self.free.len() > self.buffers.most() / SHARE);
         let signalled = request.completion.is_some()
-            || matches!(kind, Kind::Marker | Kind::Goodbye | Kind::Read(_))
+            || matches!(kind, Kind::Marker | Kind::Goodbye)
+            || kind.is_read()
             || is_scarce
             || serial - link.signalled >= self.depth as u64 / 4;
         let mut frame = |split, last| {
@@ -188,19 +189,8 @@ impl Outbox {
             Kind::Message(split) => frame(split, false),
             Kind::Credits => frame(0, false),
             Kind::Goodbye => frame(0, true),
-            Kind::Marker => Operation::Write(Remote::default()),
-            Kind::Write(remote) => Operation::Write(remote),
-            Kind::Read(remote) => Operation::Read(remote),
-            Kind::Add { word, operand } => Operation::Add { word, operand },
-            Kind::CompareSwap {
-                word,
-                compare,
-                swap,
-            } => Operation::CompareSwap {
-                word,
-                compare,
-                swap,
-            },
+            Kind::Marker => Operation::Access(RemoteOp::Write, Remote::default()),
+            Kind::Access(op, remote) => Operation::Access(op, remote),
         };
         let piece = match bytes {
             Bytes::None => None,

@@ -1,6 +1,6 @@
 //! What a link remembers of each work request, so that it can be posted again on another queue pair.
 
-use crate::verbs::Remote;
+use crate::verbs::{Remote, RemoteOp};
 use ibverbs_sys::ibv_sge;
 use polyrail_plugin_api::Completion;
 
@@ -13,17 +13,7 @@ pub enum Kind {
     Goodbye,
     /// An empty write, which the peer's device answers with no buffer and no help.
     Marker,
-    Write(Remote),
-    Read(Remote),
-    Add {
-        word: Remote,
-        operand: u64,
-    },
-    CompareSwap {
-        word: Remote,
-        compare: u64,
-        swap: u64,
-    },
+    Access(RemoteOp, Remote),
 }
 
 impl Kind {
@@ -31,17 +21,24 @@ impl Kind {
         matches!(self, Self::Message(_))
     }
 
+    pub fn is_access(self) -> bool {
+        matches!(self, Self::Access(..))
+    }
+
+    pub fn is_read(self) -> bool {
+        matches!(self, Self::Access(RemoteOp::Read, _))
+    }
+
     pub fn is_atomic(self) -> bool {
-        matches!(self, Self::Add { .. } | Self::CompareSwap { .. })
+        matches!(
+            self,
+            Self::Access(RemoteOp::Add(_) | RemoteOp::CompareSwap { .. }, _)
+        )
     }
 
     /// Whether it changes the peer's memory, and so must not be done twice.
     pub fn writes(self) -> bool {
-        matches!(self, Self::Write(_)) || self.is_atomic()
-    }
-
-    pub fn is_access(self) -> bool {
-        matches!(self, Self::Read(_)) || self.writes()
+        self.is_access() && !self.is_read()
     }
 }
 

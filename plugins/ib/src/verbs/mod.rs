@@ -16,7 +16,7 @@ pub use inbox::{Growth, Inbox, ReceiveQueue, SharedQueue};
 pub use memory::{MemoryRegion, check_memlock};
 pub use pair::{AddressHandle, QueuePair, Shape};
 pub use polyrail_plugin_kit::nonce;
-pub use work::{Operation, Remote, Work, piece};
+pub use work::{Operation, Remote, RemoteOp, Work, piece};
 
 use std::ffi::{CStr, c_char, c_int};
 use std::{io, ptr::NonNull};

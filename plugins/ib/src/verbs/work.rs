@@ -14,26 +14,20 @@ pub struct Remote {
     pub key: u32,
 }
 
+/// What a peer's device does to its memory.
+#[derive(Clone, Copy, PartialEq)]
+pub enum RemoteOp {
+    Write,
+    Read,
+    Add(u64),
+    CompareSwap { compare: u64, swap: u64 },
+}
+
 #[derive(Clone, Copy)]
 pub enum Operation<'a> {
-    Send {
-        immediate: u32,
-    },
-    Datagram {
-        path: &'a AddressHandle,
-        pair: u32,
-    },
-    Write(Remote),
-    Read(Remote),
-    Add {
-        word: Remote,
-        operand: u64,
-    },
-    CompareSwap {
-        word: Remote,
-        compare: u64,
-        swap: u64,
-    },
+    Send { immediate: u32 },
+    Datagram { path: &'a AddressHandle, pair: u32 },
+    Access(RemoteOp, Remote),
 }
 
 pub struct Work<'a> {
@@ -76,12 +70,6 @@ impl QueuePair {
 
 #[inline(always)]
 fn describe(operation: Operation<'_>, request: &mut ibv_send_wr) -> ibv_wr_opcode::Type {
-    let mut atomic = |word: Remote, compare_add, swap| {
-        request.wr.atomic.remote_addr = word.address;
-        request.wr.atomic.rkey = word.key;
-        request.wr.atomic.compare_add = compare_add;
-        request.wr.atomic.swap = swap;
-    };
     match operation {
         Operation::Send { immediate } => {
             request.__bindgen_anon_1.imm_data = immediate.to_le();
@@ -93,25 +81,28 @@ fn describe(operation: Operation<'_>, request: &mut ibv_send_wr) -> ibv_wr_opcod
             request.wr.ud.remote_qkey = QUEUE_KEY;
             IBV_WR_SEND
         }
-        Operation::Write(remote) | Operation::Read(remote) => {
-            request.wr.rdma.remote_addr = remote.address;
-            request.wr.rdma.rkey = remote.key;
-            match operation {
-                Operation::Write(_) => IBV_WR_RDMA_WRITE,
-                _ => IBV_WR_RDMA_READ,
-            }
-        }
-        Operation::Add { word, operand } => {
-            atomic(word, operand, 0);
-            IBV_WR_ATOMIC_FETCH_AND_ADD
-        }
-        Operation::CompareSwap {
-            word,
-            compare,
-            swap,
-        } => {
-            atomic(word, compare, swap);
-            IBV_WR_ATOMIC_CMP_AND_SWP
-        }
+        Operation::Access(op, remote) => describe_access(op, remote, request),
     }
+}
+
+#[inline(always)]
+fn describe_access(op: RemoteOp, remote: Remote, request: &mut ibv_send_wr) -> ibv_wr_opcode::Type {
+    let (opcode, operands) = match op {
+        RemoteOp::Write => (IBV_WR_RDMA_WRITE, None),
+        RemoteOp::Read => (IBV_WR_RDMA_READ, None),
+        RemoteOp::Add(operand) => (IBV_WR_ATOMIC_FETCH_AND_ADD, Some((operand, 0))),
+        RemoteOp::CompareSwap { compare, swap } => {
+            (IBV_WR_ATOMIC_CMP_AND_SWP, Some((compare, swap)))
+        }
+    };
+    if let Some((compare_add, swap)) = operands {
+        request.wr.atomic.remote_addr = remote.address;
+        request.wr.atomic.rkey = remote.key;
+        request.wr.atomic.compare_add = compare_add;
+        request.wr.atomic.swap = swap;
+    } else {
+        request.wr.rdma.remote_addr = remote.address;
+        request.wr.rdma.rkey = remote.key;
+    }
+    opcode
 }

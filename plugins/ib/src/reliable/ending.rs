@@ -108,6 +108,10 @@ impl Engine {
         if link.tag.is_none() && link.pair.is_none() {
             self.links.remove(id.0);
         }
+        // With no inbox to empty, the queue pair goes now, before another is made in its place.
+        if self.receiving.is_none() {
+            self.reap(events);
+        }
     }
 
     pub(super) fn leave(&mut self, id: LinkId) {

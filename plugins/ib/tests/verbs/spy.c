@@ -7,6 +7,7 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 /* In the order of `Count` in guest/spy.rs. */
@@ -16,6 +17,8 @@ static _Atomic uint64_t counts[COUNTS];
 static _Thread_local uint64_t own[COUNTS] __attribute__((tls_model("initial-exec")));
 static _Atomic unsigned loss_percent;
 static _Atomic uint64_t draws;
+/* The RC queue pairs that rxe0 has now, and the most that it has had at once. */
+static _Atomic unsigned pairs, most_pairs;
 static struct ibv_context_ops real;
 
 /* No queue pair has this number, and it is not the one for multicast. */
@@ -32,6 +35,9 @@ static void tally(unsigned which, unsigned amount)
 }
 
 void spy_lose(unsigned percent) { loss_percent = percent; }
+
+/* Also starts the next measurement. */
+uint64_t spy_most_pairs(unsigned unused) { return atomic_exchange(&most_pairs, pairs); }
 
 /* For the ranks of a job, which are not the test's own process. */
 __attribute__((constructor)) static void start(void)
@@ -50,11 +56,12 @@ __attribute__((destructor)) static void report(void)
                 counts[DATAGRAMS], counts[LOST]);
 }
 
-static unsigned draw_percent(void)
+/* One datagram of each run is lost, at a random place, so the share does not vary by chance. */
+static int draw_loss(unsigned percent)
 {
-    uint64_t bits = ++draws * 0x9e3779b97f4a7c15;
+    uint64_t run = 100 / percent, draw = draws++, bits = (draw / run + 1) * 0x9e3779b97f4a7c15;
     bits = (bits ^ bits >> 32) * 0xd6e8feb86659fd93;
-    return (bits >> 32) % 100;
+    return (bits >> 32) % run == draw % run;
 }
 
 static int post_send(struct ibv_qp *pair, struct ibv_send_wr *work, struct ibv_send_wr **bad)
@@ -74,7 +81,8 @@ static int post_send(struct ibv_qp *pair, struct ibv_send_wr *work, struct ibv_s
                        work->opcode == IBV_WR_ATOMIC_CMP_AND_SWP);
     if (pair->qp_type == IBV_QPT_UD) {
         tally(DATAGRAMS, 1);
-        if (draw_percent() < loss_percent) {
+        unsigned percent = loss_percent;
+        if (percent && draw_loss(percent)) {
             tally(LOST, 1);
             work->wr.ud.remote_qpn = NOWHERE;
         }
@@ -105,10 +113,27 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
     return context;
 }
 
+static int is_watched(struct ibv_qp *pair)
+{
+    return pair->qp_type == IBV_QPT_RC && !strcmp(pair->context->device->name, "rxe0");
+}
+
 struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *wanted)
 {
     tally(PAIRS, wanted->qp_type == IBV_QPT_RC);
-    return ((__typeof__(&ibv_create_qp))verb("ibv_create_qp"))(domain, wanted);
+    struct ibv_qp *pair = ((__typeof__(&ibv_create_qp))verb("ibv_create_qp"))(domain, wanted);
+    if (pair && is_watched(pair)) {
+        unsigned now = ++pairs, most = most_pairs;
+        while (now > most && !atomic_compare_exchange_weak(&most_pairs, &most, now)) {
+        }
+    }
+    return pair;
+}
+
+int ibv_destroy_qp(struct ibv_qp *pair)
+{
+    pairs -= is_watched(pair);
+    return ((__typeof__(&ibv_destroy_qp))verb("ibv_destroy_qp"))(pair);
 }
 
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *domain, void *address, size_t length, uint64_t iova,

@@ -1,7 +1,9 @@
 //! Boots the guest.
 
 use polyrail_testkit::Prefix;
-use std::{env, path::Path, process::Command};
+use std::io::{BufRead, BufReader, Write, stdout};
+use std::process::{Command, Stdio};
+use std::{env, path::Path, thread, time::Instant};
 
 /// Tells the guest's tests that they may reconfigure the machine.
 pub const MARK: &str = "POLYRAIL_TEST_IN_VM";
@@ -13,7 +15,7 @@ pub const MPI4PY: &str = "POLYRAIL_TEST_MPI4PY";
 #[test]
 #[ignore = "needs QEMU and Debian's kernel package"]
 fn the_guests_tests_pass() {
-    boot(&["guest::", "--skip=guest::long::"], &[], 1500);
+    boot(&["guest:: --skip=guest::long::"], &[], 1500);
 }
 
 #[test]
@@ -23,7 +25,8 @@ fn the_long_tests_pass() {
     boot(&["guest::long::"], &[(MPI4PY, &tests)], 10_000);
 }
 
-fn boot(filters: &[&str], variables: &[(&str, &Path)], seconds: u32) {
+/// Runs a guest for each of `shares`, which are arguments that choose tests.
+fn boot(shares: &[&str], variables: &[(&str, &Path)], seconds: u32) {
     let here = Path::new(env!("CARGO_MANIFEST_DIR"));
     let scratch = tempfile::tempdir().unwrap();
     let spy = scratch.path().join("spy.so");
@@ -47,26 +50,76 @@ fn boot(filters: &[&str], variables: &[(&str, &Path)], seconds: u32) {
 
     prefix.compile("mpicc.mpich", "plugins/ib/tests/verbs/crowd.c");
 
-    let filters = env::var("POLYRAIL_TEST_GUEST").unwrap_or(filters.join(" "));
-    let status = Command::new(here.join("../../tests/rdma-vm"))
-        .env("RDMA_VM_TIMEOUT", seconds.to_string())
-        .envs(variables.iter().copied())
-        .env(PREFIX, prefix.path(""))
-        .env("POLYRAIL_PLUGIN_PATH", scratch.path())
-        .args([
-            "env",
-            &format!("{MARK}=1"),
-            &format!("LD_PRELOAD={}", spy.display()),
-        ])
-        .arg(env::current_exe().unwrap())
-        // One at a time, as they count the whole machine's work and take its links down.
-        .args([
-            "--ignored",
-            "--test-threads=1",
-            "--nocapture",
-            "--skip=vm::",
-        ])
-        .args(filters.split_whitespace())
-        .status();
-    assert!(status.unwrap().success());
+    let guest = |share: &str| {
+        let mut guest = Command::new(here.join("../../tests/rdma-vm"));
+        guest
+            .env("RDMA_VM_TIMEOUT", seconds.to_string())
+            .envs(variables.iter().copied())
+            .env(PREFIX, prefix.path(""))
+            .env("POLYRAIL_PLUGIN_PATH", scratch.path())
+            // One stream keeps each test's output beside its name.
+            .args(["sh", "-c", r#"exec "$@" 2>&1"#, "sh"])
+            .args([
+                "env",
+                &format!("{MARK}=1"),
+                &format!("LD_PRELOAD={}", spy.display()),
+            ])
+            .arg(env::current_exe().unwrap())
+            // One at a time, as they count the whole machine's work and take its links down.
+            .args([
+                "--ignored",
+                "--test-threads=1",
+                "--nocapture",
+                "--skip=vm::",
+            ])
+            .args(share.split_whitespace());
+        guest
+    };
+    let chosen = env::var("POLYRAIL_TEST_GUEST").ok();
+    let shares = chosen.as_deref().map_or(shares.to_vec(), |it| vec![it]);
+    let failures = thread::scope(|scope| {
+        let start = |(number, share)| scope.spawn(move || follow(number, guest(share)));
+        let running = Vec::from_iter((1..).zip(shares).map(start));
+        String::from_iter(
+            running
+                .into_iter()
+                .filter_map(|it| it.join().unwrap().err()),
+        )
+    });
+    assert!(failures.is_empty(), "{failures}");
+}
+
+/// Runs a guest, and shows each line of its output with its time.
+fn follow(number: u32, mut guest: Command) -> Result<(), String> {
+    let mut guest = guest.stdout(Stdio::piped()).spawn().unwrap();
+    let (start, mut log) = (Instant::now(), String::new());
+    for line in BufReader::new(guest.stdout.take().unwrap()).split(b'\n') {
+        let line = String::from_utf8_lossy(&line.unwrap()).into_owned() + "\n";
+        let time = start.elapsed().as_secs_f32();
+        let shown = format!("guest {number} {time:6.1} {line}");
+        // Unlike `print!`, this is not held back until the end.
+        stdout().write_all(shown.as_bytes()).unwrap();
+        log += &line;
+    }
+    match guest.wait().unwrap() {
+        status if status.success() => Ok(()),
+        status => Err(format!("\nguest {number}, {status}{}", failures(&log))),
+    }
+}
+
+/// The output of the tests that failed or never ended, to be repeated at the end of the log.
+fn failures(log: &str) -> String {
+    let tests = log.split("\ntest ").filter(|it| it.starts_with("guest::"));
+    let failed = tests.filter(|it| !matches!(it.split_whitespace().last(), Some("ok")));
+    failed.flat_map(|it| ["\n", it]).collect()
+}
+
+#[test]
+fn the_output_of_failed_and_unfinished_tests_is_repeated() {
+    let log = "running 3 tests\ntest guest::a ... why\nFAILED\n\
+        test guest::b ... noise\nok\ntest guest::c ... stuck";
+    assert_eq!(
+        failures(log),
+        "\nguest::a ... why\nFAILED\nguest::c ... stuck"
+    );
 }

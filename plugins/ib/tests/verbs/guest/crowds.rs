@@ -2,34 +2,19 @@
 
 use super::rig::*;
 use super::spy::{self, Count};
-use super::{shell, until};
+use super::until;
 use polyrail::Permissions;
-
-fn rc_pairs(device: &str) -> usize {
-    shell(&format!("rdma resource show qp link {device}/1 type RC"))
-        .lines()
-        .count()
-}
 
 fn on(transport: &str, device: &str, settings: &[(&str, &str)]) -> Side {
     Side::new(&[&[("transports", transport), ("devices", device)], settings].concat())
 }
 
-fn run_until_ended(
-    hub: &mut Side,
-    spokes: &mut [Side],
-    counts: [usize; 2],
-    mut look: impl FnMut(),
-) {
-    let mut turns = 0_usize;
+fn run_until_ended(hub: &mut Side, spokes: &mut [Side], counts: [usize; 2]) {
     until("every operation", || {
         hub.turn();
         spokes.iter_mut().for_each(Side::turn);
-        turns += 1;
-        turns.is_power_of_two().then(&mut look);
         hub.ended.len() == counts[0] && spokes.iter().all(|it| it.ended.len() == counts[1])
     });
-    look();
     let sides = spokes.iter_mut().chain([hub]);
     sides.for_each(|it| it.ended.drain(..).for_each(|it| _ = succeeded(it)));
 }
@@ -38,6 +23,11 @@ fn run_until_ended(
 #[test]
 #[ignore = "runs in the VM"]
 fn ud_does_rdma_with_more_peers_than_it_has_queue_pairs() {
+    let most = spy::most_pairs(rdma_with_six_peers);
+    assert!((2..=4).contains(&most), "{most}");
+}
+
+fn rdma_with_six_peers() {
     const PEERS: usize = 6;
     const LENGTH: usize = MIB / 4;
     let mut hub = on("ud", "rxe0:1", &[("ib.pairs", "2")]);
@@ -48,7 +38,6 @@ fn ud_does_rdma_with_more_peers_than_it_has_queue_pairs() {
     let inward = spokes
         .each_mut()
         .map(|it| it.engine.connect(&hub.address()).unwrap());
-    let is_bounded = || assert!(rc_pairs("rxe0") <= 4);
     let mut pages = [(); PEERS].map(|()| [LENGTH; 3].map(Pages::zeroed));
     for round in 0..2 {
         let [reads] = spy::during([Count::Reads], || {
@@ -61,7 +50,7 @@ fn ud_does_rdma_with_more_peers_than_it_has_queue_pairs() {
                 spokes[index].start(|it| it.receive(0, !0, there.lend(), 0));
                 spokes[index].start(|it| it.send(inward[index], index as u64, source.lend(), 0));
             }
-            run_until_ended(&mut hub, &mut spokes, [2 * PEERS, 2], is_bounded);
+            run_until_ended(&mut hub, &mut spokes, [2 * PEERS, 2]);
         });
         assert_eq!(reads, 2 * PEERS as u64);
         for (index, [_, here, there]) in pages.iter_mut().enumerate() {
@@ -79,7 +68,7 @@ fn ud_does_rdma_with_more_peers_than_it_has_queue_pairs() {
             hub.start(|it| it.put(peer, lend(&[1; 8]), key.address(), &key, 0));
         }
         hub.start(|it| it.flush_all(0));
-        run_until_ended(&mut hub, &mut spokes, [PEERS + 1, 0], is_bounded);
+        run_until_ended(&mut hub, &mut spokes, [PEERS + 1, 0]);
     });
     assert!(
         memories
@@ -104,7 +93,7 @@ fn peers_that_compute_do_not_hold_every_send_buffer() {
     outward
         .into_iter()
         .for_each(|peer| hub.start(|it| it.flush(peer, 0)));
-    run_until_ended(&mut hub, &mut spokes, [6, 0], || ());
+    run_until_ended(&mut hub, &mut spokes, [6, 0]);
     // More than the idle ones have buffers for.
     for &peer in &outward[1..] {
         (0..120).for_each(|_| hub.start(|it| it.send(peer, 1, lend(pattern(0, 1000)), 0)));
@@ -121,9 +110,9 @@ fn peers_that_compute_do_not_hold_every_send_buffer() {
         target.assert_holds(pattern(round, 8000));
     }
     assert!(hub.ended.len() < 5 * 120 + 20, "none was held up");
-    run_until_ended(&mut hub, &mut spokes, [5 * 120 + 20, 0], || ());
+    run_until_ended(&mut hub, &mut spokes, [5 * 120 + 20, 0]);
     hub.start(|it| it.flush_all(0));
-    run_until_ended(&mut hub, &mut spokes, [1, 0], || ());
+    run_until_ended(&mut hub, &mut spokes, [1, 0]);
 }
 
 /// The kernel counts the registered buffers, and the queues are mapped from the device.

@@ -58,7 +58,9 @@ impl End {
     /// The device is ignored for `rdmacm`, which has one for all.
     fn open(transport: &str, device: &str) -> Self {
         let mut config = Config::load().unwrap();
-        for (key, value) in BRISK.into_iter().chain([("ib.retry", "100ms")]) {
+        // Only `rc` replaces a queue pair that a stalled CPU has made give up.
+        let retry = (transport == "rc").then_some(("ib.retry", "100ms"));
+        for (key, value) in BRISK.into_iter().chain(retry) {
             config.set(key, value).unwrap();
         }
         (config.set("ib.receive_buffers", &RECEIVE_BUFFERS.to_string())).unwrap();
@@ -90,6 +92,16 @@ impl End {
         };
         // SAFETY: the header lasts for good, and there is no payload.
         unsafe { self.interface.send(id, &message) }.unwrap() != Posted::WouldBlock
+    }
+
+    /// A late answer shrinks `ud`'s window, so even a few messages may have to wait.
+    fn send_some(&mut self, count: usize) {
+        for _ in 0..count {
+            until("room", || {
+                self.progress();
+                self.send(OUT)
+            });
+        }
     }
 
     fn position(&mut self) -> Position {
@@ -152,12 +164,7 @@ fn a_close_waits_for_as_long_as_the_peer_lives() {
 fn a_close_needs_no_call_by_a_peer_that_has_everything() {
     for transport in ["rc", "ud", "rdmacm"] {
         let (mut near, mut far) = connected(transport, 1);
-        for _ in 0..20 {
-            until("room", || {
-                near.progress();
-                near.send(OUT)
-            });
-        }
+        near.send_some(20);
         near.close();
         until("the loss", || far.progress().lost == 1);
         assert_eq!(far.counts.messages, 21, "{transport}");
@@ -171,7 +178,7 @@ fn a_close_needs_no_call_by_a_peer_that_has_everything() {
 fn a_peer_that_leaves_confirms_what_it_took() {
     for transport in ["rc", "ud"] {
         let (mut near, mut far) = connected(transport, 1);
-        assert!((0..4).all(|_| near.send(OUT)));
+        near.send_some(4);
         until("the messages", || far.progress().messages == 5);
         far.interface.disconnect(OUT, &mut far.counts);
         until("the loss", || near.progress().lost == 1);

@@ -5,6 +5,7 @@ use super::{BRISK, Change, child, is_child, shell, until};
 use polyrail::raw::Event;
 use polyrail::{Address, ErrorKind, Permissions};
 use std::io::{Read, Write};
+use std::process::Stdio;
 
 /// How many queue pairs and registrations the kernel has for all programs.
 fn resources() -> [usize; 2] {
@@ -45,7 +46,7 @@ fn a_killed_peer_fails_its_requests_and_leaks_nothing(transport: &str) {
     ];
     let mut side = Side::new(&[own.as_slice(), &BRISK].concat());
     let unconnected = resources();
-    let mut victim = child().stdin(std::process::Stdio::piped()).spawn().unwrap();
+    let mut victim = (child().stdin(Stdio::piped()).stdout(Stdio::null()).spawn()).unwrap();
     let mut input = victim.stdin.take().unwrap();
     input.write_all(side.address().as_bytes()).unwrap();
     drop(input);
@@ -107,9 +108,17 @@ fn a_peer_is_killed_on_ud() {
 
 /// Takes the wire between the two devices down.
 pub fn cut_the_wire() -> Change {
-    let active = "[ $(rdma link | grep -c 'rxe[01]/1 state ACTIVE') = 2 ]";
-    let mend = format!("ip link set eth1 up; until {active}; do sleep 0.1; done");
-    Change::new("ip link set eth1 down", &mend)
+    cut_at(1)
+}
+
+/// The same for the wire from the device before this one.
+pub fn cut_at(far: u32) -> Change {
+    let near = far - 1;
+    let active = format!("[ $(rdma link | grep -c 'rxe[{near}{far}]/1 state ACTIVE') = 2 ]");
+    Change::new(
+        &format!("ip link set eth{far} down"),
+        &format!("ip link set eth{far} up; until {active}; do sleep 0.1; done"),
+    )
 }
 
 #[test]

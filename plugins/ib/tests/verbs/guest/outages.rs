@@ -1,6 +1,6 @@
 //! Links that go down and come back.
 
-use super::faults::cut_the_wire;
+use super::faults::{cut_at, cut_the_wire};
 use super::rig::*;
 use super::spy::{self, Count};
 use super::traffic::window;
@@ -111,7 +111,7 @@ impl Traffic {
 }
 
 /// Cuts every wire under pairs that are busy, and under as many that are idle.
-pub fn survive(outage: Duration, pairs: impl Fn() -> Vec<Pair>, cut: impl FnOnce() -> Change) {
+pub fn survive<C>(outage: Duration, pairs: impl Fn() -> Vec<Pair>, cut: impl FnOnce() -> C) {
     let [mut busy, mut idle] =
         [(); 2].map(|()| Vec::from_iter(pairs().into_iter().map(Traffic::new)));
     busy.iter_mut()
@@ -120,9 +120,13 @@ pub fn survive(outage: Duration, pairs: impl Fn() -> Vec<Pair>, cut: impl FnOnce
     // The others start after the cut, behind a flag that their devices may not have reported.
     busy.iter_mut().step_by(2).for_each(Traffic::start);
     let (wire, start) = (cut(), Instant::now());
+    // A round that had crossed the wire before the cut may still end, but no later one.
+    let mut rounds = vec![0; busy.len()];
     while start.elapsed() < outage {
-        for traffic in &mut busy {
+        for (traffic, rounds) in busy.iter_mut().zip(&mut rounds) {
             if traffic.turn() {
+                *rounds += 1;
+                assert_eq!(*rounds, 1, "the wire still carries");
                 traffic.finish();
                 traffic.start();
             }
@@ -130,10 +134,6 @@ pub fn survive(outage: Duration, pairs: impl Fn() -> Vec<Pair>, cut: impl FnOnce
         assert!(idle.iter_mut().all(Traffic::turn));
         std::thread::sleep(Duration::from_millis(10));
     }
-    assert!(
-        busy.iter_mut().all(|it| !it.turn()),
-        "the wire still carries"
-    );
     drop(wire);
     idle.iter_mut().for_each(Traffic::start);
     for traffic in busy.iter_mut().chain(&mut idle) {
@@ -182,21 +182,28 @@ fn two_rails() {
         // No timeout could do this within the test's time.
         let settings = [UNCHECKED, &[("ib.retry", "600s")]].concat();
         let mut traffic = Traffic::new(on_two_rails(transport, &settings));
-        assert_eq!(traffic.pair.lanes()[0], format!("{transport}/rxe0:1"));
+        // Either may carry the messages, since a slow handshake is raced against the other's.
+        let lanes = traffic.pair.lanes();
+        let place = |device| {
+            lanes
+                .iter()
+                .position(|it| *it == format!("{transport}/{device}"))
+        };
+        let far_end = match ["rxe0:1", "rxe2:1"].map(place) {
+            [Some(0), Some(1)] => 1,
+            [Some(1), Some(0)] => 3,
+            _ => panic!("{lanes:?}"),
+        };
         a_fence_waits_for_the_other_rails_writes_to_land(&mut traffic);
         traffic.start();
-        let _cut = cut_the_wire();
+        let _cut = cut_at(far_end);
         traffic.finish();
         traffic.start();
         traffic.finish();
-        assert_eq!(traffic.pair.lanes(), [format!("{transport}/rxe2:1")]);
+        assert_eq!(traffic.pair.lanes(), lanes[1..]);
     }
     // Neither rail may be given up for the other.
-    let cut_both = || {
-        let mend = "ip link set eth1 up; ip link set eth3 up
-            until [ $(rdma link | grep -c ACTIVE) = 4 ]; do sleep 0.1; done";
-        Change::new("ip link set eth1 down; ip link set eth3 down", mend)
-    };
+    let cut_both = || [1, 3].map(cut_at);
     survive(
         Duration::from_secs(2),
         || vec![on_two_rails("rc", HASTY)],

@@ -52,11 +52,10 @@ impl Pages {
         pages
     }
 
-    /// Unmaps the pages, and maps fresh ones at the same address.
+    /// Replaces the pages by fresh ones, in one step lest another thread be given the address.
     pub fn remap(self) -> Self {
-        let (start, length) = (self.start, self.length);
-        drop(self);
-        Self::map(start, length, MapFlags::FIXED_NOREPLACE)
+        let old = std::mem::ManuallyDrop::new(self);
+        Self::map(old.start, old.length, MapFlags::FIXED)
     }
 
     fn map(at: *mut u8, length: usize, flags: MapFlags) -> Self {
@@ -64,7 +63,7 @@ impl Pages {
             ProtFlags::READ | ProtFlags::WRITE,
             flags | MapFlags::PRIVATE,
         );
-        // SAFETY: a new mapping, which replaces nothing.
+        // SAFETY: a new mapping, which replaces only pages that their owner has given up.
         let start = unsafe { mmap_anonymous(at.cast(), length.max(1), access, flags) };
         let start = start.unwrap().cast();
         Self { start, length }

@@ -17,7 +17,10 @@ fn rc_is_preferred_and_both_devices_carry_a_large_message() {
     };
     let mut pair = Pair::new(&[]);
     pair.run("the second rail", |pair| pair.lanes().len() == 2);
-    assert_eq!(pair.lanes(), ["rc/rxe0:1", "rc/rxe1:1"]);
+    // Either may be the first, since a slow handshake is raced against the other device's.
+    let mut lanes = pair.lanes();
+    lanes.sort();
+    assert_eq!(lanes, ["rc/rxe0:1", "rc/rxe1:1"]);
     let lanes = pair.near.engine.lanes(pair.to_far).unwrap();
     assert!(lanes.rejected.iter().any(|it| it.transport == "tcp"));
     pair.check(8);

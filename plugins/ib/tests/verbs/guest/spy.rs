@@ -30,6 +30,11 @@ fn function(name: &CStr) -> extern "C" fn(c_uint) -> u64 {
     found.expect("the spy is preloaded")
 }
 
+/// A count since the process began.
+pub fn total(count: Count) -> u64 {
+    function(c"spy_count")(count as _)
+}
+
 /// How far each count rises while `work` runs.
 pub fn during<const N: usize>(counts: [Count; N], work: impl FnOnce()) -> [u64; N] {
     rise(function(c"spy_count"), counts, work)
@@ -50,6 +55,14 @@ fn rise<const N: usize>(
     std::array::from_fn(|index| count(counts[index] as _) - before[index])
 }
 
+/// The most RC queue pairs that rxe0 has at once while `work` runs.
+pub fn most_pairs(work: impl FnOnce()) -> u64 {
+    let measure = function(c"spy_most_pairs");
+    measure(0);
+    work();
+    measure(0)
+}
+
 /// Runs `work` while one datagram in twenty is lost.
 pub fn with_loss(work: impl FnOnce()) {
     struct Mend;
@@ -62,7 +75,7 @@ pub fn with_loss(work: impl FnOnce()) {
     function(c"spy_lose")(5);
     let [sent, lost] = during([Count::Datagrams, Count::Lost], work);
     assert!(
-        (sent * 3 / 100..=sent * 7 / 100).contains(&lost) && lost > 0,
+        lost.abs_diff(sent / 20) <= 2 && lost > 0,
         "lost {lost} of {sent}"
     );
 }

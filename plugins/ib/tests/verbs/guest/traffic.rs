@@ -280,7 +280,7 @@ fn a_client_connects_by_socket_address_without_tcp() {
     };
     let to_near = pair.far.engine.accept(*request).unwrap();
     pair.check(MIB);
-    assert_eq!(pair.lanes()[0], "rc/rxe0:1");
+    assert!(pair.lanes()[0].starts_with("rc/"), "{:?}", pair.lanes());
 
     let (bytes, mut target) = (pattern(4, 300_000), Pages::zeroed(300_000));
     (pair.far).start(|it| it.receive_stream(to_near, target.lend(), true, 1, 0));

@@ -3,50 +3,83 @@
 use super::rig::*;
 use super::spy::{self, Count::*};
 use super::traffic::window;
+use super::until;
 use polyrail::Permissions;
 use polyrail::raw::{Buffer, Started};
 
+const SENDS: u64 = 512;
+
+/// A link's pools grow with the number of its messages in flight, which depends on how soon they are
+/// confirmed. So `rc`'s are first grown to their limit, and on `ud` a reply confirms each.
 #[test]
 #[ignore = "runs in the VM"]
 fn a_warm_small_send_is_one_inline_post_and_no_allocation() {
-    const SENDS: u64 = 512;
-    for transport in ["rc", "ud"] {
-        let (mut pair, mut target) = (Pair::across(transport, UNCHECKED), Pages::zeroed(8));
-        (0..200).for_each(|_| pair.deliver(lend(pattern(0, 8)), target.lend()));
-        let (mut sum, mut done) = ([0; 4], 0);
-        let [refills] = spy::during([ReceivePosts], || {
-            while done < SENDS {
-                let source = lend(pattern(done as usize, 8));
-                pair.far.start(|it| it.receive(7, !0, target.lend(), 0));
-                let mut started = None;
-                let counts = spy::own_during([Posts, Inline, Signalled, Allocations], || {
-                    started = Some(pair.near.engine.send(pair.to_far, 7, source, 0));
-                });
-                if let Some(Started::Ended(completion)) = started {
-                    succeeded(completion);
-                    sum = std::array::from_fn(|index| sum[index] + counts[index]);
-                    done += 1;
-                    pair.far_outcome();
-                    target.assert_holds(pattern(done as usize - 1, 8));
-                } else {
-                    // It waited for credit, which is not the path being counted.
-                    pair.far_outcome();
-                    succeeded(pair.near.next_end());
-                }
-            }
-        });
-        let [posts, inline, signalled, allocations] = sum;
-        eprintln!("{transport}: {sum:?}, {refills} refills");
-        assert_eq!(
-            [posts, inline, allocations],
-            [SENDS, SENDS, 0],
-            "{transport}"
-        );
-        if transport == "rc" {
-            assert!(signalled <= SENDS / 63 + 1, "{signalled}");
-            assert!((1..=SENDS / 8).contains(&refills), "{refills}");
-        }
+    let settings = [UNCHECKED, &[("progress.background", "false")]].concat();
+    let mut pair = Pair::across("rc", &settings);
+    fill_the_send_queue(&mut pair);
+    let mut sum = [0; 4];
+    let [refills] = spy::during([ReceivePosts], || {
+        sum = small_sends(&mut pair, SENDS, |_| ())
+    });
+    let [posts, inline, signalled, allocations] = sum;
+    assert_eq!([posts, inline, allocations], [SENDS, SENDS, 0], "rc");
+    assert!(signalled <= SENDS / 63 + 1, "{signalled}");
+    assert!((1..=SENDS / 8).contains(&refills), "{refills}");
+
+    let mut pair = Pair::across("ud", &settings);
+    let to_near = pair.far.engine.connect(&pair.near.address()).unwrap();
+    let reply = |pair: &mut Pair| {
+        pair.far.start(|it| it.send(to_near, 8, Buffer::empty(), 0));
+        pair.complete(|it, _| it.receive(8, !0, Buffer::empty(), 0));
+        pair.far_outcome();
+    };
+    small_sends(&mut pair, 8, reply);
+    let [posts, inline, _, allocations] = small_sends(&mut pair, SENDS, reply);
+    assert_eq!([posts, inline, allocations], [SENDS, SENDS, 0], "ud");
+}
+
+/// With no progress call, no work request is known to have finished.
+fn fill_the_send_queue(pair: &mut Pair) {
+    pair.complete(|it, far| it.flush(far, 0));
+    let mut sent = 1;
+    while let Started::Ended(completion) =
+        (pair.near.engine).send(pair.to_far, 7, lend(pattern(0, 8)), 0)
+    {
+        succeeded(completion);
+        sent += 1;
     }
+    assert!(sent > 200, "only {sent} were taken");
+    let mut target = Pages::zeroed(8);
+    for _ in 0..sent {
+        pair.far.start(|it| it.receive(7, !0, target.lend(), 0));
+        pair.far_outcome();
+    }
+    succeeded(pair.near.next_end());
+}
+
+/// The posts, inline posts, signalled posts and allocations within so many sends of 8 bytes.
+fn small_sends(pair: &mut Pair, count: u64, after_each: impl Fn(&mut Pair)) -> [u64; 4] {
+    let (mut sum, mut done, mut target) = ([0; 4], 0, Pages::zeroed(8));
+    until("the sends", || {
+        let (bytes, mut started) = (pattern(done as usize, 8), None);
+        pair.far.start(|it| it.receive(7, !0, target.lend(), 0));
+        let counts = spy::own_during([Posts, Inline, Signalled, Allocations], || {
+            started = Some(pair.near.engine.send(pair.to_far, 7, lend(bytes), 0));
+        });
+        pair.far_outcome();
+        if let Some(Started::Ended(completion)) = started {
+            succeeded(completion);
+            sum = std::array::from_fn(|index| sum[index] + counts[index]);
+            done += 1;
+        } else {
+            // It waited for credit or room, which is not the path being counted.
+            succeeded(pair.near.next_end());
+        }
+        target.assert_holds(bytes);
+        after_each(pair);
+        done == count
+    });
+    sum
 }
 
 #[test]

@@ -75,17 +75,17 @@ impl Engine {
                 "the path was down, and the peer's device does not tell what it had done",
             )
         })?;
-        if (link.queue.iter().take(done)).any(|it| it.kind.is_atomic() && !it.is_void) {
-            return Err(Error::unreachable(
-                "the path was down, and lost the result of an atomic",
-            ));
-        }
         for (place, request) in std::mem::take(&mut link.queue).into_iter().enumerate() {
             match request.kind {
                 // A peer may halt before it acknowledges the goodbye, so the marker before that stays.
                 Kind::Marker if link.owner == Owner::Gone => link.queue.push_back(request),
                 Kind::Credits | Kind::Marker => {}
                 kind if kind.is_read() => link.queue.push_back(request),
+                kind if place < done && kind.is_atomic() => {
+                    let error =
+                        Error::failed("the atomic was applied, but an outage lost its result");
+                    self.outbox.fail(link, request, &error, events);
+                }
                 _ if place < done => self.outbox.succeed(link, request, events),
                 _ => link.queue.push_back(request),
             }

@@ -304,11 +304,21 @@ impl Outbox {
     pub fn fail_all(&mut self, link: &mut Link, error: &Error, events: &mut Events<'_>) {
         self.recover(link, link.posted);
         for request in std::mem::take(&mut link.queue) {
-            if let Some(completion) = request.completion {
-                events.fail(completion, error);
-            }
-            self.release(link, request.bytes);
+            self.fail(link, request, error, events);
         }
+    }
+
+    pub fn fail(
+        &mut self,
+        link: &mut Link,
+        request: Request,
+        error: &Error,
+        events: &mut Events<'_>,
+    ) {
+        if let Some(completion) = request.completion {
+            events.fail(completion, error);
+        }
+        self.release(link, request.bytes);
     }
 
     #[inline]

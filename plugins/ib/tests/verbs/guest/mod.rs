@@ -8,6 +8,7 @@ mod delivery;
 mod faults;
 mod long;
 mod mpi;
+mod one_way;
 mod outages;
 mod rig;
 mod selection;

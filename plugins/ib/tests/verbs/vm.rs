@@ -3,7 +3,7 @@
 use polyrail_testkit::Prefix;
 use std::io::{BufRead, BufReader, Write, stdout};
 use std::process::{Command, Stdio};
-use std::{env, path::Path, thread, time::Instant};
+use std::{env, ffi::OsStr, path::Path, thread, time::Instant};
 
 /// Tells the guest's tests that they may reconfigure the machine.
 pub const MARK: &str = "POLYRAIL_TEST_IN_VM";
@@ -12,21 +12,28 @@ pub const PREFIX: &str = "POLYRAIL_TEST_PREFIX";
 /// Names mpi4py's source.
 pub const MPI4PY: &str = "POLYRAIL_TEST_MPI4PY";
 
+/// About half of the tests' time, as two guests share the work.
+const FIRST_HALF: [&str; 5] = ["away", "conformance", "mpi", "selection", "work"];
+
 #[test]
 #[ignore = "needs QEMU and Debian's kernel package"]
 fn the_guests_tests_pass() {
-    boot(&["guest:: --skip=guest::long::"], &[], 1500);
+    let first = FIRST_HALF.map(|module| format!("guest::{module}::"));
+    let second = format!("--skip=guest::long:: --skip={}", first.join(" --skip="));
+    // A guest's CPUs spin for each other, which is very slow when the machine has none to spare.
+    let one_cpu = ("RDMA_VM_CPUS", "1".as_ref());
+    boot(&[&first.join(" "), &second], &[one_cpu], 1500);
 }
 
 #[test]
 #[ignore = "long: cargo xtask test rdma-jobs"]
 fn the_long_tests_pass() {
     let tests = polyrail_testkit::mpi4py_tests(env!("CARGO_TARGET_TMPDIR").as_ref(), "3.1.4");
-    boot(&["guest::long::"], &[(MPI4PY, &tests)], 10_000);
+    boot(&["guest::long::"], &[(MPI4PY, tests.as_ref())], 10_000);
 }
 
 /// Runs a guest for each of `shares`, which are arguments that choose tests.
-fn boot(shares: &[&str], variables: &[(&str, &Path)], seconds: u32) {
+fn boot(shares: &[&str], variables: &[(&str, &OsStr)], seconds: u32) {
     let here = Path::new(env!("CARGO_MANIFEST_DIR"));
     let scratch = tempfile::tempdir().unwrap();
     let spy = scratch.path().join("spy.so");

@@ -4,6 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use polyrail_config::Config;
+use polyrail_plugin_api::is_pasted_key;
 use serde_json::{Value, json};
 
 use crate::output::{self, Table};
@@ -30,7 +31,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 /// A key that was pasted in place of its file's name must not reach a bug report.
 fn shown(value: &impl ToString) -> String {
     match value.to_string() {
-        text if text.contains("PRIVATE KEY") => "(a private key)".to_owned(),
+        text if is_pasted_key(&text) => "(a pasted key or certificate)".to_owned(),
         text => text,
     }
 }

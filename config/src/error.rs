@@ -32,7 +32,7 @@ pub enum ConfigError {
         origin: Origin,
         /// The setting.
         key: String,
-        /// The value as written.
+        /// The value as written, unless it is long enough to be a secret.
         value: String,
         /// What is wrong with it.
         cause: String,

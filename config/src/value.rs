@@ -39,9 +39,17 @@ impl Assignment {
         read(self, kind).map_err(|cause| ConfigError::Invalid {
             origin: self.origin.clone(),
             key: key.to_owned(),
-            value: self.value.joined(),
+            value: quotable(self.value.joined()),
             cause,
         })
+    }
+}
+
+/// No slip of the hand is as long as a private key, which must reach no log or bug report.
+fn quotable(value: String) -> String {
+    match value.chars().count() {
+        length @ 64.. => format!("(a text of {length} characters)"),
+        _ => value,
     }
 }
 

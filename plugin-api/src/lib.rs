@@ -24,6 +24,7 @@ mod module;
 mod network;
 mod note;
 pub mod optional;
+mod pasted;
 mod recall;
 pub mod report;
 mod room;
@@ -49,7 +50,7 @@ pub use settings::{Setting, Settings};
 pub use transport::{Device, Interface, Transport};
 
 #[doc(hidden)]
-pub use {module::Exported, note::Note};
+pub use {module::Exported, note::Note, pasted::is_pasted_key};
 
 /// Exports the module that `$module()` builds as `polyrail_plugin_<name>_v1`.
 ///

@@ -123,3 +123,28 @@ fn slips_are_warned_of_and_bad_values_fail() {
     assert_eq!(output.status.code(), Some(1));
     assert!(text(&output.stderr).starts_with("polyrail: POLYRAIL_RAILS_MAX: rails.max cannot be"));
 }
+
+#[test]
+fn config_hides_a_pasted_key_but_not_the_name_of_its_file() {
+    let bare = format!("MC4CAQAwBQYDK2VwBCIEI{}", "secret".repeat(8));
+    let pem = format!("-----BEGIN PRIVATE KEY-----\n{bare}\n-----END PRIVATE KEY-----");
+    let encoded = format!("LS0tLS1CRUdJTiBQUklWQVRFIEtFWS0tLS0t\n{bare}");
+    let after_a_preamble = format!("QmFnIEF0dHJpYnV0ZXMK{encoded}");
+    let path = format!("/run/{}key", "secrets/".repeat(9));
+    for value in [&bare, &pem, &encoded, &after_a_preamble, &path] {
+        for arguments in [&["config"][..], &["config", "--json"]] {
+            let output = polyrail(arguments, &[("POLYRAIL_TLS_KEY", value)]);
+            let both = [text(&output.stdout), text(&output.stderr)].concat();
+            assert_eq!(both.contains("secret"), *value == path, "{both}");
+            assert_eq!(both.contains("a pasted key"), *value != path, "{both}");
+        }
+    }
+}
+
+#[test]
+fn an_error_does_not_quote_a_key_that_was_pasted_in_the_wrong_setting() {
+    let key = format!("MC4CAQAwBQYDK2VwBCIEI{}", "secret".repeat(8));
+    let output = polyrail(&["config"], &[("POLYRAIL_RAILS_MAX", &key)]);
+    let error = text(&output.stderr);
+    assert!(error.contains("rails.max cannot be") && !error.contains("secret"));
+}

@@ -1,7 +1,7 @@
 //! Connections by socket address, whose trust comes from the PEM files that the settings name.
 
 use polyrail_plugin_api::report::{Checks, Severity};
-use polyrail_plugin_api::{Error, Result, Setting, Settings};
+use polyrail_plugin_api::{Error, Result, Setting, Settings, is_pasted_key};
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject};
 use rustls::server::WebPkiClientVerifier;
@@ -65,9 +65,7 @@ struct Pem<'a> {
 impl Pem<'_> {
     fn fault(&self, cause: impl Display) -> Error {
         let Self { setting, path } = self;
-        // A key that was pasted in place of its file's name must not reach a log.
-        // Secret stores hold a PEM file in base64, in which its dashes read "LS0t".
-        Error::invalid(match path.contains("-----") || path.starts_with("LS0t") {
+        Error::invalid(match is_pasted_key(path) {
             true => format!("tls.{setting} takes the name of a file, not the text in it"),
             false => format!("tls.{setting} is {path:?}: {cause}"),
         })

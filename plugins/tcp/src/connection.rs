@@ -268,15 +268,14 @@ impl Connection {
     /// How much was taken, and how much of that the peer's kernel has acknowledged. With a
     /// tunnel this may understate until the kernel's queue is empty.
     pub fn position(&mut self) -> Position {
-        const LONGEST_RECORD: usize = 16 << 10;
         let Position { sent, delivered } = &mut self.position;
         let written = *sent - self.outbox.as_ref().map_or(0, |it| it.unwritten()) as u64;
         if *delivered < written
             && let Ok(unacknowledged) = sys::unacknowledged(self.socket.as_fd())
         {
             // The peer can open no part of a record until it has the whole.
-            let is_partial = unacknowledged > 0 && self.tunnel.is_some();
-            let unopened = if is_partial { LONGEST_RECORD } else { 0 };
+            let partial = self.tunnel.as_ref().filter(|_| unacknowledged > 0);
+            let unopened = partial.map_or(0, |tunnel| tunnel.longest_record());
             *delivered = written
                 .saturating_sub((unacknowledged + unopened) as u64)
                 .max(*delivered);

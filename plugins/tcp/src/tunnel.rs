@@ -36,6 +36,9 @@ pub trait Tunnel: Send {
     /// Whether the handshake has come so far that frames may be written.
     fn is_open(&self) -> bool;
 
+    /// The most bytes of frames in one record, of which the peer can open none until it has all.
+    fn longest_record(&self) -> usize;
+
     /// Whether it has bytes that the socket has yet to take.
     fn has_unsent(&self) -> bool;
 

@@ -252,6 +252,10 @@ impl<S: Side> Tunnel for Session<S> {
         self.is_open
     }
 
+    fn longest_record(&self) -> usize {
+        RECORD
+    }
+
     fn has_unsent(&self) -> bool {
         !self.unsent.is_empty()
     }

@@ -37,8 +37,7 @@ impl<T> Loaded<T> {
         refused: None,
     };
 
-    fn get(&mut self, files: &Files, load: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
-        let stamp = files.stamp();
+    fn get(&mut self, stamp: Stamp, load: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
         let Some((seen, config)) = &mut self.current else {
             return Ok(self.current.insert((stamp, Arc::new(load()?))).1.clone());
         };
@@ -94,7 +93,7 @@ impl Keys {
 
     fn listeners(&mut self) -> Result<Arc<ServerConfig>> {
         let load = || self.files.server(&self.ciphers).map(serving);
-        self.server.get(&self.files, load)
+        self.server.get(self.files.stamp(), load)
     }
 
     fn start(
@@ -129,7 +128,7 @@ impl Keeper for Keys {
 
     fn dial(&mut self, server: SocketAddr) -> Result<Box<dyn Tunnel>> {
         let load = || self.files.client(&self.ciphers).map(dialling);
-        let config = self.client.get(&self.files, load)?;
+        let config = self.client.get(self.files.stamp(), load)?;
         self.start(config, self.files.server_name(server.ip())?)
     }
 
@@ -144,5 +143,24 @@ impl Keeper for Keys {
         };
         let tls = UnbufferedServerConnection::new(config).map_err(Error::failed)?;
         Ok(Box::new(Session::new(tls, Some(peer), &self.shared)?))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A read also fails for want of a descriptor, and the files do not change after that.
+    #[test]
+    fn a_reload_that_failed_is_tried_again_until_it_works() {
+        let (mut loaded, old, new) = (Loaded::NOTHING, [None; 3], [Some((1, 2, 3, 4)); 3]);
+        let failing = || Err(Error::failed("too many open files"));
+        assert!(loaded.get(old, failing).is_err());
+        assert_eq!(*loaded.get(old, || Ok("old")).unwrap(), "old");
+        for _ in 0..2 {
+            assert_eq!(*loaded.get(new, failing).unwrap(), "old");
+        }
+        assert_eq!(*loaded.get(new, || Ok("new")).unwrap(), "new");
+        assert_eq!(*loaded.get(new, || Ok("read again")).unwrap(), "new");
     }
 }

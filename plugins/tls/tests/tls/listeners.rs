@@ -3,7 +3,8 @@
 use crate::worker;
 use polyrail::{ClientOptions, ConnectionRequest, Listener, Worker};
 use polyrail_testkit::{Authority, eventually};
-use std::fs;
+use std::net::{TcpListener, TcpStream};
+use std::{fs, io::Read};
 
 const LOOPBACK: &[&str] = &["127.0.0.1"];
 
@@ -36,7 +37,7 @@ fn with_no_files_they_refuse_and_say_what_to_set_even_beside_tcp() {
         let bare = worker(&[("transports", transports)]);
         let error = bare.bind("127.0.0.1:0").unwrap_err().to_string();
         assert!(error.contains("set tls.certificate and tls.key"), "{error}");
-        let nobody = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let nobody = TcpListener::bind("127.0.0.1:0").unwrap();
         let error = bare.connect_to(nobody.local_addr().unwrap(), ClientOptions::default());
         assert!(error.unwrap_err().to_string().contains("set tls.ca"));
     }
@@ -61,6 +62,9 @@ fn a_server_reads_the_identity_that_it_requires() {
     assert_eq!(request.client_certificate().unwrap()[0], 0x30);
     let request = try_with(authority.issue("", &["node7.example"])).unwrap();
     assert_eq!(request.client_identity(), Some("DNS:node7.example"));
+    let nameless = try_with(authority.issue("", LOOPBACK)).unwrap();
+    assert_eq!(nameless.client_identity(), None);
+    assert!(nameless.client_certificate().is_some());
     for (files, cause) in [
         (Default::default(), "it requires a client's certificate"),
         (
@@ -100,6 +104,35 @@ fn a_client_checks_the_servers_authority_and_name() {
 }
 
 #[test]
+fn a_closed_port_is_not_taken_for_a_failed_handshake() {
+    let authority = Authority::new("ours");
+    let client = worker(&[("tls.ca", &authority.file("ca"))]);
+    let failure = |server| {
+        let endpoint = client.connect_to(server, ClientOptions::default());
+        let mut flush = endpoint.as_ref().unwrap().flush();
+        eventually("an error", || {
+            client.progress();
+            flush.is_done()
+        });
+        flush.wait().unwrap_err().error.to_string()
+    };
+    let plain = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = plain.local_addr().unwrap();
+    // A connection holds its own port, so nobody can listen there.
+    let (holder, _far_end) = (TcpStream::connect(address).unwrap(), plain.accept());
+    let error = failure(holder.local_addr().unwrap());
+    assert!(
+        error.contains("refused") && !error.contains("handshake"),
+        "{error}"
+    );
+
+    let hang_up = std::thread::spawn(move || plain.accept()?.0.read(&mut [0; 4096]));
+    let error = failure(address);
+    assert!(error.contains("during the handshake"), "{error}");
+    assert!(hang_up.join().unwrap().unwrap() > 0);
+}
+
+#[test]
 fn files_work_as_people_save_them_and_are_read_again_when_renewed() {
     let authority = Authority::new("ours");
     let (ca, both) = (authority.file("ca"), authority.file("both"));
@@ -136,6 +169,7 @@ fn a_bad_file_is_named_and_never_quoted() {
         fs::write(authority.file(name), text).unwrap();
         authority.file(name)
     };
+    let bare = String::from_iter(text.lines().filter(|line| !line.starts_with('-')));
     let cut = saved("cut", text[..text.len() - 40].to_owned());
     let joined = saved("joined", text.replace('\n', " "));
     let locked = saved("locked", text.replace("PRIVATE", "ENCRYPTED PRIVATE"));
@@ -147,6 +181,8 @@ fn a_bad_file_is_named_and_never_quoted() {
         ([&key, &key], "no certificate in PEM"),
         ([&joined, &key], "tls.certificate is"),
         ([&certificate, &text], "not the text"),
+        ([&certificate, &bare], "not the text"),
+        ([&certificate, &format!("LS0tLS1C{bare}")], "not the text"),
     ] {
         let server = worker(&showing(&files.map(String::clone)));
         let error = server.bind("127.0.0.1:0").unwrap_err().to_string();

@@ -138,7 +138,7 @@ pub const SUITES: &[Suite] = &[
     Suite::new("gni", &[Ignored("tests/gni", "commands::"), Ignored("tests/gni", "counts::")]).builds(&["plugins/gni", "compat"]),
     Suite::new("gni-header", &[Ignored("plugins/gni", "header::")]).needs(&[Need::Variable("GNI_HEADER")]).may_skip(),
     Suite::new("new-plugin", &[Call(installed::new_c_plugin)]).needs(&[Program("make", "make")]),
-    Suite::new("ofi", &[Ignored("plugins/ofi", "header::"), Ignored("tests/ofi", "debian::"), Ignored("tests/ofi", "doubled::"), Ignored("tests/ofi", "starting::")])
+    Suite::new("ofi", &[Ignored("plugins/ofi", "fabric::"), Ignored("tests/ofi", "debian::"), Ignored("tests/ofi", "doubled::"), Ignored("tests/ofi", "starting::")])
         .needs(&[ROOT, IP, Debian("nftables"), MPICH, LIBFABRIC]).builds(OFI),
     Suite::new("miri", &[Call(memory::miri)]).needs(&[Need::Cargo("miri")]).may_skip(),
     Suite::new("memcheck", &[Memcheck]).needs(&[Debian("valgrind")]),

@@ -1,7 +1,7 @@
 //! An open device, and the memory that is registered with it.
 
 use super::sys::{self, Padded, fid_domain, fid_fabric, fid_mr};
-use super::{Code, Endpoint, Fid, Gpu, Info, guest};
+use super::{Code, Endpoint, Fid, Gpu, Info, Neighbours, guest};
 use polyrail_plugin_api::optional::Access;
 use polyrail_plugin_api::{Error, Result};
 use std::ffi::c_void;
@@ -73,9 +73,10 @@ impl Domain {
         let (domain, fabric) = opened.map_err(|code: Code| {
             code.while_doing(&format!("libfabric cannot open {}", info.domain_name()))
         })?;
+        let neighbours = Neighbours::of(&info.provider());
         let mut domain = Self {
-            domain,
-            fabric,
+            domain: domain.among(&neighbours),
+            fabric: fabric.among(&neighbours),
             info,
             secret: RandomState::new(),
             draws: 0,

@@ -101,10 +101,11 @@ impl<T> Endpoint<T> {
                 &mut length,
             ))?;
             name.truncate(length);
+            let neighbours = &domain.domain.1;
             Ok(Self {
-                ep,
-                cq,
-                av,
+                ep: ep.among(neighbours),
+                cq: cq.among(neighbours),
+                av: av.among(neighbours),
                 in_flight: Slab::new(),
                 contexts: Box::new_uninit_slice(MOST_OPERATIONS),
                 descriptor: (descriptor >= 0).then_some(descriptor),

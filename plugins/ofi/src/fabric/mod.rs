@@ -12,6 +12,7 @@ mod guest;
 mod header;
 mod info;
 mod library;
+mod neighbours;
 mod sys;
 
 pub use buffers::{Buffer, Pool};
@@ -22,12 +23,15 @@ pub use guest::unless_exiting;
 pub use info::{Info, Wants};
 pub use library::Library;
 
+use neighbours::Neighbours;
 use polyrail_plugin_api::{Error, LogLevel, Result, Status, log};
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
+use std::sync::Arc;
 
-/// An open object, which begins with a `struct fid`. Dropping it closes it.
-struct Fid<T>(NonNull<T>);
+/// An open object, which begins with a `struct fid`. Dropping it closes it, at once or with its
+/// neighbours.
+struct Fid<T>(NonNull<T>, Option<Arc<Neighbours>>);
 
 // SAFETY: libfabric's objects are not tied to a thread.
 unsafe impl<T> Send for Fid<T> {}
@@ -40,7 +44,13 @@ impl<T> Fid<T> {
     unsafe fn open(open: impl FnOnce(*mut *mut T) -> c_int) -> Result<Self, Code> {
         let mut made = std::ptr::null_mut();
         Code::check(open(&mut made))?;
-        NonNull::new(made).map(Self).ok_or(Code(libc::EINVAL))
+        Ok(Self(NonNull::new(made).ok_or(Code(libc::EINVAL))?, None))
+    }
+
+    /// Puts off its close, which must be done for all that it was made from too.
+    fn among(mut self, neighbours: &Option<Arc<Neighbours>>) -> Self {
+        self.1.clone_from(neighbours);
+        self
     }
 
     #[inline]
@@ -69,7 +79,11 @@ impl<T> Fid<T> {
 
 impl<T> Drop for Fid<T> {
     fn drop(&mut self) {
-        // SAFETY: the object is open, and its owner drops it while it holds the domain.
+        if let Some(neighbours) = self.1.take() {
+            return neighbours.close_later(Fid(self.0.cast(), None));
+        }
+        // SAFETY: the object is open, and its owner drops it while it holds the domain, or after
+        // the domain's last user.
         if let Err(code) = Code::check(unsafe { ((*(*self.fid()).ops).close)(self.fid()) }) {
             let kind = std::any::type_name::<T>().rsplit("::").next();
             let action = format!("libfabric did not close a {}", kind.unwrap_or_default());

@@ -1,4 +1,4 @@
-//! The site's policy on devices, applied to listeners and connections by socket address.
+//! The devices of listeners and connections by socket address, and the site's policy on them.
 //!
 //! A connection manager is given an IP address and not a device, so the host works out which
 //! network interface that address would use.
@@ -21,17 +21,29 @@ struct Own {
     objection: Option<String>,
 }
 
+fn name_and_ip(record: &InterfaceAddress) -> Option<(&str, IpAddr)> {
+    let address = record.address?;
+    let v4 = address.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
+    let ip = v4.or(address.as_sockaddr_in6().map(|it| it.ip().into()))?;
+    // `eth0:1` labels a further address of `eth0`.
+    Some((record.interface_name.split(':').next()?, ip))
+}
+
+/// The network interface that has this address.
+pub(crate) fn owner_of(ip: IpAddr) -> Option<String> {
+    getifaddrs().ok()?.find_map(|record| {
+        let (name, own) = name_and_ip(&record)?;
+        (own == ip.to_canonical()).then(|| name.to_owned())
+    })
+}
+
 /// The machine's addresses, or none if the site has no policy on devices.
 fn survey(config: &Config) -> Result<Vec<Own>> {
     if config.policy().devices().is_empty() {
         return Ok(Vec::new());
     }
     let judge = |record: InterfaceAddress| {
-        let address = record.address?;
-        let v4 = address.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
-        let ip = v4.or(address.as_sockaddr_in6().map(|it| it.ip().into()))?;
-        // `eth0:1` labels a further address of `eth0`.
-        let name = record.interface_name.split(':').next()?;
+        let (name, ip) = name_and_ip(&record)?;
         let mut filter = Filter::devices(config).ceilings();
         if record.flags.contains(InterfaceFlags::IFF_LOOPBACK) {
             filter = filter.exclusions();

@@ -45,6 +45,8 @@ pub(crate) struct Connection {
     last_send: u64,
     peer: Option<PeerId>,
     iface: usize,
+    /// The interface of the device that it crosses. By socket address, another may hold it.
+    pub device: usize,
     stage: Stage,
     max_payload: usize,
     has_short: bool,
@@ -236,6 +238,7 @@ impl Connections {
             last_send: 0,
             peer: None,
             iface,
+            device: iface,
             stage: Stage::Handshake,
             max_payload: max_payload.min(MAX_FRAGMENT),
             has_short: false,

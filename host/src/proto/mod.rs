@@ -263,7 +263,7 @@ impl Rx {
 
     /// What is known of the device that a connection is on.
     pub fn local_of(&self, id: ConnectionId) -> &Local {
-        &self.locals[self.connections[id].iface()]
+        &self.locals[self.connections[id].device]
     }
 
     /// Has a lane to the peer found, unless one was asked for before.

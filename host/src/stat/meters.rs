@@ -128,6 +128,13 @@ impl WorkerMeter {
         )
     }
 
+    /// Lists a lane under another interface, with its traffic so far.
+    pub fn relocate(&self, port: usize, lane: &mut LaneMeter) {
+        let traffic = Traffic::from_words(lane.0.values(2));
+        *lane = self.lane(port);
+        lane.0.set(2, &traffic.words());
+    }
+
     /// Moves the traffic of a lane that has ended to its interface.
     pub fn retire(&self, port: usize, lane: &LaneMeter) {
         let interface = &self.interfaces[port];

@@ -186,7 +186,8 @@ impl Worker {
         self.rx
             .connections
             .set_short_calls(lane, self.ifaces.short_calls(iface));
-        let (peer, local) = (&mut self.rx.peers[id], &self.rx.locals[iface]);
+        let local = &self.rx.locals[self.rx.connections[lane].device];
+        let peer = &mut self.rx.peers[id];
         peer.protocols = Protocols::new(local, self.rx.context.tuning());
         peer.ticket
             .take()
@@ -235,7 +236,10 @@ impl Worker {
             self.rx.report.count_unauthenticated();
         }
         let connection = self.rx.connections.remove(id);
-        self.rx.report.meter.retire(iface, &connection.meter);
+        self.rx
+            .report
+            .meter
+            .retire(connection.device, &connection.meter);
         failure::on_disconnected(&mut self.rx, id, connection);
     }
 

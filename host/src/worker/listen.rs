@@ -10,7 +10,7 @@ use crate::ids::{ConnectionId, EndpointId, ListenerId, PeerId};
 use crate::proto::failure;
 use crate::wire::{Control, PROTOCOL_VERSION};
 use crate::wireup::{ConnectionRequest, RouteEvent, Ticket};
-use crate::{Address, Error, ErrorKind, Result};
+use crate::{Address, Error, ErrorKind, Result, sockets};
 use polyrail_loader::abi::{DeviceFlags, MIN_PAYLOAD};
 use std::net::SocketAddr;
 
@@ -174,8 +174,28 @@ impl Worker {
         Ok(peer)
     }
 
+    /// One interface listens and dials for all of its transport's devices. This finds the one that
+    /// a connection crosses, if its name and costs can stand in for the holder's.
+    fn crossed_device(&mut self, connection: ConnectionId) -> Option<usize> {
+        let (holder, locals) = (self.rx.connections[connection].iface(), &self.rx.locals);
+        let traits = |it: usize| (&locals[it].transport, locals[it].device.max_payload);
+        let is_alike = |it: &usize| *it != holder && traits(*it) == traits(holder);
+        let mut others = (0..locals.len()).filter(is_alike).peekable();
+        // Registrations belong to the holder's device.
+        others
+            .peek()
+            .filter(|_| !locals[holder].needs_registration)?;
+        let name = sockets::owner_of(self.ifaces.ends(holder, connection)?.0.ip())?;
+        others.find(|&it| locals[it].device.name == name)
+    }
+
     fn meet(&mut self, peer: PeerId, connection: ConnectionId) {
         self.tick();
+        if let Some(device) = self.crossed_device(connection) {
+            let connection = &mut self.rx.connections[connection];
+            connection.device = device;
+            self.rx.report.meter.relocate(device, &mut connection.meter);
+        }
         self.rx.connections[connection].set_peer(Some(peer));
         let iface = self.rx.connections[connection].iface();
         _ = self

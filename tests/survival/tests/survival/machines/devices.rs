@@ -123,3 +123,21 @@ fn a_device_that_fails_to_open_is_skipped_with_the_reason() {
         "{log}"
     );
 }
+
+#[test]
+#[ignore = "needs root: cargo xtask test survival"]
+fn a_connection_by_socket_address_counts_under_the_device_that_it_crosses() {
+    let hosts = joined(2);
+    let [server, client] = hosts.each_ref().map(Actor::on);
+    assert_eq!(server.ask("listen 0.0.0.0:4000"), "0.0.0.0:4000");
+    for link in 0..2 {
+        server.tell(&format!("accept {link}"));
+        client.does(&format!("dial {link} 10.0.{link}.1:4000"));
+        server.succeeds();
+        client.sends_to(&link.to_string(), &server);
+        for end in [&server, &client] {
+            let lanes = end.ask(&format!("lanes {link}"));
+            assert!(lanes.starts_with(&format!("tcp/eth{link}")), "{lanes}");
+        }
+    }
+}

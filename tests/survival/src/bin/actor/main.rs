@@ -16,6 +16,8 @@ struct Actor {
     handler_calls: Rc<Cell<usize>>,
     listener: Option<Listener>,
     regions: Vec<Memory>,
+    /// What it has added to the first word of each key's memory.
+    added: HashMap<String, u64>,
     pending: Vec<traffic::Pending>,
     files: Vec<std::fs::File>,
 }
@@ -99,7 +101,9 @@ impl Actor {
             }
             ["send-and-count", peer, packed, count, size] => {
                 let (count, size) = (count.parse()?, size.parse()?);
-                traffic::send_and_count(&self.peers[peer], &key(packed)?, count, size)?;
+                let added = self.added.entry(packed.to_owned()).or_default();
+                traffic::send_and_count(&self.peers[peer], (&key(packed)?, *added), count, size)?;
+                *added += count;
             }
             ["put-and-get", peer, packed] => {
                 traffic::put_and_get(&self.peers[peer], &key(packed)?)?
@@ -138,6 +142,7 @@ fn main() -> Result<()> {
         handler_calls: Rc::default(),
         listener: None,
         regions: Vec::new(),
+        added: HashMap::new(),
         pending: Vec::new(),
         files: Vec::new(),
     };

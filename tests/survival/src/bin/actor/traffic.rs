@@ -67,8 +67,13 @@ pub fn receive(worker: &Worker, channel: u64, count: u64, size: usize) -> Result
     )
 }
 
-/// Sends on channel 0, and adds 1 to the key's first word beside each message.
-pub fn send_and_count(peer: &Endpoint, key: &RemoteKey, count: u64, size: usize) -> Result<()> {
+/// Sends on channel 0, and adds 1 to the key's first word, which starts at `first`, beside each message.
+pub fn send_and_count(
+    peer: &Endpoint,
+    (key, first): (&RemoteKey, u64),
+    count: u64,
+    size: usize,
+) -> Result<()> {
     let add = || peer.fetch_atomic(key, 0, Atomic::u64(AtomicOp::Add, 1));
     pipeline(
         count,
@@ -76,7 +81,7 @@ pub fn send_and_count(peer: &Endpoint, key: &RemoteKey, count: u64, size: usize)
         |number, (send, add)| {
             send.wait()?;
             let found = add.wait()?.buffer;
-            ensure!(found == number, "addition {number} found {found}");
+            ensure!(found == first + number, "addition {number} found {found}");
             Ok(())
         },
     )

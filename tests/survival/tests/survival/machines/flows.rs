@@ -22,12 +22,15 @@ fn capped(transport: &str) -> ([Host; 2], [Actor; 2]) {
     (hosts, actors)
 }
 
-/// The port that each open connection was dialled from.
+/// The port that the connection in a line of `ss` was dialled from.
+fn dialled_from(line: &str) -> Option<u16> {
+    let port = |word: &str| word.rsplit_once(':')?.1.parse().ok();
+    line.split_whitespace().take(4).filter_map(port).max()
+}
+
 fn ports(host: &Host) -> Vec<u16> {
     let list = host.sh("ss -Htn state established");
-    let port = |word: &str| word.rsplit_once(':')?.1.parse().ok();
-    let dialled = |line: &str| line.split_whitespace().filter_map(port).max();
-    list.lines().filter_map(dialled).collect()
+    list.lines().filter_map(dialled_from).collect()
 }
 
 /// Has a host answer one connection's packets with a verdict of nftables.
@@ -39,8 +42,35 @@ fn refuse(host: &Host, port: u16, verdict: &str) {
     ));
 }
 
+/// The ports of the flows that have carried more than they would in a trial, and so were kept.
+fn kept_flows(host: &Host, lane: u16) -> Vec<u16> {
+    let list = host.sh("ss -HtniO state established");
+    let kept = |line: &str| {
+        let (_, rest) = line.split_once(" bytes_acked:")?;
+        let bytes: usize = rest.split(' ').next()?.parse().ok()?;
+        dialled_from(line).filter(|&port| port != lane && bytes > 3 * MIB)
+    };
+    list.lines().filter_map(kept).collect()
+}
+
+fn lose_a_flow_and_then_the_lane(hosts: &[Host; 2], lane: u16) {
+    let three_flows = |lost| {
+        let mut flows = Vec::new();
+        eventually("busy flows", || {
+            flows = kept_flows(&hosts[0], lane);
+            flows.len() >= 3 && !flows.contains(&lost)
+        });
+        flows[0]
+    };
+    let flow = three_flows(lane);
+    refuse(&hosts[1], flow, "reject with tcp reset");
+    three_flows(flow);
+    // The lane falls silent for longer than idle flows are kept.
+    refuse(&hosts[1], lane, "drop");
+}
+
 fn loses_flows(transport: &str) {
-    const COUNT: usize = 96;
+    const BATCH: usize = 16;
     let (hosts, [sender, receiver]) = capped(transport);
     sender.connect("peer", &receiver);
     receiver.tell("receive 1 2000 1000");
@@ -51,22 +81,26 @@ fn loses_flows(transport: &str) {
     };
 
     let key = receiver.ask("register 8");
-    receiver.tell(&format!("receive 0 {COUNT} {MIB}"));
-    sender.tell(&format!("send-and-count peer {key} {COUNT} {MIB}"));
-    for is_lane in [false, true] {
-        let before = hosts[0].sent(0);
-        eventually("busy flows", || {
-            ports(&hosts[0]).len() >= 4 && hosts[0].sent(0) > before + 12 * MIB as u64
-        });
-        // The lane falls silent for longer than idle flows are kept.
-        match ports(&hosts[0]).into_iter().find(|&port| port != lane) {
-            Some(flow) if !is_lane => refuse(&hosts[1], flow, "reject with tcp reset"),
-            _ => refuse(&hosts[1], lane, "drop"),
+    let start_batch = || {
+        receiver.tell(&format!("receive 0 {BATCH} {MIB}"));
+        sender.tell(&format!("send-and-count peer {key} {BATCH} {MIB}"));
+    };
+    let end_batch = || [&sender, &receiver].map(Actor::succeeds);
+    // The traffic never pauses, and outlasts the faults however long they take to make.
+    let mut batches = 1;
+    start_batch();
+    std::thread::scope(|scope| {
+        let faults = scope.spawn(|| lose_a_flow_and_then_the_lane(&hosts, lane));
+        let mut is_last = false;
+        while !is_last {
+            is_last = faults.is_finished();
+            start_batch();
+            end_batch();
+            batches += 1;
         }
-    }
-    sender.succeeds();
-    receiver.succeeds();
-    assert_eq!(receiver.ask("first-word"), COUNT.to_string());
+    });
+    end_batch();
+    assert_eq!(receiver.ask("first-word"), (batches * BATCH).to_string());
 
     eventually("the idle flows' end", || {
         hosts.iter().all(|it| ports(it).len() == 1)

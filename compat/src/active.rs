@@ -7,11 +7,12 @@
 pub mod state;
 
 use crate::abi::*;
-use crate::active::state::{Copied, Delivery, Handler, Payload, WHOLE};
+use crate::active::state::{Delivery, Due, Handler, Payload, WHOLE};
 use crate::attempt;
-use crate::barrier::{barrier, status};
+use crate::barrier::{barrier, shortcut, status};
 use crate::call::Call;
 use crate::datatype::{Block, Elements};
+use crate::hint::{require, unlikely, usually};
 use crate::pointer::{Callback, Data, Handle, Masked, Opaque, Request};
 use crate::request::Kind;
 use crate::status::{Failure, Result, invalid};
@@ -41,25 +42,18 @@ impl Worker {
     }
 
     /// Runs the handler of the message that `Active::copy` took.
-    #[inline]
-    pub fn deliver_copy(&self) {
-        let active = self.active.borrow();
-        let Copied {
-            room: Some(room),
+    #[inline(always)]
+    pub fn deliver_copy(&self, due: Due) {
+        let Due {
+            handler,
+            data,
             lengths: (length, header_length),
-            handler: Some(handler),
             reply,
-            ..
-        } = &active.copied
-        else {
-            return;
-        };
-        let (handler, data, reply) = (*handler, (room.data.as_ptr(), *length), *reply);
-        let header = (data.0.wrapping_add(data.1).cast_const(), *header_length);
-        drop(active);
+        } = due;
+        let header = (data.wrapping_add(length).cast_const(), header_length);
         let code = handler.call(
             header,
-            data,
+            (data, length),
             reply.map_or(Handle::NULL, |id| self.endpoint(id)).opaque(),
             false,
         );
@@ -194,7 +188,9 @@ impl Worker {
     }
 
     fn set_handler(&self, id: u32, handler: Option<Handler>) -> Result {
-        let index = checked_id(id)? as usize;
+        let index = (id < WHOLE)
+            .then_some(id as usize)
+            .ok_or_else(|| too_high(id))?;
         let _lock = self.lock();
         let (mut engine, mut active) = (self.engine(), self.active.borrow_mut());
         for id in [id, id + WHOLE] {
@@ -214,13 +210,9 @@ impl Worker {
     }
 }
 
-#[inline(always)]
-fn checked_id(id: u32) -> Result<u32> {
-    if id >= WHOLE {
-        let cause = format!("the active message id {id} is above 65535");
-        return Err(invalid(cause));
-    }
-    Ok(id)
+#[cold]
+fn too_high(id: u32) -> Failure {
+    invalid(format_args!("the active message id {id} is above 65535"))
 }
 
 /// Data can always be kept. An error returned for a rendezvous message is the status of its send.
@@ -260,54 +252,71 @@ extern "C" fn ucp_am_send_nbx(
     count: usize,
     call: Call,
 ) -> Request {
-    barrier(
+    shortcut(
         #[inline(always)]
-        || {
-            let mut id = checked_id(id)?;
+        move || {
+            let (id, options) = usually!(on_the_wire(id, count, usually!(call.given())));
+            require!(header_length == 0 || !header.0.is_null());
             // SAFETY: the program gave that many bytes.
-            let header = unsafe { header.slice(header_length)? };
-            let (flags, mut options) = (call.flags().or(0), ActiveOptions::default());
-            if flags & UCP_AM_SEND_FLAG_REPLY != 0 {
-                options = options.with_reply();
-            }
-            if flags & UCP_AM_SEND_FLAG_RNDV != 0 {
-                options = options.rendezvous();
-            } else if flags & UCP_AM_SEND_FLAG_EAGER != 0 || count == 0 {
-                (id, options) = (id + WHOLE, options.eager());
-            }
-            let attempted = attempt::send(
+            let header = usually!(unsafe { header.slice(header_length) }.ok());
+            attempt::send(
                 &handle,
                 (data, count),
                 call,
                 #[inline(always)]
                 |engine, endpoint, buffer| {
-                    engine.try_send_active(endpoint, id, header, buffer, options)
+                    engine.try_send_active(endpoint.id, id, header, buffer, options)
                 },
-            );
-            attempted.map_or_else(
-                || send(&handle, (id, header, options), (data, count), call),
-                Ok,
             )
         },
+        #[inline(always)]
+        move || send(handle, id, header, header_length, data, count, call),
     )
 }
 
-#[inline(never)]
-fn send(
-    handle: &Handle<Endpoint>,
-    (id, header, options): (u32, &[u8], ActiveOptions),
-    (data, count): (Data, usize),
-    call: Call,
-) -> Result<Request> {
-    let attempt = |engine: &mut Engine, endpoint, buffer| {
-        engine.try_send_active(endpoint, id, header, buffer, options)
-    };
-    if let Some(done) = attempt::send_joined(handle, (data, count), call, attempt) {
-        return Ok(done);
+/// The engine's id and options for a message, unless its id is too high.
+#[inline(always)]
+fn on_the_wire(id: u32, count: usize, call: Call) -> Option<(u32, ActiveOptions)> {
+    const FORCING: u32 = UCP_AM_SEND_FLAG_RNDV | UCP_AM_SEND_FLAG_EAGER;
+    let (flags, mut options) = (call.flags().or(0), ActiveOptions::default());
+    require!(id < WHOLE);
+    if flags & UCP_AM_SEND_FLAG_REPLY != 0 {
+        options = options.with_reply();
     }
-    let (worker, endpoint) = handle.parts()?;
-    worker.send_message(call, data, count, move |engine, buffer, cookie| {
-        engine.send_active(endpoint, id, header, buffer, options, cookie)
+    if flags & FORCING == 0 && count > 0 {
+        return Some((id, options));
+    }
+    unlikely();
+    Some(match flags & UCP_AM_SEND_FLAG_RNDV {
+        0 => (id + WHOLE, options.eager()),
+        _ => (id, options.rendezvous()),
+    })
+}
+
+#[inline(never)]
+extern "C" fn send(
+    handle: Handle<Endpoint>,
+    id: u32,
+    header: Data,
+    header_length: usize,
+    data: Data,
+    count: usize,
+    call: Call,
+) -> Request {
+    barrier(|| {
+        let (id, options) = on_the_wire(id, count, call).ok_or_else(|| too_high(id))?;
+        // SAFETY: the program gave that many bytes.
+        let header = unsafe { header.slice(header_length)? };
+        let attempt = |engine: &mut Engine, endpoint, buffer| {
+            engine.try_send_active(endpoint, id, header, buffer, options)
+        };
+        if let Some(done) = attempt::send_joined(&handle, (data, count), call, attempt) {
+            return Ok(done);
+        }
+        let (worker, endpoint) = handle.parts()?;
+        worker.send_message(call, data, count, move |engine, buffer, cookie| {
+            engine.send_active(endpoint, id, header, buffer, options, cookie)
+        })
     })
 }
 
@@ -351,8 +360,7 @@ extern "C" fn ucp_am_recv_data_nbx(
                 Payload::Held(message) => engine.fetch(*message, buffer, cookie),
                 Payload::Copied => {
                     // SAFETY: the copy stays until the next progress call.
-                    let bytes =
-                        unsafe { descriptor.slice(worker.active.borrow().copied.lengths.0) };
+                    let bytes = unsafe { descriptor.slice(worker.active.borrow().copied.length) };
                     engine.receive_bytes(bytes.unwrap_or_default(), buffer, cookie)
                 }
                 Payload::Fetched(block) => {

@@ -5,6 +5,7 @@ use crate::attempt;
 use crate::barrier::{barrier, shortcut};
 use crate::call::Call;
 use crate::datatype::element_size;
+use crate::hint::{require, usually};
 use crate::pointer::{Callback, Data, Handle, Request};
 use crate::request::{Kind, UNWATCHED};
 use crate::status::{Result, invalid};
@@ -45,33 +46,64 @@ fn wrong_width() -> crate::status::Failure {
     invalid("an atomic takes one contiguous element of 4 or 8 bytes")
 }
 
+/// # Safety
+/// Unless it is null, there must be `width` bytes of host memory at `data`.
+#[inline(always)]
+unsafe fn load_from_host(Data(data): Data, width: usize) -> Option<u64> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match width {
+            _ if data.is_null() => None,
+            4 => Some(data.cast::<u32>().read_unaligned().into()),
+            8 => Some(data.cast::<u64>().read_unaligned()),
+            _ => None,
+        }
+    }
+}
+
+/// The engine's atomic, and the kind of its request if it fetches. `stored` gives what a
+/// compare-and-swap stores, whose `value` is the one that it expects.
+#[inline(always)]
+fn describe(
+    (opcode, value, width): (u32, u64, usize),
+    stored: impl FnOnce() -> Option<u64>,
+) -> Option<(Atomic, Kind)> {
+    let (op, operand) = match opcode {
+        UCP_ATOMIC_OP_ADD => (AtomicOp::Add, value),
+        UCP_ATOMIC_OP_AND => (AtomicOp::And, value),
+        UCP_ATOMIC_OP_OR => (AtomicOp::Or, value),
+        UCP_ATOMIC_OP_XOR => (AtomicOp::Xor, value),
+        UCP_ATOMIC_OP_SWAP => (AtomicOp::Swap, value),
+        UCP_ATOMIC_OP_CSWAP if width == 4 => {
+            (AtomicOp::CompareSwap((value as u32).into()), stored()?)
+        }
+        UCP_ATOMIC_OP_CSWAP => (AtomicOp::CompareSwap(value), stored()?),
+        _ => return None,
+    };
+    match width {
+        4 => Some((Atomic::u32(op, operand as u32), Kind::Fetch32)),
+        8 => Some((Atomic::u64(op, operand), Kind::Fetch64)),
+        _ => None,
+    }
+}
+
 impl Word {
     #[inline(always)]
     fn start(self, endpoint: Handle<Endpoint>, call: Call) -> Result<Request> {
         let ((worker, id), key) = (endpoint.parts()?, self.key.get()?);
-        let (op, operand) = match self.opcode {
-            UCP_ATOMIC_OP_ADD => (AtomicOp::Add, self.value),
-            UCP_ATOMIC_OP_AND => (AtomicOp::And, self.value),
-            UCP_ATOMIC_OP_OR => (AtomicOp::Or, self.value),
-            UCP_ATOMIC_OP_XOR => (AtomicOp::Xor, self.value),
-            UCP_ATOMIC_OP_SWAP => (AtomicOp::Swap, self.value),
+        let stored = match self.opcode {
             UCP_ATOMIC_OP_CSWAP => {
                 let reply = (call.reply_buffer()).required("UCP_OP_ATTR_FIELD_REPLY_BUFFER")?;
-                let expected = match self.width {
-                    4 => (self.value as u32).into(),
-                    _ => self.value,
-                };
                 // SAFETY: the reply buffer holds the value to store.
-                let operand = unsafe { worker.load(reply, self.width)? };
-                (AtomicOp::CompareSwap(expected), operand)
+                Some(unsafe { worker.load(reply, self.width)? })
             }
-            _ => return Err(invalid("the atomic's opcode is unknown")),
+            _ => None,
         };
-        let (atomic, kind) = match self.width {
-            4 => (Atomic::u32(op, operand as u32), Kind::Fetch32),
-            8 => (Atomic::u64(op, operand), Kind::Fetch64),
-            _ => return Err(wrong_width()),
-        };
+        let described = describe((self.opcode, self.value, self.width), || stored);
+        let (atomic, kind) = described.ok_or_else(|| match self.width {
+            4 | 8 => invalid("the atomic's opcode is unknown"),
+            _ => wrong_width(),
+        })?;
         let fetch = call.reply_buffer().is_present();
         // Programs count on getting no request for it, and would not free one.
         if !fetch && !call.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
@@ -104,11 +136,35 @@ extern "C" fn ucp_atomic_op_nbx(
 ) -> Request {
     shortcut(
         #[inline(always)]
-        || match (opcode, count) {
-            (UCP_ATOMIC_OP_ADD, 1) => attempt::add(endpoint, data, address, key, call),
-            _ => None,
+        move || {
+            let (endpoint, key, call) = (
+                usually!(endpoint.optional()),
+                usually!(key.optional()),
+                usually!(call.given()),
+            );
+            let (worker, reply) = (endpoint.worker(), call.reply_buffer().get());
+            require!(count == 1 && worker.gpus.is_none());
+            require!(!call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL));
+            require!(reply.is_none_or(|reply| !reply.0.is_null()));
+            let width = usually!(element_size(usually!(call.datatype().get())));
+            // SAFETY: the program gave one element, and a reply buffer of the same width.
+            let load = |data: Data| unsafe { load_from_host(data, width) };
+            let (atomic, kind) = usually!(describe(
+                (opcode, usually!(load(data)), width),
+                || load(reply?)
+            ));
+            let (fetch, kind) = reply.map_or((false, Kind::Send), |_| (true, kind));
+            attempt::start(
+                worker,
+                (call, kind),
+                #[inline(always)]
+                |engine, cookie| {
+                    engine.try_atomic(endpoint.id, atomic, fetch, address, key, cookie)
+                },
+            )
         },
-        || atomic(endpoint, opcode, data, count, address, key, call),
+        #[inline(always)]
+        move || atomic(endpoint, opcode, data, count, address, key, call),
     )
 }
 

@@ -2,15 +2,18 @@
 //! Each gives `None`, having done nothing, where the full call is needed.
 
 use crate::abi::*;
-use crate::barrier::unlikely;
 use crate::call::Call;
 use crate::datatype::{MIN_REGISTERED, element_size};
+use crate::hint::{unlikely, usually};
 use crate::pointer::{Data, Handle, Request};
 use crate::request::{Ending, Kind};
 use crate::worker::{Endpoint, Worker};
-use polyrail::raw::{Buffer, EndpointId, Engine, MessageId};
-use polyrail::{Atomic, AtomicOp, RemoteKey};
+use polyrail::raw::{Buffer, EndpointId, Engine, Started};
 use std::mem::{ManuallyDrop, MaybeUninit};
+
+/// What few calls give, so that one test passes the others.
+const UNUSUAL: u32 =
+    UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
 
 #[inline(always)]
 fn is_on_host(worker: &Worker, call: Call) -> bool {
@@ -21,52 +24,56 @@ fn is_on_host(worker: &Worker, call: Call) -> bool {
     }
 }
 
-/// A buffer of bytes in host memory.
+/// A buffer of bytes in host memory, for a call that has none of the `refused` flags.
 #[inline(always)]
-fn bare(worker: &Worker, data: Data, count: usize, call: Call) -> Option<ManuallyDrop<Buffer>> {
+fn bare(
+    worker: &Worker,
+    (data, count): (Data, usize),
+    call: Call,
+    refused: u32,
+) -> Option<ManuallyDrop<Buffer>> {
     let length = match call.datatype().get() {
-        Some(datatype) => element_size(datatype)?.checked_mul(count)?,
+        Some(datatype) => usually!(usually!(element_size(datatype)).checked_mul(count)),
         None => count,
     };
-    if data.0.is_null() {
+    let is_plain = if call.has(UNUSUAL | refused) {
+        unlikely();
+        !call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | refused)
+            && (!call.memh().is_present() || (length < MIN_REGISTERED && !call.is_imported()))
+            && is_on_host(worker, call)
+    } else {
+        worker.gpus.is_none()
+    };
+    if !is_plain || data.0.is_null() {
+        unlikely();
         return None;
     }
-    if call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) || call.memh().is_present() {
-        unlikely();
-        if call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
-            || length >= MIN_REGISTERED
-            || call.is_imported()
-        {
-            return None;
-        }
-    }
-    is_on_host(worker, call).then_some(())?;
     // SAFETY: the program keeps the buffer until the operation ends.
     Some(ManuallyDrop::new(unsafe {
         Buffer::on_host(data.0, length)
     }))
 }
 
-/// The worker and the endpoint's id, for a call that may end at once.
-#[inline(always)]
-fn open<'a>(endpoint: &'a Handle<Endpoint>, call: Call) -> Option<(&'a Worker, EndpointId)> {
-    let endpoint = endpoint.optional()?;
-    let worker = endpoint.worker.optional()?;
-    (!call.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)).then_some((worker, endpoint.id))
-}
-
-/// A send, a put or a get that `attempt` may do whole.
+/// A send or a put that `attempt` may do whole.
 #[inline(always)]
 pub fn send(
     endpoint: &Handle<Endpoint>,
-    (data, count): (Data, usize),
+    elements: (Data, usize),
     call: Call,
-    attempt: impl FnOnce(&mut Engine, EndpointId, &Buffer) -> bool,
+    attempt: impl FnOnce(&mut Engine, &Endpoint, &Buffer) -> bool,
 ) -> Option<Request> {
-    let (worker, id) = open(endpoint, call.given()?)?;
-    let buffer = bare(worker, data, count, call)?;
-    let _lock = worker.lock();
-    attempt(&mut *worker.try_engine()?, id, &buffer).then_some(Request::DONE)
+    let endpoint = usually!(endpoint.optional());
+    let worker = endpoint.worker();
+    let buffer = usually!(bare(
+        worker,
+        elements,
+        usually!(call.given()),
+        UCP_OP_ATTR_FLAG_NO_IMM_CMPL
+    ));
+    worker.if_free(
+        #[inline(always)]
+        || attempt(&mut *usually!(worker.try_engine()), endpoint, &buffer).then_some(Request::DONE),
+    )
 }
 
 /// The same for a send from a few short pieces, which are joined here. The buffer has another type,
@@ -79,9 +86,9 @@ pub fn send_joined(
     attempt: impl FnOnce(&mut Engine, EndpointId, ManuallyDrop<Buffer>) -> bool,
 ) -> Option<Request> {
     const LONGEST: usize = 1 << 10;
-    let (worker, id) = open(endpoint, call.given()?)?;
-    let is_plain = call.datatype().get() == Some(UCP_DATATYPE_IOV)
-        && !call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+    let (worker, id) = endpoint.optional().map(|it| (it.worker(), it.id))?;
+    let is_plain = usually!(call.given()).datatype().get() == Some(UCP_DATATYPE_IOV)
+        && !call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
         && !call.memh().is_present()
         && !list.0.is_null();
     (is_plain && is_on_host(worker, call)).then_some(())?;
@@ -103,108 +110,78 @@ pub fn send_joined(
     // SAFETY: so many bytes were written, and an attempt is over when it returns.
     let buffer = ManuallyDrop::new(unsafe { Buffer::on_host(start, length) });
     let _lock = worker.lock();
-    attempt(&mut *worker.try_engine()?, id, buffer).then_some(Request::DONE)
+    attempt(&mut *usually!(worker.try_engine()), id, buffer).then_some(Request::DONE)
 }
 
-/// A receive of a message that a probe has removed.
+/// An operation on a buffer that `attempt` may start, given a cookie.
 #[inline(always)]
-pub fn fetch(
-    worker: Handle<Worker>,
-    data: Data,
-    count: usize,
-    message: MessageId,
-    call: Call,
-) -> Option<Request> {
-    let worker = worker.optional()?;
-    let buffer = bare(worker, data, count, call.given()?)?;
-    let _lock = worker.lock();
-    let request = call.request().get().or(worker.requests.first())?;
-    let outcome = worker.try_engine()?.try_fetch(message, &buffer)?;
-    Some(end_receive(worker, outcome.into(), (request, call)))
-}
-
-#[inline(always)]
-pub fn receive(
-    worker: Handle<Worker>,
-    data: Data,
-    count: usize,
-    [tag, mask]: [u64; 2],
-    call: Call,
-) -> Option<Request> {
-    let worker = worker.optional()?;
-    let buffer = ManuallyDrop::into_inner(bare(worker, data, count, call.given()?)?);
-    let _lock = worker.lock();
-    let request = call.request().get().or(worker.requests.first())?;
-    let posted = (worker.try_engine()?).try_receive(tag, mask, buffer, request.cookie());
-    match posted {
-        Ok(operation) => {
-            worker.claim(request, Kind::Tag, call);
-            request.wait_for(operation, None);
-            Some(request)
-        }
-        Err(buffer) => take(
-            worker,
-            &ManuallyDrop::new(buffer),
-            [tag, mask],
-            (request, call),
-        ),
-    }
-}
-
-/// A receive of a message that came first.
-#[inline(never)]
-fn take(
+pub fn transfer(
     worker: &Worker,
-    buffer: &Buffer,
-    [tag, mask]: [u64; 2],
-    (request, call): (Request, Call),
+    elements: (Data, usize),
+    (call, kind): (Call, Kind),
+    attempt: impl FnOnce(&mut Engine, &Buffer, u64) -> Option<Started>,
 ) -> Option<Request> {
-    let outcome = worker.try_engine()?.try_take(tag, mask, buffer)?;
-    Some(end_receive(worker, outcome.into(), (request, call)))
+    let buffer = usually!(bare(worker, elements, usually!(call.given()), 0));
+    start(
+        worker,
+        (call, kind),
+        #[inline(always)]
+        |engine, cookie| attempt(engine, &buffer, cookie),
+    )
 }
 
-/// What a call gives whose receive has ended in it.
+/// The same with no buffer. An atomic's words must be in host memory.
 #[inline(always)]
-fn end_receive(worker: &Worker, ending: Ending, (request, call): (Request, Call)) -> Request {
+pub fn start(
+    worker: &Worker,
+    (call, kind): (Call, Kind),
+    attempt: impl FnOnce(&mut Engine, u64) -> Option<Started>,
+) -> Option<Request> {
+    worker.if_free(
+        #[inline(always)]
+        || {
+            let request = match call.request().get() {
+                Some(own) => own,
+                None => usually!(worker.requests.first()),
+            };
+            let started = attempt(&mut *usually!(worker.try_engine()), request.cookie())?;
+            Some(match started {
+                Started::Pending(operation) => {
+                    worker.claim(request, kind, call);
+                    request.wait_for(operation, None);
+                    request
+                }
+                Started::Ended(ended) => {
+                    let outcome = ManuallyDrop::new(ended).outcome;
+                    succeed(worker, outcome.into(), request, (call, kind))
+                }
+            })
+        },
+    )
+}
+
+/// What a call gives whose operation has succeeded in it.
+#[inline(always)]
+fn succeed(
+    worker: &Worker,
+    ending: Ending,
+    request: Request,
+    (call, kind): (Call, Kind),
+) -> Request {
+    // SAFETY: the program gave room for what this kind of call reports.
+    unsafe { kind.store_word(call.reply_buffer().or(Data::NULL), ending.info.sender_tag) };
     if call.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
-        worker.claim(request, Kind::Tag, call);
+        worker.claim(request, kind, call);
         request.announce(ending);
         return request;
     }
-    if call.request().is_present() {
-        worker.claim(request, Kind::Tag, call);
+    if call.request().is_present() && kind != Kind::Send {
+        worker.claim(request, kind, call);
         request.record(ending);
     }
-    // SAFETY: for a tagged receive, the field points to a `ucp_tag_recv_info_t`.
-    unsafe { call.recv_info().or(Data::NULL).out() }.put_if_wanted(ending.info);
-    Request::DONE
-}
-
-/// An addition to a 64-bit word, with both of the program's words in host memory.
-#[inline(always)]
-pub fn add(
-    endpoint: Handle<Endpoint>,
-    operand: Data,
-    address: u64,
-    key: Handle<RemoteKey>,
-    call: Call,
-) -> Option<Request> {
-    let (worker, id) = open(&endpoint, call)?;
-    let reply = call.reply_buffer().get();
-    let is_usual = element_size(call.datatype().get()?) == Some(size_of::<u64>())
-        && !call.request().is_present()
-        && !operand.0.is_null()
-        && reply.is_none_or(|reply| !reply.0.is_null());
-    if !is_usual || worker.gpus.is_some() {
-        return None;
+    if kind == Kind::Tag {
+        // SAFETY: for a tagged receive, the field points to a `ucp_tag_recv_info_t`.
+        unsafe { call.recv_info().or(Data::NULL).out() }.put_if_wanted(ending.info);
     }
-    // SAFETY: the program gave one such element.
-    let atomic = Atomic::u64(AtomicOp::Add, unsafe {
-        operand.0.cast::<u64>().read_unaligned()
-    });
-    let _lock = worker.lock();
-    let earlier = (worker.try_engine()?).try_atomic(id, atomic, address, key.optional()?)?;
-    // SAFETY: a reply buffer has the atomic's width.
-    unsafe { reply.unwrap_or(Data::NULL).out() }.put_if_wanted(earlier);
-    Some(Request::DONE)
+    Request::DONE
 }

@@ -1,6 +1,7 @@
 //! The one place where a panic stops and a failure becomes a C value.
 
 use crate::abi::constants::{Code, UCS_ERR_IO_ERROR, UCS_OK};
+use crate::hint::unlikely;
 use crate::status::{Failure, Result};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -18,11 +19,6 @@ pub fn barrier<T: Returned>(body: impl FnOnce() -> Result<T>) -> T {
         Err(_) => T::failed(Failure(UCS_ERR_IO_ERROR)),
     }
 }
-
-/// Tells the compiler that a path is the rare one.
-#[cold]
-#[inline(always)]
-pub fn unlikely() {}
 
 /// Tries a shortcut, and else makes the `full` call, which has a barrier of its own.
 #[inline(always)]

@@ -1,8 +1,10 @@
 //! Endpoints: making, describing, flushing and closing them.
 
 use crate::abi::*;
-use crate::barrier::{barrier, status};
+use crate::attempt;
+use crate::barrier::{barrier, shortcut, status};
 use crate::call::Call;
+use crate::hint::{require, usually};
 use crate::listener::{read_socket_address, socket_storage};
 use crate::pointer::{self, Callback, Data, Handle, Masked, Out, Request};
 use crate::request::Kind;
@@ -189,6 +191,25 @@ extern "C" fn ucp_ep_destroy(endpoint: Handle<Endpoint>) {
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_ep_flush_nbx(endpoint: Handle<Endpoint>, call: Call) -> Request {
+    shortcut(
+        #[inline(always)]
+        move || {
+            let endpoint = usually!(endpoint.optional());
+            require!(!usually!(call.given()).has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL));
+            attempt::start(
+                endpoint.worker(),
+                (call, Kind::Send),
+                #[inline(always)]
+                |engine, cookie| engine.try_flush(endpoint.id, cookie),
+            )
+        },
+        #[inline(always)]
+        move || flush(endpoint, call),
+    )
+}
+
+#[inline(never)]
+extern "C" fn flush(endpoint: Handle<Endpoint>, call: Call) -> Request {
     barrier(|| {
         let (worker, id) = endpoint.parts()?;
         worker.start(call, Kind::Send, |engine, cookie| {

@@ -19,6 +19,7 @@ mod datatype;
 mod device;
 mod endpoint;
 mod exported;
+mod hint;
 mod listener;
 mod mapping;
 mod memory;

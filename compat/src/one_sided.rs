@@ -5,6 +5,7 @@ use crate::attempt;
 use crate::barrier::{barrier, shortcut};
 use crate::call::{BYTE, Call};
 use crate::datatype::Elements;
+use crate::hint::usually;
 use crate::mapping::Mapping;
 use crate::pointer::{Callback, Data, Handle, Request};
 use crate::request::{Kind, UNWATCHED};
@@ -30,21 +31,22 @@ extern "C" fn ucp_put_nbx(
 ) -> Request {
     shortcut(
         #[inline(always)]
-        || {
+        move || {
             attempt::send(
                 &endpoint,
                 (data, count),
                 call,
                 #[inline(always)]
-                |engine, id, buffer| {
+                |engine, endpoint, buffer| {
                     key.optional().is_some_and(
                         #[inline(always)]
-                        |key| engine.try_put(id, buffer, address, key),
+                        |key| engine.try_put(endpoint.id, buffer, address, key),
                     )
                 },
             )
         },
-        || put(endpoint, data, count, address, key, call),
+        #[inline(always)]
+        move || put(endpoint, data, count, address, key, call),
     )
 }
 
@@ -191,21 +193,18 @@ extern "C" fn ucp_get_nbx(
 ) -> Request {
     shortcut(
         #[inline(always)]
-        || {
-            attempt::send(
-                &endpoint,
+        move || {
+            let (endpoint, key) = (usually!(endpoint.optional()), usually!(key.optional()));
+            attempt::transfer(
+                endpoint.worker(),
                 (data, count),
-                call,
+                (call, Kind::Send),
                 #[inline(always)]
-                |engine, id, buffer| {
-                    key.optional().is_some_and(
-                        #[inline(always)]
-                        |key| engine.try_get(id, buffer, address, key),
-                    )
-                },
+                |engine, buffer, cookie| engine.try_get(endpoint.id, buffer, address, key, cookie),
             )
         },
-        || get(endpoint, data, count, address, key, call),
+        #[inline(always)]
+        move || get(endpoint, data, count, address, key, call),
     )
 }
 

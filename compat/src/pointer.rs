@@ -78,6 +78,14 @@ impl<T> Handle<T> {
 #[repr(transparent)]
 pub struct Out<T>(*mut T);
 
+impl<T> Clone for Out<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Out<T> {}
+
 impl<T> Out<T> {
     /// Makes the value only if there is a place for it.
     pub fn put(self, make: impl FnOnce() -> Result<T>) -> Result {

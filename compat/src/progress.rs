@@ -2,7 +2,7 @@
 //! program's callbacks, and the waits that are made of it.
 
 use crate::abi::*;
-use crate::active::state::Active;
+use crate::active::state::{Active, Due};
 use crate::barrier::barrier;
 use crate::pointer::{Handle, Request};
 use crate::status::{Failure, Result};
@@ -11,69 +11,77 @@ use polyrail::raw::{Engine, Event, Offered, Outcome, Progress, Taker};
 use std::cell::RefMut;
 
 /// The first thing in a progress call that runs the program's code waits here until the engine is
-/// free. Later ones become events. `LOCKED` gives each of the two callers its own inlined copy.
-struct First<'a, const LOCKED: bool> {
+/// free. Later ones become events.
+struct First<'a> {
     worker: &'a Worker,
     taken: Taken,
 }
 
+#[repr(u8)]
 enum Taken {
     Nothing,
-    Receive(Request, Outcome),
-    Message,
+    Success(Request, Outcome),
+    Message(Due),
 }
 
-impl<const LOCKED: bool> Taker for First<'_, LOCKED> {
+impl Taker for First<'_> {
     #[inline(always)]
-    fn received(&mut self, cookie: u64, outcome: Outcome) -> bool {
-        // SAFETY: a tagged receive's cookie is its request's, and is reported once.
-        let (request, is_first) = (
-            unsafe { Request::from_cookie(cookie) },
-            matches!(self.taken, Taken::Nothing),
-        );
+    fn succeeded(&mut self, cookie: u64, outcome: Outcome) -> bool {
+        let is_first = matches!(self.taken, Taken::Nothing) && Request::is_cookie(cookie);
+        // SAFETY: such a cookie is a request's, and is reported once.
+        let request = unsafe { Request::from_cookie(cookie) };
         if is_first && !request.succeed_quietly(outcome) {
-            self.taken = Taken::Receive(request, outcome);
+            self.taken = Taken::Success(request, outcome);
         }
         is_first
     }
 
     #[inline(always)]
     fn active(&mut self, message: Offered) -> bool {
-        let is_copied =
-            matches!(self.taken, Taken::Nothing) && self.worker.active.borrow_mut().copy(message);
-        if is_copied {
-            self.taken = Taken::Message;
+        if let Taken::Nothing = self.taken
+            && let Some(due) = self.worker.active.borrow_mut().copy(message)
+        {
+            self.taken = Taken::Message(due);
+            return true;
         }
-        is_copied
+        false
     }
 }
 
 impl Worker {
-    /// Says whether anything happened.
+    /// Gives 1 if anything happened, for any worker.
+    #[inline(never)]
+    extern "C" fn progress_under_lock(&self) -> u32 {
+        match self.if_free(|| Some(self.progress_alone())) {
+            Some(1) => 1,
+            found => self.progress_or_pause(found),
+        }
+    }
+
+    #[inline(never)]
+    fn progress_or_pause(&self, found: Option<u32>) -> u32 {
+        barrier(|| {
+            let lock = self.lock();
+            let found = found.unwrap_or_else(|| self.progress_alone());
+            let pause = self.engine().due_pause();
+            drop(lock);
+            pause.into_iter().for_each(|pause| pause.take());
+            Ok(found)
+        })
+    }
+
+    /// The same for a caller that has the worker to itself.
+    #[inline(never)]
+    extern "C" fn progress_alone(&self) -> u32 {
+        barrier(
+            #[inline(always)]
+            || Ok(self.progress().into()),
+        )
+    }
+
     #[inline(always)]
     fn progress(&self) -> bool {
-        if self.is_shared() {
-            return self.progress_under_lock();
-        }
-        self.progress_alone::<false>()
-    }
-
-    /// The same for any worker, out of line.
-    #[inline(never)]
-    fn progress_under_lock(&self) -> bool {
-        let lock = self.lock();
-        if self.progress_alone::<true>() {
-            return true;
-        }
-        let pause = self.engine().due_pause();
-        drop(lock);
-        pause.into_iter().for_each(|pause| pause.take());
-        false
-    }
-
-    #[inline(always)]
-    fn progress_alone<const LOCKED: bool>(&self) -> bool {
-        let mut first = First::<LOCKED> {
+        let mut first = First {
             worker: self,
             taken: Taken::Nothing,
         };
@@ -83,8 +91,8 @@ impl Worker {
         }
         match first.taken {
             Taken::Nothing => {}
-            Taken::Receive(request, outcome) => request.succeed(self, outcome),
-            Taken::Message => self.deliver_copy(),
+            Taken::Success(request, outcome) => request.succeed(self, outcome),
+            Taken::Message(due) => self.deliver_copy(due),
         }
         if found == Progress::Events {
             self.report_events();
@@ -167,8 +175,15 @@ impl Handle<Endpoint> {
 /// Gives 1 if anything happened, not a count.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_progress(worker: Handle<Worker>) -> u32 {
-    barrier(
-        #[inline(always)]
-        || Ok(worker.get()?.progress().into()),
-    )
+    match worker.optional() {
+        Some(worker) if !worker.is_shared() => worker.progress_alone(),
+        Some(worker) => worker.progress_under_lock(),
+        None => refuse(worker),
+    }
+}
+
+#[cold]
+#[inline(never)]
+extern "C" fn refuse(worker: Handle<Worker>) -> u32 {
+    barrier(|| worker.get().map(|_| 0))
 }

@@ -4,6 +4,7 @@
 use crate::abi::*;
 use crate::barrier::{Returned, barrier, status};
 use crate::datatype::Staging;
+use crate::hint::usually;
 use crate::pointer::{Callback, Data, Handle, Masked, Opaque, Out, Request};
 use crate::status::{Failure, Result, fail, invalid};
 use polyrail::raw::{Buffer, Completion, Engine, Lock, LockGuard, Operation, Outcome, Piece};
@@ -15,7 +16,7 @@ use std::sync::atomic::{AtomicI8, Ordering};
 /// Keeps the program's area aligned as `malloc` would.
 pub const STATE_SIZE: usize = size_of::<State>().next_multiple_of(16);
 /// The cookie of an operation that nobody waits for.
-pub const UNWATCHED: u64 = 0;
+pub const UNWATCHED: u64 = 1;
 /// The room that `ucp_request_query` needs for its text.
 pub const INFO_SIZE: usize = 32;
 
@@ -48,6 +49,16 @@ impl Core {
     #[inline(always)]
     pub fn lock(&self) -> Option<LockGuard<'_, ()>> {
         self.lock.as_ref().map(Lock::lock)
+    }
+
+    /// Runs `action` under the lock, unless taking that would need a call.
+    #[inline(always)]
+    pub fn if_free<T>(&self, action: impl FnOnce() -> Option<T>) -> Option<T> {
+        let _held = match &self.lock {
+            Some(lock) => Some(usually!(lock.lock_by_bias())),
+            None => None,
+        };
+        action()
     }
 
     #[inline(always)]
@@ -105,13 +116,33 @@ pub enum Kind {
     Fetch64,
 }
 
+impl Kind {
+    /// Stores what an atomic found, if that is what it is.
+    ///
+    /// # Safety
+    /// For an atomic, `reply` must be null or host memory of its width.
+    #[inline(always)]
+    pub unsafe fn store_word(self, reply: Data, word: u64) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                Self::Fetch32 => reply.out().put_if_wanted(word as u32),
+                Self::Fetch64 => reply.out().put_if_wanted(word),
+                _ => {}
+            }
+        }
+    }
+}
+
 pub struct State {
     /// Another thread may poll it, and free a request of its own as soon as it changes.
     status: AtomicI8,
     kind: Kind,
     released: Cell<bool>,
-    /// Whether its end leaves nothing to unpack or store.
+    /// Whether its end leaves nothing to unpack, and nothing to store on a GPU.
     is_plain: Cell<bool>,
+    /// Whether its end is only to be recorded: it is plain, not released, and has no callback or reply.
+    is_quiet: Cell<bool>,
     core: Handle<Core>,
     callback: Cell<Callback>,
     user_data: Opaque,
@@ -135,10 +166,10 @@ impl Request {
         self.0.expose_provenance() as u64
     }
 
-    /// A request's address is even, and 0 is the cookie of an operation that nobody waits for.
+    /// A request's address is even, and every other cookie is odd.
     #[inline(always)]
     pub fn is_cookie(cookie: u64) -> bool {
-        cookie != UNWATCHED && cookie.is_multiple_of(2)
+        cookie.is_multiple_of(2)
     }
 
     /// # Safety
@@ -171,18 +202,19 @@ impl Request {
     /// Sets up a request for an operation.
     #[inline(always)]
     pub fn begin(self, core: &Core, kind: Kind, params: Masked<RequestParams>) {
+        let is_atomic = matches!(kind, Kind::Fetch32 | Kind::Fetch64);
+        let reply = (params.reply_buffer().get().filter(|_| is_atomic)).unwrap_or(Data::NULL);
+        let callback = params.cb().or(Callback::NONE);
         let state = State {
+            is_quiet: (!is_atomic && callback.0.is_null()).into(),
             status: UCS_INPROGRESS.into(),
             kind,
             released: false.into(),
-            is_plain: (!matches!(kind, Kind::Fetch32 | Kind::Fetch64)).into(),
+            is_plain: (!is_atomic || (core.gpus.is_none() && !reply.0.is_null())).into(),
             core: Handle::of(core),
-            callback: params.cb().or(Callback::NONE).into(),
+            callback: callback.into(),
             user_data: params.user_data().or(Opaque(0)),
-            reply: match kind {
-                Kind::Fetch32 | Kind::Fetch64 => params.reply_buffer().or(Data::NULL),
-                _ => Data::NULL,
-            },
+            reply,
             info: Cell::new(TagInfo {
                 sender_tag: 0,
                 length: 0,
@@ -199,6 +231,7 @@ impl Request {
     pub fn wait_for(self, operation: Operation, staging: Option<Box<Staging>>) {
         if staging.is_some() {
             self.state().is_plain.set(false);
+            self.state().is_quiet.set(false);
         }
         // Nothing is there to be dropped.
         std::mem::forget(self.state().staging.replace(staging));
@@ -235,18 +268,27 @@ impl Request {
         if !self.state().is_plain.get() {
             return self.end(core, outcome, None, false);
         }
+        self.store_word(outcome);
         self.conclude(core, outcome.into());
+    }
+
+    #[inline(always)]
+    fn store_word(self, outcome: Outcome) {
+        let state = self.state();
+        if !state.reply.0.is_null() {
+            // SAFETY: the program keeps a reply buffer until the end, and a plain one is on the host.
+            unsafe { state.kind.store_word(state.reply, outcome.value) }
+        }
     }
 
     /// The same if it runs none of the program's code, and says whether it did.
     #[inline(always)]
     pub fn succeed_quietly(self, outcome: Outcome) -> bool {
-        let state = self.state();
-        if !state.is_plain.get() || state.released.get() || !state.callback.get().0.is_null() {
-            return false;
+        let is_quiet = self.state().is_quiet.get();
+        if is_quiet {
+            self.record(outcome.into());
         }
-        self.record(outcome.into());
-        true
+        is_quiet
     }
 
     #[inline(never)]
@@ -310,6 +352,7 @@ impl Request {
         if state.released.replace(true) {
             return Err(invalid("a request was freed twice"));
         }
+        state.is_quiet.set(false);
         if self.status() != UCS_INPROGRESS {
             core.requests.give(self);
         } else if !keep_callback {
@@ -328,12 +371,8 @@ impl Request {
         let Some(core) = state.core.optional() else {
             return false;
         };
-        let _lock = core.lock();
-        let is_first = !state.released.replace(true);
-        if is_first {
-            core.requests.give(self);
-        }
-        is_first
+        let give = || (!state.released.replace(true)).then(|| core.requests.give(self));
+        core.if_free(give).is_some()
     }
 
     /// For the calls that give no request: the operation goes on unwatched.

@@ -5,6 +5,7 @@ use crate::attempt;
 use crate::barrier::{barrier, shortcut};
 use crate::call::{BYTE, Call};
 use crate::datatype::{Elements, element_size};
+use crate::hint::{require, usually};
 use crate::pointer::{Callback, Data, Handle, Out, Request};
 use crate::request::Kind;
 use crate::status::invalid;
@@ -20,24 +21,22 @@ extern "C" fn ucp_stream_send_nbx(
 ) -> Request {
     shortcut(
         #[inline(always)]
-        || {
+        move || {
             attempt::send(
                 &endpoint,
                 (data, count),
                 call,
                 #[inline(always)]
-                |engine, _, buffer| {
-                    let own = endpoint.optional();
-                    own.is_some_and(|it| engine.try_send_stream(it.stream.get(), buffer))
-                },
+                |engine, endpoint, buffer| engine.try_send_stream(endpoint.stream.get(), buffer),
             )
         },
-        || send(endpoint, data, count, call),
+        #[inline(always)]
+        move || send(endpoint, data, count, call),
     )
 }
 
 #[inline(never)]
-fn send(endpoint: Handle<Endpoint>, data: Data, count: usize, call: Call) -> Request {
+extern "C" fn send(endpoint: Handle<Endpoint>, data: Data, count: usize, call: Call) -> Request {
     barrier(|| {
         let (worker, id) = (endpoint.parts()?.0, endpoint.get()?.stream.get());
         let attempt = |engine: &mut Engine, _, buffer| engine.try_send_stream(id, buffer);
@@ -71,9 +70,42 @@ extern "C" fn ucp_stream_recv_nbx(
     length: Out<usize>,
     call: Call,
 ) -> Request {
+    shortcut(
+        #[inline(always)]
+        move || {
+            let endpoint = usually!(endpoint.optional());
+            let is_bytes = usually!(call.given()).datatype().or(BYTE) == BYTE;
+            require!(is_bytes || waits_for_all(call));
+            attempt::transfer(
+                endpoint.worker(),
+                (data, count),
+                (call, Kind::Length),
+                #[inline(always)]
+                |engine, buffer, cookie| {
+                    engine.try_receive_stream(endpoint.id, buffer, waits_for_all(call), cookie)
+                },
+            )
+        },
+        #[inline(always)]
+        move || receive(endpoint, data, count, length, call),
+    )
+}
+
+#[inline(always)]
+fn waits_for_all(call: Call) -> bool {
+    call.flags().or(0) & UCP_STREAM_RECV_FLAG_WAITALL != 0
+}
+
+#[inline(never)]
+extern "C" fn receive(
+    endpoint: Handle<Endpoint>,
+    data: Data,
+    count: usize,
+    length: Out<usize>,
+    call: Call,
+) -> Request {
     barrier(|| {
-        let (worker, id) = endpoint.parts()?;
-        let wait_all = call.flags().or(0) & UCP_STREAM_RECV_FLAG_WAITALL != 0;
+        let ((worker, id), wait_all) = (endpoint.parts()?, waits_for_all(call));
         let unit = element_size(call.datatype().or(BYTE)).unwrap_or(1).max(1);
         worker.transfer(
             call,

@@ -5,10 +5,11 @@ use crate::attempt;
 use crate::barrier::{barrier, shortcut};
 use crate::call::Call;
 use crate::datatype::Elements;
+use crate::hint::usually;
 use crate::pointer::{Callback, Data, Handle, Out, Request};
 use crate::request::Kind;
 use crate::worker::{Endpoint, Worker};
-use polyrail::raw::{Engine, MessageId};
+use polyrail::raw::{Engine, MessageId, Probed};
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_tag_send_nbx(
@@ -18,21 +19,19 @@ extern "C" fn ucp_tag_send_nbx(
     tag: u64,
     call: Call,
 ) -> Request {
-    // Kept in memory, so that the shortcut need not carry them through its call in registers.
-    let arguments = (endpoint, data, count, tag, call);
-    let kept = std::hint::black_box(&arguments);
     shortcut(
         #[inline(always)]
-        || {
+        move || {
             attempt::send(
                 &endpoint,
                 (data, count),
                 call,
                 #[inline(always)]
-                |engine, id, buffer| engine.try_send(id, tag, buffer),
+                |engine, endpoint, buffer| engine.try_send(endpoint.id, tag, buffer),
             )
         },
-        || send(kept.0, kept.1, kept.2, kept.3, kept.4),
+        #[inline(always)]
+        move || send(endpoint, data, count, tag, call),
     )
 }
 
@@ -91,6 +90,31 @@ extern "C" fn ucp_tag_send_sync_nbx(
     tag: u64,
     call: Call,
 ) -> Request {
+    shortcut(
+        #[inline(always)]
+        move || {
+            let endpoint = usually!(endpoint.optional());
+            attempt::transfer(
+                endpoint.worker(),
+                (data, count),
+                (call, Kind::Send),
+                #[inline(always)]
+                |engine, buffer, cookie| engine.try_send_sync(endpoint.id, tag, buffer, cookie),
+            )
+        },
+        #[inline(always)]
+        move || send_sync(endpoint, data, count, tag, call),
+    )
+}
+
+#[inline(never)]
+extern "C" fn send_sync(
+    endpoint: Handle<Endpoint>,
+    data: Data,
+    count: usize,
+    tag: u64,
+    call: Call,
+) -> Request {
     if call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
         return Request::ended(UCS_ERR_NO_RESOURCE);
     }
@@ -133,8 +157,17 @@ extern "C" fn ucp_tag_recv_nbx(
 ) -> Request {
     shortcut(
         #[inline(always)]
-        || attempt::receive(worker, data, count, [tag, mask], call),
-        || receive(worker, data, count, tag, mask, call),
+        move || {
+            attempt::transfer(
+                usually!(worker.optional()),
+                (data, count),
+                (call, Kind::Tag),
+                #[inline(always)]
+                |engine, buffer, cookie| engine.try_receive(tag, mask, buffer, cookie),
+            )
+        },
+        #[inline(always)]
+        move || receive(worker, data, count, tag, mask, call),
     )
 }
 
@@ -196,16 +229,46 @@ extern "C" fn ucp_tag_probe_nb(
     remove: std::ffi::c_int,
     info: Out<TagInfo>,
 ) -> u64 {
+    shortcut(
+        #[inline(always)]
+        move || {
+            let worker = usually!(worker.optional());
+            let probed = worker.if_free(
+                #[inline(always)]
+                || usually!(worker.try_engine()).try_probe(tag, mask, remove != 0),
+            )?;
+            Some(tell(probed, info))
+        },
+        #[inline(always)]
+        move || probe(worker, tag, mask, remove, info),
+    )
+}
+
+#[inline(never)]
+extern "C" fn probe(
+    worker: Handle<Worker>,
+    tag: u64,
+    mask: u64,
+    remove: std::ffi::c_int,
+    info: Out<TagInfo>,
+) -> u64 {
     barrier(|| {
         let probed = (worker.get()?).with(|engine| engine.probe(tag, mask, remove != 0));
-        Ok(probed.map_or(0, |probed| {
-            info.put_if_wanted(TagInfo {
-                sender_tag: probed.tag,
-                length: probed.length,
-            });
-            probed.message.to_bits()
-        }))
+        Ok(tell(probed, info))
     })
+}
+
+/// Gives the message's handle, or 0.
+#[inline(always)]
+fn tell(probed: Option<Probed>, info: Out<TagInfo>) -> u64 {
+    let Some(probed) = probed else {
+        return 0;
+    };
+    info.put_if_wanted(TagInfo {
+        sender_tag: probed.tag,
+        length: probed.length,
+    });
+    probed.message.to_bits()
 }
 
 #[unsafe(no_mangle)]
@@ -218,13 +281,30 @@ extern "C" fn ucp_tag_msg_recv_nbx(
 ) -> Request {
     shortcut(
         #[inline(always)]
-        || attempt::fetch(worker, data, count, MessageId::from_bits(message), call),
-        || fetch(worker, data, count, message, call),
+        move || {
+            attempt::transfer(
+                usually!(worker.optional()),
+                (data, count),
+                (call, Kind::Tag),
+                #[inline(always)]
+                |engine, buffer, cookie| {
+                    engine.try_fetch(MessageId::from_bits(message), buffer, cookie)
+                },
+            )
+        },
+        #[inline(always)]
+        move || fetch(worker, data, count, message, call),
     )
 }
 
 #[inline(never)]
-fn fetch(worker: Handle<Worker>, data: Data, count: usize, message: u64, call: Call) -> Request {
+extern "C" fn fetch(
+    worker: Handle<Worker>,
+    data: Data,
+    count: usize,
+    message: u64,
+    call: Call,
+) -> Request {
     barrier(|| {
         worker.get()?.transfer(
             call,

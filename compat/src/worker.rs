@@ -125,7 +125,7 @@ impl Handle<Endpoint> {
     #[inline(always)]
     pub fn parts(&self) -> Result<(&Worker, EndpointId)> {
         let endpoint = self.get()?;
-        Ok((endpoint.worker.get()?, endpoint.id))
+        Ok((endpoint.worker(), endpoint.id))
     }
 
     pub fn lanes(&self) -> Result<Lanes> {
@@ -135,12 +135,18 @@ impl Handle<Endpoint> {
 }
 
 impl Endpoint {
+    #[inline(always)]
+    pub fn worker(&self) -> &Worker {
+        // SAFETY: an endpoint is made with its worker's handle, and ends with that worker.
+        unsafe { self.worker.optional().unwrap_unchecked() }
+    }
+
     pub fn adjust(&self, params: Masked<EndpointParams>) {
         if let Some(handler) = params.err_handler().get() {
             self.on_error.set(handler.cb);
             self.user_data.set(handler.arg);
-            if let Some(worker) = self.worker.optional().filter(|_| handler.cb.is_some()) {
-                worker.engine().watch(self.id);
+            if handler.cb.is_some() {
+                self.worker().engine().watch(self.id);
             }
         }
         if let Some(data) = params.user_data().get() {

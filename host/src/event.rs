@@ -155,9 +155,9 @@ impl Piece {
 ///
 /// It is asked only while no older event waits. Whatever it declines becomes an event as usual.
 pub trait Taker {
-    /// A tagged receive has succeeded. Says whether that is taken.
+    /// An operation has succeeded. Says whether that is taken.
     #[inline(always)]
-    fn received(&mut self, _cookie: u64, _outcome: Outcome) -> bool {
+    fn succeeded(&mut self, _cookie: u64, _outcome: Outcome) -> bool {
         false
     }
 

@@ -7,6 +7,7 @@
 
 #![forbid(unsafe_code)]
 
+use crate::hint::unlikely;
 use std::time::{Duration, Instant};
 
 /// What each peer may use however much the others hold. Both ends assume it.
@@ -24,7 +25,8 @@ const IDLE: Duration = Duration::from_millis(50);
 /// The credit that a payload of `length` bytes takes.
 #[inline(always)]
 pub(crate) fn cost(length: usize) -> u64 {
-    OVERHEAD.saturating_add(length as u64)
+    // No buffer is long enough to wrap it.
+    OVERHEAD.wrapping_add(length as u64)
 }
 
 /// What a sender may do about a payload.
@@ -129,6 +131,19 @@ impl ReceiveCredit {
     pub fn charge(&mut self, cost: u64) -> bool {
         let left = self.allowance.checked_sub(cost);
         left.map(|left| self.allowance = left).is_some()
+    }
+
+    /// The same if no grant is due afterwards. Otherwise it does nothing.
+    #[inline(always)]
+    pub fn charge_if_ample(&mut self, cost: u64) -> bool {
+        match self.allowance.checked_sub(cost) {
+            Some(left) if left >= self.low_water => self.allowance = left,
+            _ => {
+                unlikely();
+                return false;
+            }
+        }
+        true
     }
 
     /// Whether a grant is due.

@@ -37,6 +37,7 @@ mod event;
 mod failover;
 mod fallback;
 mod flow;
+mod hint;
 mod ids;
 mod iface;
 #[doc(hidden)]

@@ -6,8 +6,9 @@
 
 #![forbid(unsafe_code)]
 
+use crate::hint::require;
 use crate::queue::Queue;
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 
 /// The most entries that a search walks past before it indexes them.
 const SHORT_WALK: usize = 32;
@@ -50,7 +51,7 @@ impl<T> Posted<T> {
         self.listed.len() + self.indexed.values().map(BTreeMap::len).sum::<usize>()
     }
 
-    /// How many [`take_oldest`](Self::take_oldest) could give.
+    /// How many [`oldest`](Self::oldest) could give.
     #[inline(always)]
     pub fn listed(&self) -> usize {
         self.listed.len()
@@ -62,14 +63,18 @@ impl<T> Posted<T> {
         self.listed.has_room()
     }
 
-    /// Takes the oldest receive of all, if it matches and is `wanted`.
+    /// The oldest receive of all, if it matches.
     #[inline(always)]
-    pub fn take_oldest(&mut self, tag: u64, wanted: impl FnOnce(&T) -> bool) -> Option<T> {
-        let first = self.listed.front().filter(|_| self.indexed.is_empty())?;
-        if tag & first.mask != first.tag || !wanted(&first.value) {
-            return None;
-        }
-        self.listed.pop_front().map(|first| first.value)
+    pub fn oldest(&self, tag: u64) -> Option<&T> {
+        let first = self.listed.front()?;
+        require!(self.indexed.is_empty());
+        (tag & first.mask == first.tag).then_some(&first.value)
+    }
+
+    /// Removes what [`oldest`](Self::oldest) has just given, which must own nothing.
+    #[inline(always)]
+    pub fn forget_oldest(&mut self) {
+        self.listed.forget_front();
     }
 
     /// Adds a receive, and gives the number that `remove` needs.
@@ -174,7 +179,7 @@ struct Waiting<T> {
 
 /// Messages that wait for receives.
 pub(crate) struct Unexpected<T> {
-    listed: VecDeque<Waiting<T>>,
+    listed: Queue<Waiting<T>>,
     /// Tags and values by sequence.
     indexed: BTreeMap<u64, (u64, T)>,
     /// For some masks, every indexed message by masked tag and sequence.
@@ -184,7 +189,7 @@ pub(crate) struct Unexpected<T> {
 impl<T> Default for Unexpected<T> {
     fn default() -> Self {
         Self {
-            listed: VecDeque::new(),
+            listed: Queue::default(),
             indexed: BTreeMap::new(),
             indexes: Vec::new(),
         }
@@ -216,7 +221,7 @@ impl<T: Copy> Unexpected<T> {
         if self.indexed.range(sequence..).next().is_some() {
             return self.index(sequence, tag, value);
         }
-        let place = self.listed.partition_point(|it| it.sequence < sequence);
+        let place = self.listed.count_below(&sequence, |it| it.sequence);
         let waiting = Waiting {
             sequence,
             tag,
@@ -228,23 +233,23 @@ impl<T: Copy> Unexpected<T> {
     /// The oldest message that matches.
     pub fn peek(&mut self, tag: u64, mask: u64) -> Option<T> {
         match self.find(tag & mask, mask)? {
-            Place::Listed(place) => Some(self.listed[place].value),
+            Place::Listed(place) => Some(self.listed.get(place)?.value),
             Place::Indexed(sequence) => Some(self.indexed[&sequence].1),
         }
     }
 
-    /// Takes the oldest message of all, if it matches and is `wanted`.
+    /// The oldest message of all, if it matches.
     #[inline(always)]
-    pub fn take_oldest(
-        &mut self,
-        tag: u64,
-        mask: u64,
-        wanted: impl FnOnce(T) -> bool,
-    ) -> Option<T> {
-        let first = self.listed.front().filter(|_| self.indexed.is_empty())?;
-        ((first.tag ^ tag) & mask == 0 && wanted(first.value))
-            .then(|| self.listed.pop_front())?
-            .map(|it| it.value)
+    pub fn oldest(&self, tag: u64, mask: u64) -> Option<T> {
+        let first = self.listed.front()?;
+        require!(self.indexed.is_empty());
+        ((first.tag ^ tag) & mask == 0).then_some(first.value)
+    }
+
+    /// Removes what [`oldest`](Self::oldest) has just given.
+    #[inline(always)]
+    pub fn forget_oldest(&mut self) {
+        self.listed.forget_front();
     }
 
     /// Takes the oldest message that matches.
@@ -259,7 +264,7 @@ impl<T: Copy> Unexpected<T> {
 
     /// Takes out a message that its sender has withdrawn.
     pub fn remove(&mut self, sequence: u64) -> Option<T> {
-        let listed = (self.listed).binary_search_by_key(&sequence, |it| it.sequence);
+        let listed = self.listed.find_sorted(sequence, |it| it.sequence);
         self.take_at(listed.map_or(Place::Indexed(sequence), Place::Listed))
     }
 
@@ -289,8 +294,12 @@ impl<T: Copy> Unexpected<T> {
         if let Some(sequence) = self.find_indexed(masked, mask) {
             return Some(Place::Indexed(sequence));
         }
-        let mut first = self.listed.iter().take(SHORT_WALK);
-        if let Some(place) = first.position(|it| it.tag & mask == masked) {
+        if let Some(place) = self
+            .listed
+            .iter()
+            .take(SHORT_WALK)
+            .position(|it| it.tag & mask == masked)
+        {
             return Some(Place::Listed(place));
         }
         if self.listed.len() <= SHORT_WALK {

@@ -79,6 +79,13 @@ impl<T> Queue<T> {
         Some(value)
     }
 
+    /// Removes the front, which must be there and own nothing.
+    #[inline(always)]
+    pub fn forget_front(&mut self) {
+        std::mem::forget(self.slots[self.index(self.head)].take());
+        self.head = self.head.wrapping_add(1);
+    }
+
     pub fn extend(&mut self, values: impl IntoIterator<Item = T>) {
         values.into_iter().for_each(|value| self.push_back(value));
     }
@@ -95,17 +102,33 @@ impl<T> Queue<T> {
     /// Closes the gap from the nearer end.
     pub fn remove(&mut self, place: usize) -> Option<T> {
         let last = self.len().checked_sub(1).filter(|&last| place <= last)?;
-        let mut swap = |place: usize| {
-            let [a, b] = [place, place + 1].map(|at| self.index(self.head.wrapping_add(at)));
-            self.slots.swap(a, b);
-        };
         if place <= last / 2 {
-            (0..place).rev().for_each(swap);
+            (0..place).rev().for_each(|at| self.swap_with_next(at));
             return self.pop_front();
         }
-        (place..last).for_each(&mut swap);
+        (place..last).for_each(|at| self.swap_with_next(at));
         self.tail = self.tail.wrapping_sub(1);
         self.slots[self.index(self.tail)].take()
+    }
+
+    /// Makes the gap from the nearer end.
+    pub fn insert(&mut self, place: usize, value: T) {
+        let length = self.len();
+        if place > length / 2 {
+            self.push_back(value);
+            return (place..length).rev().for_each(|at| self.swap_with_next(at));
+        }
+        if !self.has_room() {
+            self.grow();
+        }
+        self.head = self.head.wrapping_sub(1);
+        self.slots[self.index(self.head)] = Some(value);
+        (0..place).for_each(|at| self.swap_with_next(at));
+    }
+
+    fn swap_with_next(&mut self, place: usize) {
+        let [a, b] = [place, place + 1].map(|at| self.index(self.head.wrapping_add(at)));
+        self.slots.swap(a, b);
     }
 
     pub fn retain(&mut self, mut keep: impl FnMut(&T) -> bool) {
@@ -116,18 +139,23 @@ impl<T> Queue<T> {
         }
     }
 
-    /// The place of the entry with this key, where keys ascend.
-    pub fn find_sorted(&self, key: u64, key_of: impl Fn(&T) -> u64) -> Option<usize> {
+    /// How many entries have a lower key, where keys ascend.
+    pub fn count_below<K: Ord>(&self, key: &K, key_of: impl Fn(&T) -> K) -> usize {
         let mut range = 0..self.len();
         while !range.is_empty() {
             let middle = range.start.midpoint(range.end);
-            match key_of(self.get(middle)?).cmp(&key) {
-                std::cmp::Ordering::Less => range.start = middle + 1,
-                std::cmp::Ordering::Equal => return Some(middle),
-                std::cmp::Ordering::Greater => range.end = middle,
+            match self.get(middle).is_some_and(|it| key_of(it) < *key) {
+                true => range.start = middle + 1,
+                false => range.end = middle,
             }
         }
-        None
+        range.start
+    }
+
+    /// The place of the entry with this key, where keys ascend.
+    pub fn find_sorted<K: Ord>(&self, key: K, key_of: impl Fn(&T) -> K) -> Option<usize> {
+        let place = self.count_below(&key, &key_of);
+        (key_of(self.get(place)?) == key).then_some(place)
     }
 }
 
@@ -148,7 +176,12 @@ mod tests {
                     model.retain(|kept| kept % 3 != 0);
                 }
                 1..50 => assert_eq!(queue.pop_front(), model.pop_front()),
-                50..99 => assert_eq!(queue.remove(place), model.remove(place)),
+                50..89 => assert_eq!(queue.remove(place), model.remove(place)),
+                89..105 if !model.is_empty() => {
+                    let place = place % model.len();
+                    let value = queue.remove(place).unwrap();
+                    queue.insert(place, value);
+                }
                 _ => {
                     queue.push_back(value);
                     model.push_back(value);

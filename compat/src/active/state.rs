@@ -2,7 +2,9 @@
 
 use crate::abi::*;
 use crate::datatype::Block;
+use crate::hint::{unlikely, usually};
 use crate::pointer::{Data, Opaque};
+use crate::request::UNWATCHED;
 use crate::status::{Result, invalid};
 use polyrail::raw::{EndpointId, MessageId, Offered};
 use rustc_hash::FxHashMap;
@@ -88,18 +90,24 @@ pub struct Active {
 pub(super) struct Copied {
     /// Its data, and after that its header.
     pub(super) room: Option<Block>,
-    pub(super) lengths: (usize, usize),
-    pub(super) handler: Option<Handler>,
-    pub(super) reply: Option<EndpointId>,
+    pub(super) length: usize,
     /// Whether its handler is running, and whether its data is the program's.
     pub(super) is_running: bool,
     pub(super) is_kept: bool,
 }
 
+/// What the handler of a [`Copied`] message is called with.
+pub struct Due {
+    pub(super) handler: Handler,
+    pub(super) data: *mut u8,
+    pub(super) lengths: (usize, usize),
+    pub(super) reply: Option<EndpointId>,
+}
+
 impl Active {
     /// A fetch's cookie is odd, and has its sender in the other bits.
     pub fn is_cookie(cookie: u64) -> bool {
-        !cookie.is_multiple_of(2)
+        !cookie.is_multiple_of(2) && cookie != UNWATCHED
     }
 
     pub fn new(alignment: usize) -> Result<Self> {
@@ -119,40 +127,31 @@ impl Active {
         *self.handlers.get((id % WHOLE) as usize)?
     }
 
-    /// Says whether it took a message, for `Worker::deliver_copy`.
+    /// Takes a message for `Worker::deliver_copy`, if nothing is in its way.
     #[inline(always)]
-    pub fn copy(
-        &mut self,
-        Offered {
-            id,
-            header,
-            data,
-            reply,
-            ..
-        }: Offered,
-    ) -> bool {
-        let (handler, copied) = (self.handler(id), &mut self.copied);
-        let is_free =
-            handler.is_some() && !(copied.is_running | copied.is_kept) && self.stalled.is_empty();
-        let Some(room) = copied
-            .room
-            .as_ref()
-            .filter(|it| is_free && header.len() + data.len() <= it.length)
-        else {
-            return false;
-        };
+    pub fn copy(&mut self, message: Offered) -> Option<Due> {
+        let (handler, copied) = (usually!(self.handler(message.id)), &mut self.copied);
+        let (room, header, data) = (usually!(copied.room.as_ref()), message.header, message.data);
+        let is_free = !(copied.is_running | copied.is_kept) && self.stalled.is_empty();
+        if !is_free || header.len() + data.len() > room.length {
+            unlikely();
+            return None;
+        }
+        let start = room.data.as_ptr();
+        (copied.length, copied.is_running, copied.is_kept) = (data.len(), true, true);
         // SAFETY: the block has room for both, and nobody else is using it.
         unsafe {
-            (room.data.as_ptr()).copy_from_nonoverlapping(data.as_ptr(), data.len());
+            copy_words(data, start);
             if !header.is_empty() {
-                (room.data.as_ptr().add(data.len()))
-                    .copy_from_nonoverlapping(header.as_ptr(), header.len());
+                copy_words(header, start.add(data.len()));
             }
         }
-        (copied.lengths, copied.handler, copied.reply) =
-            ((data.len(), header.len()), handler, reply);
-        (copied.is_running, copied.is_kept) = (true, true);
-        true
+        Some(Due {
+            handler,
+            data: start,
+            lengths: (data.len(), header.len()),
+            reply: message.reply,
+        })
     }
 
     pub(super) fn take(&mut self, data: Data) -> Result<Payload> {
@@ -170,5 +169,22 @@ impl Active {
         (running.find_map(|entry| entry.1.take()))
             .or_else(|| self.kept.remove(&address))
             .ok_or_else(|| invalid("the data is not that of an active message the program holds"))
+    }
+}
+
+/// Copies with no call if there are one or two words.
+///
+/// # Safety
+/// `target` must be writable for the length of `bytes`, and lie apart from them.
+#[inline(always)]
+unsafe fn copy_words(bytes: &[u8], target: *mut u8) {
+    let (source, length) = (bytes.as_ptr(), bytes.len());
+    // SAFETY: the caller's promise, and each piece is within the length.
+    unsafe {
+        if length.wrapping_sub(8) > 8 {
+            return target.copy_from_nonoverlapping(source, length);
+        }
+        target.copy_from_nonoverlapping(source, 8);
+        (target.add(length - 8)).copy_from_nonoverlapping(source.add(length - 8), 8);
     }
 }

@@ -66,7 +66,7 @@ pub(super) fn stopped() -> Error {
     Error::new(ErrorKind::Closed, "the worker was closed")
 }
 
-/// Ends receives with no event. Each mode has a type of its own, and so its own inlined progress call.
+/// Ends operations with no event. Each mode has a type of its own, and so its own inlined progress call.
 struct Settling<'a, M> {
     slots: &'a mut Slab<Slot>,
     later: &'a mut Vec<Later>,
@@ -75,7 +75,7 @@ struct Settling<'a, M> {
 
 impl<M> Taker for Settling<'_, M> {
     #[inline(always)]
-    fn received(&mut self, cookie: u64, outcome: Outcome) -> bool {
+    fn succeeded(&mut self, cookie: u64, outcome: Outcome) -> bool {
         let ended = Completion::new(cookie, outcome, None);
         let slot = self.slots.get_mut(cookie as usize);
         slot.is_some_and(|slot| slot.end(ended, self.later).is_none())

@@ -6,6 +6,7 @@
 //! Between the seldom looks, a peer's traffic or its knock can call the thread once.
 
 use super::{Station, fork};
+use crate::hint::unlikely;
 use crate::iface::Presence;
 use crate::sync::Gate;
 use crate::worker::{Rest, Worker};
@@ -108,6 +109,23 @@ impl Seat {
         if !matches!(kind, Call::Inert) && self.gate.has_notice() {
             self.depart(worker, kind);
         }
+        self.gate.leave();
+        result
+    }
+
+    /// The same for a call that may do nothing. It does nothing where the hand-over needs a step.
+    ///
+    /// # Safety
+    /// As for [`call`](Self::call).
+    #[inline(always)]
+    pub unsafe fn try_call<R>(&self, run: impl FnOnce(&mut Worker) -> Option<R>) -> Option<R> {
+        if !self.gate.enter() {
+            unlikely();
+            self.gate.leave();
+            return None;
+        }
+        // SAFETY: the owner is inside.
+        let result = run(unsafe { &mut (*self.inside.get()).worker });
         self.gate.leave();
         result
     }

@@ -111,6 +111,12 @@ impl Ledger {
         self.checkpoint = None;
     }
 
+    /// The peer has answered a frame that followed the goal's.
+    #[inline]
+    pub fn reach_goal(&mut self) {
+        self.delivered = self.delivered.max(self.goal);
+    }
+
     #[inline]
     pub fn has_reached_goal(&self) -> bool {
         self.delivered >= self.goal

@@ -1,6 +1,7 @@
 //! A worker's connections, as its plugins know them.
 
 use crate::failover::{Ledger, RetransmitQueue};
+use crate::hint::{require, usually};
 use crate::ids::{ConnectionId, PeerId};
 use crate::memory::Block;
 use crate::stat::LaneMeter;
@@ -10,9 +11,9 @@ use slab::Slab;
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
-/// The longest payload that is offered to a table for short messages. Beyond it the copy outweighs
-/// the steps saved.
-const LONGEST_SHORT: usize = 2 << 10;
+/// The longest payload that is offered to a table for short messages. A longer one may be cut up, so
+/// that both ends copy at once.
+pub(crate) const LONGEST_SHORT: usize = 8 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
@@ -96,6 +97,12 @@ impl Connection {
     #[inline(always)]
     pub fn max_payload(&self) -> usize {
         self.max_payload
+    }
+
+    /// Whether a payload of this length may go as a short message now.
+    #[inline(always)]
+    pub fn takes_short(&self, length: usize) -> bool {
+        length < self.short_below
     }
 
     pub fn set_peer(&mut self, peer: Option<PeerId>) {
@@ -278,8 +285,9 @@ impl Connections {
         id: ConnectionId,
         length: usize,
     ) -> Option<PeerId> {
-        let connection = self.get_mut(id).filter(|it| it.receives_on == iface)?;
-        let peer = connection.peer?;
+        let connection = usually!(self.get_mut(id));
+        require!(connection.receives_on == iface);
+        let peer = usually!(connection.peer);
         connection.ledger.count_received();
         connection.meter.count_received(length);
         Some(peer)

@@ -9,7 +9,7 @@ mod schedule;
 mod sleep;
 mod transmit;
 
-pub(crate) use connection::{Connection, Connections, Placing};
+pub(crate) use connection::{Connection, Connections, LONGEST_SHORT, Placing};
 pub(crate) use in_flight::{InFlight, Purpose, Unrecorded};
 pub use pause::Pause;
 pub(crate) use pause::is_wary;
@@ -23,7 +23,7 @@ use crate::lanes::{Local, Rejection};
 use crate::{Config, Context, Error, Result, sockets};
 use polyrail_loader::abi::{self, Flow, Placement, Reach, ShortRun, Token};
 use polyrail_loader::driver::{
-    self, Device, Handler, Interface, Next, Plugin, ShortCalls, Transport,
+    self, Device, Handler, Interface, NoRun, Plugin, Run, RunLength, ShortCalls, Transport,
 };
 use polyrail_topology::CpuSet;
 use schedule::Schedule;
@@ -268,8 +268,8 @@ impl Ifaces {
     pub fn take_short<'a>(
         &'a mut self,
         run: &'a mut MaybeUninit<ShortRun>,
-        most: usize,
-    ) -> Next<impl Iterator<Item = (&'a [u8; abi::SHORT_HEADER], &'a [u8])> + use<'a>> {
+        most: RunLength,
+    ) -> Result<Run<'a>, NoRun> {
         // SAFETY: the calls are those of no interface once theirs is closed.
         unsafe { self.primary_calls.take(run, most) }
     }

@@ -5,10 +5,13 @@
 
 use super::{Connections, Ifaces, InFlight, Purpose};
 use crate::failover::{Entry, Payload};
+use crate::hint::unlikely;
 use crate::ids::{ConnectionId, OpId};
 use crate::memory::{Atomic, Block, Lease, Parts, Pool, Span};
-use crate::wire::{Frame, Header};
-use polyrail_loader::abi::{self, Bytes, Message, Position, SendFlags, Status, Token, Transfer};
+use crate::wire::{Frame, Header, Weight};
+use polyrail_loader::abi::{
+    self, Bytes, Message, Position, SHORT_HEADER, SendFlags, Status, Token, Transfer,
+};
 use polyrail_loader::driver::{self, Interface, Posted};
 use std::time::Instant;
 
@@ -57,29 +60,46 @@ impl Wire<'_> {
     #[inline(always)]
     pub fn send_short(&mut self, id: ConnectionId, frame: Frame, payload: Span) -> bool {
         let header = frame.encode(false);
-        let (Some(connection), Some((first, rest))) =
-            (self.connections.get_mut(id), header.split())
-        else {
-            return false;
-        };
-        let carried = match (rest, payload.length) {
-            ([], length) => Bytes {
-                data: payload.data,
-                length,
-            },
-            (_, 0) => Bytes::of(rest),
+        let (first, carried) = match (header.split(), payload.length) {
+            (Some((first, [])), _) => (first, payload),
+            (Some((first, rest)), 0) => (first, Span::new(rest.as_ptr().cast_mut(), rest.len())),
             _ => return false,
         };
-        if carried.length >= connection.short_below || carried.data.is_null() {
+        self.send_encoded(id, (first, frame.weight()), carried, payload.length)
+    }
+
+    /// The same for a frame in the table's two parts, of which the last `length` bytes are its payload.
+    #[inline(always)]
+    pub fn send_encoded(
+        &mut self,
+        id: ConnectionId,
+        (header, weight): ([u8; SHORT_HEADER], Weight),
+        Span {
+            data,
+            length: carried,
+        }: Span,
+        length: usize,
+    ) -> bool {
+        let Some(connection) = self.connections.get_mut(id) else {
+            unlikely();
+            return false;
+        };
+        if carried >= connection.short_below || data.is_null() {
+            unlikely();
             return false;
         }
+        let bytes = Bytes {
+            data,
+            length: carried,
+        };
         // SAFETY: a connection has its interface's calls only while that is open, this has the only
         // borrow of the interfaces, and the payload's owner keeps it during the call.
-        if !unsafe { connection.short_calls.send(id, first, carried) } {
+        if !unsafe { connection.short_calls.send(id, header, bytes) } {
+            unlikely();
             return false;
         }
-        connection.ledger.count_sent(frame.weight());
-        connection.meter.count_sent(payload.length);
+        connection.ledger.count_sent(weight);
+        connection.meter.count_sent(length);
         self.ifaces.schedule.note_movement();
         true
     }

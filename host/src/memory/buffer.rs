@@ -2,6 +2,7 @@
 
 use super::{Memory, shared};
 use crate::device::Staged;
+use crate::hint::{require, unlikely};
 use crate::{Error, Result};
 use polyrail_loader::abi::{Bytes, MAX_PARTS};
 use std::mem::MaybeUninit;
@@ -436,7 +437,8 @@ impl Buffer {
     /// The same buffer again, if it owns nothing.
     #[inline(always)]
     pub(crate) fn copy_if_bare(&self) -> Option<Self> {
-        self.is_bare().then(|| Self {
+        require!(self.is_bare());
+        Some(Self {
             whole: self.whole,
             extras: None,
             place: self.place,
@@ -447,6 +449,7 @@ impl Buffer {
     #[inline(always)]
     pub(crate) fn fill(&self, bytes: &[u8]) {
         if !self.is_bare() {
+            unlikely();
             return self.write(0, bytes);
         }
         // SAFETY: the buffer's maker lent its bytes for writing, and `bytes` are the engine's.
@@ -541,7 +544,7 @@ unsafe fn copy(source: *const u8, target: *mut u8, length: usize) {
         piece(0, width);
         piece(length - width, width);
     };
-    if (8..=16).contains(&length) {
+    if length.wrapping_sub(8) <= 8 {
         return ends(8);
     }
     match length {

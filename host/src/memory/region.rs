@@ -3,6 +3,7 @@
 use super::pages::Pages;
 use super::{Atomic, Buffer, MemoryType, Permissions, Span, shared};
 use crate::device::{Fill, Resident};
+use crate::hint::unlikely;
 use crate::wire::Refusal;
 use crate::{Error, ErrorKind};
 use polyrail_loader::driver::{Allocation, DeviceLease};
@@ -45,6 +46,7 @@ impl Grant {
     pub fn check(&self, address: u64, length: u64, access: Use) -> Result<usize, Refusal> {
         let offset = address.wrapping_sub(self.address);
         if offset > self.length || length > self.length - offset {
+            unlikely();
             return Err(Refusal::OutOfBounds);
         }
         let Permissions { read, write } = self.permissions;
@@ -53,7 +55,10 @@ impl Grant {
             Use::Write if write => Ok(offset as usize),
             Use::Atomic if address & (length - 1) != 0 => Err(Refusal::Misaligned),
             Use::Atomic if read && write => Ok(offset as usize),
-            _ => Err(Refusal::Forbidden),
+            _ => {
+                unlikely();
+                Err(Refusal::Forbidden)
+            }
         }
     }
 }
@@ -136,6 +141,7 @@ impl Region {
             .is_none()
     }
 
+    #[inline(always)]
     fn access<R>(
         &self,
         address: u64,
@@ -155,28 +161,42 @@ impl Region {
         ))
     }
 
+    #[inline(always)]
     pub fn write(&self, address: u64, bytes: &[u8]) -> Result<(), Refusal> {
-        self.access(address, bytes.len() as u64, Use::Write, |span, _| {
-            // SAFETY: the span was checked against the grant, and release waits for this call.
-            unsafe {
-                match &self.resident {
-                    Some(resident) => resident.write(span.data, bytes).map_err(gpu_failed),
-                    None => {
-                        shared::copy(bytes.as_ptr(), span.data, span.length);
-                        Ok(())
+        self.access(
+            address,
+            bytes.len() as u64,
+            Use::Write,
+            #[inline(always)]
+            |span, _| {
+                // SAFETY: the span was checked against the grant, and release waits for this call.
+                unsafe {
+                    match &self.resident {
+                        Some(resident) => resident.write(span.data, bytes).map_err(gpu_failed),
+                        None => {
+                            shared::copy(bytes.as_ptr(), span.data, span.length);
+                            Ok(())
+                        }
                     }
                 }
-            }
-        })?
+            },
+        )?
     }
 
     /// Copies bytes of a region in host memory.
+    #[inline(always)]
     pub fn read(&self, address: u64, bytes: &mut [u8]) -> Result<(), Refusal> {
         assert!(self.resident.is_none());
-        self.access(address, bytes.len() as u64, Use::Read, |span, _| {
-            // SAFETY: the span was checked against the grant, and release waits for this call.
-            unsafe { shared::copy(span.data, bytes.as_mut_ptr(), span.length) }
-        })
+        self.access(
+            address,
+            bytes.len() as u64,
+            Use::Read,
+            #[inline(always)]
+            |span, _| {
+                // SAFETY: the span was checked against the grant, and release waits for this call.
+                unsafe { shared::copy(span.data, bytes.as_mut_ptr(), span.length) }
+            },
+        )
     }
 
     /// Fills bytes on a GPU from local peers' GPU memory. Each gives `false` if that cannot be done.
@@ -203,12 +223,14 @@ impl Region {
         (self.resident.as_ref()).map_or(MemoryType::Host, Resident::memory_type)
     }
 
+    #[inline(always)]
     pub fn atomic(&self, address: u64, atomic: Atomic) -> Result<u64, Refusal> {
         self.access(
             address,
             atomic.width.into(),
             Use::Atomic,
             // SAFETY: the word was checked against the grant and for alignment, and release waits.
+            #[inline(always)]
             |span, _| unsafe {
                 match &self.resident {
                     Some(resident) => resident.atomic(span.data, atomic).map_err(gpu_failed),

@@ -83,6 +83,7 @@ impl RemoteKey {
     }
 
     /// The same for all keys to one memory, and different for any other.
+    #[inline(always)]
     pub fn region_id(&self) -> u64 {
         self.0.contents.region
     }
@@ -94,12 +95,13 @@ impl RemoteKey {
         NonNull::new(self.0.attachment.as_ref()?.data().cast())
     }
 
+    #[inline(always)]
     pub(crate) fn contents(&self) -> &KeyContents {
         &self.0.contents
     }
 
     /// Checks an access against what the key grants.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(&self, address: u64, length: usize, access: Use) -> Result<(), Refusal> {
         self.0.grant.check(address, length as u64, access).map(drop)
     }

@@ -31,6 +31,7 @@ pub struct Atomic {
 
 impl Atomic {
     /// An operation on a 32-bit word.
+    #[inline(always)]
     pub fn u32(op: AtomicOp, operand: u32) -> Self {
         Self {
             op,
@@ -40,6 +41,7 @@ impl Atomic {
     }
 
     /// An operation on a 64-bit word.
+    #[inline(always)]
     pub fn u64(op: AtomicOp, operand: u64) -> Self {
         Self {
             op,
@@ -48,14 +50,21 @@ impl Atomic {
         }
     }
 
+    #[inline(always)]
     pub(crate) fn from_wire(code: u8, width: u8, operand: u64, compare: u64) -> Option<Self> {
-        use AtomicOp::*;
-        let all =
-            [Add, And, Or, Xor, Swap, CompareSwap(compare)].map(|op| Self { op, operand, width });
-        all.into_iter()
-            .find(|atomic| atomic.code().0 == u32::from(code) && matches!(width, 4 | 8))
+        let op = match AtomicOps(code.into()) {
+            AtomicOps::ADD => AtomicOp::Add,
+            AtomicOps::AND => AtomicOp::And,
+            AtomicOps::OR => AtomicOp::Or,
+            AtomicOps::XOR => AtomicOp::Xor,
+            AtomicOps::SWAP => AtomicOp::Swap,
+            AtomicOps::COMPARE_SWAP => AtomicOp::CompareSwap(compare),
+            _ => return None,
+        };
+        matches!(width, 4 | 8).then_some(Self { op, operand, width })
     }
 
+    #[inline(always)]
     pub(crate) fn code(self) -> AtomicOps {
         match self.op {
             AtomicOp::Add => AtomicOps::ADD,
@@ -67,6 +76,7 @@ impl Atomic {
         }
     }
 
+    #[inline(always)]
     pub(crate) fn compare(self) -> u64 {
         if let AtomicOp::CompareSwap(expected) = self.op {
             expected

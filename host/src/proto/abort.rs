@@ -232,12 +232,12 @@ pub(crate) fn close_by_force(tx: &mut Tx, endpoint: EndpointId) {
     let error = Error::new(ErrorKind::Cancelled, "the endpoint was closed by force");
     let is_last = tx.rx.endpoints.known(peer) <= 1;
     stream::discard(tx.rx, endpoint);
-    let mut ids = tx.rx.ops.of_endpoint(endpoint).to_vec();
+    let mut ids = tx.rx.ops.groups().of_endpoint(endpoint).to_vec();
     ids.sort_unstable();
     stream::note_cut(tx.rx, peer, &ids);
-    let closer = tx.rx.ops.closer(endpoint);
+    let closer = tx.rx.ops.groups().closer(endpoint);
     let mut is_stuck =
-        !tx.rx.ops.is_idle(endpoint) && abandon_unrecorded(tx, (endpoint, peer), &error);
+        !tx.rx.ops.groups().is_idle(endpoint) && abandon_unrecorded(tx, (endpoint, peer), &error);
     end_early(tx, &ids, &error, tx.rx.peers[peer].session == 0);
     // Cutting the connections would not keep a peer's GPU from a buffer that it has mapped.
     let is_freed_by_a_cut =
@@ -253,7 +253,7 @@ pub(crate) fn close_by_force(tx: &mut Tx, endpoint: EndpointId) {
         return tx.rx.deferred.push_back(Deferred::Cut(peer, error));
     }
     if is_last {
-        let mut receives = tx.rx.ops.of_peer(peer).to_vec();
+        let mut receives = tx.rx.ops.groups().of_peer(peer).to_vec();
         receives.sort_unstable();
         for id in receives {
             if tx
@@ -271,10 +271,10 @@ pub(crate) fn close_by_force(tx: &mut Tx, endpoint: EndpointId) {
 
 /// Ends all that the program has under way with a peer, for a worker that is stopping.
 pub(crate) fn abandon_all(tx: &mut Tx, peer: PeerId, error: &Error) {
-    let mut ids = tx.rx.ops.of_peer(peer).to_vec();
+    let mut ids = tx.rx.ops.groups().of_peer(peer).to_vec();
     for endpoint in tx.rx.endpoints.of(peer) {
         stream::end_receives(tx.rx, endpoint, error);
-        ids.extend(tx.rx.ops.of_endpoint(endpoint));
+        ids.extend(tx.rx.ops.groups().of_endpoint(endpoint));
     }
     // A send that has wholly left needs only its tokens back, and a close its confirmation.
     ids.retain(|&id| {
@@ -301,7 +301,7 @@ pub(crate) fn collapse(rx: &mut Rx, error: &Error) {
         std::mem::take(&mut rx.in_flight),
         std::mem::take(&mut rx.peers),
     ));
-    (rx.deferred, rx.streams) = Default::default();
+    (rx.answers, rx.deferred, rx.streams) = Default::default();
     rx.connections = crate::iface::Connections::new(rx.identity.worker);
     rx.gpus.abandon();
     rx.lender.forget_peers();

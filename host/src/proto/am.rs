@@ -4,8 +4,9 @@ use super::held::{Heading, Source};
 use super::message::{self, MAX_ACTIVE_HEADER, Outgoing};
 use super::tx::Shot;
 use super::{Fault, Peer, Rx, Tx, credit, gpu};
-use crate::event::{Event, Started};
+use crate::event::{Event, Started, Taker};
 use crate::flow::cost;
+use crate::hint::{require, usually};
 use crate::ids::{EndpointId, MessageId, PeerId};
 use crate::memory::Buffer;
 use crate::wire::{Class, Frame, NO_REPLY};
@@ -149,16 +150,17 @@ fn shot(
     (header_length, length): (usize, usize),
     options: ActiveOptions,
 ) -> Shot<impl FnOnce(&mut Peer) -> bool> {
-    Shot {
+    let frame = frame(id, header_length, options.channel(channel));
+    Shot::new(
         peer,
-        frame: frame(id, header_length, options.channel(channel)),
-        cost: cost(header_length + length),
-        allowed: move |peer: &mut Peer| {
-            !options
-                .waits
-                .unwrap_or(length >= peer.protocols.rendezvous_from)
+        frame,
+        cost(header_length + length),
+        #[inline(always)]
+        move |peer| match options.waits {
+            Some(waits) => !waits,
+            None => length < peer.protocols.rendezvous_from,
         },
-    }
+    )
 }
 
 /// Does a whole [`send`] if the message can go as a short one.
@@ -169,12 +171,8 @@ pub(crate) fn try_send(
     (id, options): (u32, ActiveOptions),
     (header, buffer): (&[u8], &Buffer),
 ) -> Option<()> {
-    let place = tx
-        .rx
-        .endpoints
-        .if_open(endpoint)
-        .filter(|_| gpu::is_host(tx.rx, buffer))?;
-    let payload = tx.join(header, buffer)?;
+    let place = tx.rx.if_usual(endpoint, buffer)?;
+    let payload = tx.join(place.0, header, buffer)?;
     tx.inject(
         shot(place, id, (header.len(), buffer.len()), options),
         payload,
@@ -222,50 +220,68 @@ pub(crate) fn send(
     message::submit(tx, (endpoint, place.0), outgoing, (header, buffer), cookie)
 }
 
-/// A whole active message. If no older event waits, `take` may have it in place of an event.
+/// A whole active message. If no older event waits, `taker` may have it in place of an event.
 #[inline(always)]
 pub(crate) fn on_active(
     rx: &mut Rx,
     peer: PeerId,
     (label, channel): (u64, u64),
     payload: &[u8],
-    take: impl FnOnce(Offered) -> bool,
+    taker: &mut impl Taker,
 ) -> Result<(), Fault> {
-    let account = &mut rx.peers[peer].receive_credit;
-    if !account.charge(cost(payload.len())) {
-        return Err(credit::OVERSPENT.into());
+    let is_charged = (rx.peers[peer].receive_credit).charge_if_ample(cost(payload.len()));
+    if is_charged
+        && let Some(offered) = offer(rx, peer, (label, channel), payload)
+        && taker.active(offered)
+    {
+        return Ok(());
     }
-    let (is_low, id) = (account.is_low(), label as u32);
-    let reply = (channel != NO_REPLY).then(|| rx.endpoints.find_known(peer, channel));
-    let is_taken = match payload.split_at_checked((label >> 32) as usize) {
-        Some((header, data)) if rx.events.is_empty() && reply != Some(None) => take(Offered {
-            id,
-            header,
-            data,
-            reply: reply.flatten(),
-        }),
-        _ => false,
+    hold(rx, (peer, is_charged), (label, channel), payload)
+}
+
+/// The message as a taker gets it, unless that needs more than a look.
+#[inline(always)]
+fn offer<'a>(
+    rx: &Rx,
+    peer: PeerId,
+    (label, channel): (u64, u64),
+    payload: &'a [u8],
+) -> Option<Offered<'a>> {
+    require!(rx.events.is_empty());
+    let (header, data) = usually!(payload.split_at_checked((label >> 32) as usize));
+    let reply = match channel {
+        NO_REPLY => None,
+        _ => {
+            let (endpoint, is_known) = usually!(rx.endpoints.find(peer, channel));
+            require!(is_known);
+            Some(endpoint)
+        }
     };
-    if !is_taken {
-        hold(rx, peer, (label, channel), payload)?;
-    }
-    if is_low {
-        credit::refill(rx, peer);
-    }
-    Ok(())
+    Some(Offered {
+        id: label as u32,
+        header,
+        data,
+        reply,
+    })
 }
 
 #[inline(never)]
 fn hold(
     rx: &mut Rx,
-    peer: PeerId,
+    (peer, is_charged): (PeerId, bool),
     (label, channel): (u64, u64),
     payload: &[u8],
 ) -> Result<(), Fault> {
+    if !is_charged {
+        credit::charge(rx, peer, cost(payload.len()))?;
+    }
     let heading = heading(peer, label, channel, payload.len())?;
     let id = message::hold(rx, heading, payload.len(), alignment(rx, heading.key))?;
     rx.messages[id].complete(payload);
     announce(rx, id);
+    if !is_charged {
+        credit::replenish(rx, peer);
+    }
     Ok(())
 }
 

@@ -8,7 +8,8 @@ use super::bulk::{self, Remote};
 use super::op::{Owner, State as Any};
 use super::tx::Shot;
 use super::{Fault, Peer, Rx, Step, Tx, rma};
-use crate::event::Started;
+use crate::event::{Outcome, Started};
+use crate::hint::require;
 use crate::ids::{ConnectionId, EndpointId, OpId, PeerId};
 use crate::iface::{Batching, Sent};
 use crate::memory::{Atomic, Buffer, RemoteKey, Span, Use};
@@ -42,18 +43,61 @@ fn frame(op: u64, key: &RemoteKey, address: u64, atomic: Atomic) -> Frame {
     }
 }
 
-/// Does a whole [`start`] if that takes a plain instruction, and gives the earlier value.
+/// Does a whole [`start`] if that takes a plain instruction or a short message.
 #[inline(always)]
-pub(crate) fn try_apply(
-    rx: &mut Rx,
+pub(crate) fn try_start(
+    tx: &mut Tx,
     endpoint: EndpointId,
+    (atomic, fetch): (Atomic, bool),
+    (key, address): (&RemoteKey, u64),
+    cookie: u64,
+) -> Option<Started> {
+    let ((peer, _), fence) = (tx.rx.endpoints.if_open(endpoint)?, tx.rx.fences);
+    if key.is_direct(Use::Atomic) {
+        require!(rma::is_immediate(tx.rx, peer, key, Use::Atomic));
+        let earlier = key.atomic_direct(address, atomic).ok()?;
+        return Some(Started::with(cookie, Outcome::of(0, earlier)));
+    }
+    require!(key.check(address, atomic.width.into(), Use::Atomic).is_ok());
+    require!(key.contents().atomics == AtomicDomain::Cpu);
+    if !fetch {
+        let shot = shot((peer, fence), 0, (key, address), atomic);
+        tx.inject(shot, Span::EMPTY)?.order.count_write();
+        return Some(Started::done(cookie));
+    }
+    let shot = shot(
+        (peer, fence),
+        tx.rx.ops.next_id()?.to_wire(),
+        (key, address),
+        atomic,
+    );
+    let owner = Owner::program(peer, endpoint, cookie);
+    tx.ask(
+        shot,
+        Span::EMPTY,
+        owner,
+        Some((Use::Atomic, address)),
+        #[inline(always)]
+        || (Any::Atomic(State::Asked), Buffer::empty()),
+    )
+}
+
+#[inline(always)]
+fn shot(
+    (peer, fence): (PeerId, u64),
+    op: u64,
+    (key, address): (&RemoteKey, u64),
     atomic: Atomic,
-    address: u64,
-    key: &RemoteKey,
-) -> Option<u64> {
-    let (peer, _) = rx.endpoints.if_open(endpoint)?;
-    rma::is_immediate(rx, peer, key, Use::Atomic)
-        .then(|| key.atomic_direct(address, atomic).ok())?
+) -> Shot<impl FnOnce(&mut Peer) -> bool> {
+    Shot::new(
+        peer,
+        frame(op, key, address, atomic),
+        0,
+        #[inline(always)]
+        move |peer| {
+            peer.order.pass(fence) && !peer.order.would_spoil_a_get(address, atomic.width.into())
+        },
+    )
 }
 
 #[inline]
@@ -74,55 +118,24 @@ pub(crate) fn start(
         Ok((peer, _)) => peer,
         Err(error) => return Started::failed(cookie, error),
     };
-    let (owner, fence) = (Owner::program(peer, endpoint, cookie), tx.rx.fences);
-    let is_direct = key.is_direct(Use::Atomic);
-    if is_direct && rma::begin_direct(tx.rx, peer) {
-        let applied = key.atomic_direct(address, atomic);
-        return applied.map_or_else(
-            |it| Started::failed(cookie, it),
-            |value| Started::with(cookie, crate::event::Outcome::of(0, value)),
-        );
+    if key.is_direct(Use::Atomic) && rma::begin_direct(tx.rx, peer) {
+        return match key.atomic_direct(address, atomic) {
+            Ok(earlier) => Started::with(cookie, Outcome::of(0, earlier)),
+            Err(refusal) => Started::failed(cookie, refusal),
+        };
     }
-    let op = if fetch {
-        tx.rx.ops.next_id().to_wire()
-    } else {
-        0
-    };
-    let shot = Shot {
-        peer,
-        frame: frame(op, key, address, atomic),
-        cost: 0,
-        allowed: |peer: &mut Peer| {
-            key.contents().atomics == AtomicDomain::Cpu
-                && !is_direct
-                && peer.order.pass(fence)
-                && !peer.order.would_spoil_a_get(address, atomic.width.into())
-        },
-    };
-    match tx.inject(shot, Span::EMPTY) {
-        Some(peer) if !fetch => {
-            peer.order.count_write();
-            Started::done(cookie)
-        }
-        Some(_) => {
-            let id = tx.record(owner, Any::Atomic(State::Asked), Buffer::empty());
-            rma::expose_to_overtaking(tx.rx, id, Use::Atomic, address);
-            Started::pending(id)
-        }
-        None => {
-            let id = tx.record(
-                owner,
-                Any::Atomic(State::Queued {
-                    atomic,
-                    fetch,
-                    fence,
-                }),
-                Buffer::empty(),
-            );
-            tx.rx.ops[id].transfer.remote = Some(Remote::Key(key.clone(), address));
-            tx.submit(peer, id)
-        }
-    }
+    let state = Any::Atomic(State::Queued {
+        atomic,
+        fetch,
+        fence: tx.rx.fences,
+    });
+    let id = tx.record(
+        Owner::program(peer, endpoint, cookie),
+        state,
+        Buffer::empty(),
+    );
+    tx.rx.ops[id].transfer.remote = Some(Remote::Key(key.clone(), address));
+    tx.submit(peer, id)
 }
 
 /// Starts the atomic whose turn it is.
@@ -220,7 +233,7 @@ fn able_device<'a>(
     Some((rail, DeviceKey::find(&key.contents().devices, resource)?))
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn on_atomic(
     rx: &mut Rx,
     peer: PeerId,
@@ -229,9 +242,10 @@ pub(super) fn on_atomic(
     atomic: Option<Atomic>,
 ) -> Result<(), Fault> {
     let atomic = atomic.ok_or("it asked for an unknown atomic")?;
-
-    let earlier =
-        rma::region(&mut rx.regions, &rx.context, region).and_then(|it| it.atomic(address, atomic));
+    let earlier = rma::region(&mut rx.regions, &rx.context, region).and_then(
+        #[inline(always)]
+        |it| it.atomic(address, atomic),
+    );
     rma::answer(rx, peer, op, earlier);
     Ok(())
 }

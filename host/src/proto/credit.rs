@@ -1,14 +1,14 @@
 //! The frames of flow control. The rules are in [`crate::flow`].
 
 use super::{Fault, Rx};
-use crate::flow::{Budget, Verdict};
+use crate::flow::{Budget, ReceiveCredit, Verdict};
 use crate::ids::PeerId;
 use crate::memory::can_hold;
 use crate::wire::Frame;
 use std::collections::BTreeSet;
 use std::time::Instant;
 
-pub(super) const OVERSPENT: &str = "it sent more than its credit";
+const OVERSPENT: &str = "it sent more than its credit";
 
 /// The budget, and the peers that it must come back to.
 pub(super) struct Lender {
@@ -29,6 +29,12 @@ impl Lender {
 
     pub fn forget_peers(&mut self) {
         (self.borrowers, self.starved) = Default::default();
+    }
+
+    /// Counts a payload that waits for the program.
+    #[inline(always)]
+    pub fn hold(&mut self, account: &mut ReceiveCredit, cost: u64) {
+        self.budget.hold(Some(account), cost);
     }
 
     pub fn held(&self) -> u64 {

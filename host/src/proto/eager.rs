@@ -10,7 +10,7 @@ use super::message::{self, Outgoing};
 use super::op::State as Any;
 use super::tag::{self, Receive};
 use super::{Fault, Rx, Step, Tx, credit, flush, gpu};
-use crate::event::{Completion, Event, Outcome};
+use crate::event::{Event, Taker};
 use crate::flow::cost;
 use crate::ids::{ConnectionId, OpId, PeerId};
 use crate::iface::Batching;
@@ -96,54 +96,43 @@ fn after_frame(rx: &mut Rx, id: OpId, is_synchronous: bool, all_sent: Option<boo
     Step::Left
 }
 
-/// A whole tagged message, whose send waits as `sender_op` if it is synchronous. If it ends the
-/// oldest receive and no older event waits, `settle` may take that end in place of an event.
+/// A whole tagged message, whose send waits as `sender_op` if it is synchronous.
 #[inline(always)]
 pub(crate) fn on_tag(
     rx: &mut Rx,
     id: PeerId,
     (tag, sender_op): (u64, Option<u64>),
     payload: &[u8],
-    settle: impl FnOnce(u64, Outcome) -> bool,
+    taker: &mut impl Taker,
 ) -> Result<(), Fault> {
-    let account = &mut rx.peers[id].receive_credit;
-    if !account.charge(cost(payload.len())) {
-        return Err(credit::OVERSPENT.into());
-    }
-    let is_low = account.is_low();
-    if let Some((cookie, outcome)) = rx.tags.fill_oldest(tag, payload) {
-        if !(rx.events.is_empty() && settle(cookie, outcome)) {
-            (rx.events).push_with(|| Event::Completed(Completion::new(cookie, outcome, None)));
-        }
+    let (account, length) = (&mut rx.peers[id].receive_credit, payload.len());
+    let is_charged = account.charge_if_ample(cost(length));
+    if is_charged && let Some((cookie, outcome)) = rx.tags.fill_oldest(tag, payload) {
+        rx.succeed(cookie, outcome, taker);
         confirm_match(rx, id, sender_op);
-    } else if sender_op.is_none() && !rx.tags.has_receives() {
-        on_early_tag(rx, id, tag, payload)?;
-    } else {
-        let source = sender_op.map_or(Source::Inline, Source::Synchronous);
-        return on_other_tag(
-            rx,
-            Heading {
-                source,
-                ..tag::heading(id, tag, payload.len())
-            },
-            payload,
-        );
+        return Ok(());
     }
-    if is_low {
-        credit::refill(rx, id);
+    if is_charged && sender_op.is_none() && !rx.tags.has_receives() {
+        let heading = Heading {
+            sequence: rx.tags.count_arrival(),
+            ..tag::heading(id, tag, length)
+        };
+        let (held, message) = rx.messages.insert(&mut rx.pool, heading, (length, 1))?;
+        rx.lender.hold(account, cost(length));
+        rx.tags.add_unexpected(&heading, held);
+        message.cost = cost(length);
+        message.complete(payload);
+        return Ok(());
     }
-    Ok(())
-}
-
-#[inline(never)]
-fn on_early_tag(rx: &mut Rx, peer: PeerId, tag: u64, payload: &[u8]) -> Result<(), Fault> {
+    if !is_charged {
+        credit::charge(rx, id, cost(length))?;
+    }
+    let source = sender_op.map_or(Source::Inline, Source::Synchronous);
     let heading = Heading {
-        sequence: rx.tags.count_arrival(),
-        ..tag::heading(peer, tag, payload.len())
+        source,
+        ..tag::heading(id, tag, length)
     };
-    let id = tag::hold(rx, heading, payload.len(), None)?;
-    rx.messages[id].complete(payload);
-    Ok(())
+    on_other_tag(rx, heading, payload)
 }
 
 /// Any whole tagged message whose credit has been charged.
@@ -170,7 +159,7 @@ fn on_other_tag(rx: &mut Rx, mut heading: Heading, payload: &[u8]) -> Result<(),
 #[inline(always)]
 fn confirm_match(rx: &mut Rx, peer: PeerId, sender_op: Option<u64>) {
     if let Some(op) = sender_op {
-        rx.peers.tell(peer, Frame::Fin { op, value: 0 });
+        rx.answer(peer, Frame::Fin { op, value: 0 });
     }
 }
 

@@ -348,9 +348,9 @@ pub(crate) fn resume(rx: &mut Rx, id: PeerId) {
 }
 
 /// Whether this side has nothing to do with a peer's connections.
-pub(crate) fn is_idle(rx: &Rx, id: PeerId) -> bool {
-    let peer = &rx.peers[id];
-    !is_wanted(rx, id)
+pub(crate) fn is_idle(rx: &mut Rx, id: PeerId) -> bool {
+    let (is_wanted, peer) = (is_wanted(rx, id), &rx.peers[id]);
+    !is_wanted
         && peer.inbox.is_idle()
         && peer.recovery.is_idle()
         && peer.order.is_settled()
@@ -358,11 +358,16 @@ pub(crate) fn is_idle(rx: &Rx, id: PeerId) -> bool {
 }
 
 /// Whether the program owns an endpoint to a peer, or has anything under way with it.
-pub(crate) fn is_wanted(rx: &Rx, id: PeerId) -> bool {
+pub(crate) fn is_wanted(rx: &mut Rx, id: PeerId) -> bool {
     let (all, owned) = rx.endpoints.count(id);
     owned > 0
-        || !rx.ops.of_peer(id).is_empty()
-        || (all > 0 && rx.endpoints.of(id).iter().any(|&it| !rx.ops.is_idle(it)))
+        || !rx.ops.groups().of_peer(id).is_empty()
+        || (all > 0
+            && rx
+                .endpoints
+                .of(id)
+                .iter()
+                .any(|&it| !rx.ops.groups().is_idle(it)))
 }
 
 /// Whether any of a peer's streams has bytes that nobody has read.
@@ -407,12 +412,12 @@ pub(crate) fn remove_peer(
         peer.order.is_settled() || (by_agreement && peer.order.take_refusal().is_none());
     let was_connected = !matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::Rejected);
     let loss = has_lost || !has_applied;
-    let confirmed = peer.flushes.confirming().clone();
+    let confirmed = Vec::from_iter(peer.flushes.confirming().iter().copied());
     let (entries, endpoints) = (peer.recovery.abandon(), rx.endpoints.of(id));
-    let mut ids = rx.ops.of_peer(id).to_vec();
+    let mut ids = rx.ops.groups().of_peer(id).to_vec();
     let (mut told, mut bequests) = (Vec::new(), Vec::new());
     for &endpoint in &endpoints {
-        ids.extend(rx.ops.of_endpoint(endpoint));
+        ids.extend(rx.ops.groups().of_endpoint(endpoint));
         if rx.endpoints.fail(endpoint, error.clone(), loss) {
             told.push(endpoint);
         }
@@ -466,7 +471,7 @@ pub(crate) fn remove_peer(
         }
     }
     rx.endpoints.remove_peer(id);
-    rx.ops.forget_peer(id);
+    rx.ops.groups().forget_peer(id);
     rx.adaptive.forget(id);
     bequests
 }

@@ -10,9 +10,11 @@
 
 use super::op::{Owner, State as Any};
 use super::{Deferred, Rx, Tx, landing, stream};
-use crate::event::Started;
+use crate::event::{Outcome, Started, Taker};
+use crate::hint::{require, usually};
 use crate::ids::{ConnectionId, EndpointId, OpId, PeerId};
-use crate::memory::Buffer;
+use crate::memory::{Buffer, Span};
+use crate::queue::Queue;
 use crate::wire::{Control, Frame};
 use crate::{Error, Result};
 use std::collections::VecDeque;
@@ -35,6 +37,8 @@ struct Round {
     flushes: usize,
     writes: u64,
     puts: landing::Puts,
+    /// Set if its `Flush` followed all its frames on this connection, so that the answer proves them.
+    lane: Option<ConnectionId>,
 }
 
 /// One peer's operations, in segments that its flushes cut them into, so that each operation's end
@@ -47,7 +51,7 @@ pub(super) struct Flushes {
     waiting: VecDeque<(usize, OpId)>,
     first: u64,
     /// Flushes and closes whose operations have ended. Cancelled ones stay until their turn.
-    confirming: VecDeque<OpId>,
+    confirming: Queue<OpId>,
     round: Option<Round>,
     is_polling: bool,
 }
@@ -62,7 +66,7 @@ impl Flushes {
 
     /// Says whether a flush can now go on.
     #[inline(always)]
-    fn untrack(&mut self, segment: u64) -> bool {
+    pub fn untrack(&mut self, segment: u64) -> bool {
         let place = (segment - self.first) as usize;
         let count = self
             .waiting
@@ -106,7 +110,7 @@ impl Flushes {
     }
 
     /// The flushes and closes that wait only to be confirmed.
-    pub fn confirming(&mut self) -> &VecDeque<OpId> {
+    pub fn confirming(&mut self) -> &Queue<OpId> {
         self.promote();
         &self.confirming
     }
@@ -145,7 +149,8 @@ pub(super) fn confirm_writes(rx: &mut Rx, id: PeerId, writes: u64) -> bool {
 /// Has the writes confirmed that a forced close left behind, and drops any refusal of them.
 pub(crate) fn settle_unwatched(rx: &mut Rx, id: PeerId) {
     landing::confirm_all(rx, id);
-    if rx.ops.of_peer(id).is_empty() && confirm_writes(rx, id, rx.peers[id].order.writes()) {
+    if rx.ops.groups().of_peer(id).is_empty() && confirm_writes(rx, id, rx.peers[id].order.writes())
+    {
         rx.peers[id].order.take_refusal();
     }
 }
@@ -204,6 +209,66 @@ fn add(rx: &mut Rx, owner: Owner, state: State) -> OpId {
     rx.peers[owner.peer].flushes.add(id);
     rx.peers.wake(owner.peer);
     id
+}
+
+/// Starts a [`flush`] that has only the peer's word on the writes to wait for, with a short message.
+#[inline(always)]
+pub(crate) fn try_flush(tx: &mut Tx, endpoint: EndpointId, cookie: u64) -> Option<Started> {
+    fence(Ordering::Release);
+    let ((id, _), _) = (tx.rx.endpoints.if_open(endpoint)?, tx.rx.ops.next_id()?);
+    let (mut wire, peers, ops) = tx.split();
+    let (peer, lane) = peers.open_lane(id)?;
+    peer.order.awaits_only_a_flush().then_some(())?;
+    require!(peer.flushes.open == 0 && !peer.flushes.has_flushes());
+    require!(peer.route.is_ready() && !peer.has_lost_frames && peer.recovery.is_idle());
+    for other in peer.route.connections() {
+        require!(other == lane || wire.connections[other].ledger.is_settled());
+    }
+    let writes = peer.order.writes();
+    require!(wire.send_short(lane, Frame::Flush { writes }, Span::EMPTY));
+    wire.connections[lane].ledger.set_goal();
+    peer.order.ask(writes);
+    peer.flushes.round = Some(Round {
+        flushes: 1,
+        writes,
+        puts: landing::Puts::UpTo(0),
+        lane: Some(lane),
+    });
+    let (owner, state) = (Owner::program(id, endpoint, cookie), State::Flush(endpoint));
+    let (op, _) = ops.insert_pristine(
+        owner,
+        #[inline(always)]
+        || (Any::Flush(state), Buffer::empty()),
+    );
+    peer.flushes.confirming.push_back(op);
+    Some(Started::pending(op))
+}
+
+/// The peer has applied so many writes.
+#[inline(always)]
+pub(super) fn on_flushed(rx: &mut Rx, id: PeerId, writes: u64, taker: &mut impl Taker) {
+    rx.peers[id].order.on_applied(writes);
+    match end_lone_flush(rx, id) {
+        Some(cookie) => rx.succeed(cookie, Outcome::default(), taker),
+        None => rx.peers.wake(id),
+    }
+}
+
+/// Ends what [`try_flush`] began if nothing else waits for the answer, and gives its cookie.
+#[inline(always)]
+fn end_lone_flush(rx: &mut Rx, id: PeerId) -> Option<u64> {
+    let peer = &mut rx.peers[id];
+    let (round, flushes) = (peer.flushes.round?, &mut peer.flushes);
+    let lane = round.lane?;
+    require!(peer.outbox.is_open() && peer.route.lane() == Some(lane));
+    require!(flushes.confirming.len() == 1 && flushes.waiting.is_empty());
+    require!(peer.order.has_applied(round.writes) && !peer.order.has_refusal());
+    let op = usually!(flushes.confirming.front()).to_wire();
+    let (_, cookie, _) = rx.ops.take_pristine(id, op, |_| true)?;
+    flushes.confirming.forget_front();
+    flushes.round = None;
+    rx.connections[lane].ledger.reach_goal();
+    Some(cookie)
 }
 
 #[inline]
@@ -291,8 +356,8 @@ pub(crate) fn close(tx: &mut Tx, endpoint: EndpointId, cookie: u64) -> Started {
     // A client must see its connection accepted before it sees it closed.
     let is_accepting =
         record.session != 0 && record.route.plan().is_some() && record.route.is_searching();
-    if !rx.ops.is_idle(endpoint) {
-        rx.ops.set_closer(endpoint, id);
+    if !rx.ops.groups().is_idle(endpoint) {
+        rx.ops.groups().set_closer(endpoint, id);
     } else if !is_accepting && record.order.is_settled() && is_delivered(tx, peer) {
         tx.rx.finish(id, Ok(()));
     } else {
@@ -376,6 +441,7 @@ fn start_round(rx: &mut Rx, id: PeerId) -> Round {
         flushes,
         writes,
         puts,
+        lane: None,
     })
 }
 

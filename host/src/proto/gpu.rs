@@ -61,7 +61,9 @@ impl Gpus {
 
 #[inline(always)]
 pub(super) fn is_host(rx: &Rx, buffer: &Buffer) -> bool {
-    buffer.place() <= rx.gpus.trusted || rx.context.is_known_on_host(buffer)
+    buffer.place() == Place::Host
+        || buffer.place() <= rx.gpus.trusted
+        || rx.context.is_known_on_host(buffer)
 }
 
 /// Settles where a call's buffer lives.

@@ -1,5 +1,6 @@
 //! Messages that are held until the program takes them.
 
+use crate::hint::{require, unlikely, usually};
 use crate::ids::{MessageId, OpId, PeerId};
 use crate::memory::{Block, Headroom, Pool, Span};
 use crate::wire::Class;
@@ -85,6 +86,9 @@ pub(super) struct Message {
     pub cost: u64,
     /// Null while the record is vacant.
     id: MessageId,
+    next_vacant: u64,
+    /// The longest block that it keeps while it is vacant.
+    kept_capacity: usize,
     bytes: Block,
     /// Where the inline bytes are, after the padding that aligns the payload.
     inline: Range<usize>,
@@ -137,6 +141,19 @@ impl Message {
         Span::new(self.inline_mut()[offset..][..length].as_mut_ptr(), length)
     }
 
+    /// Gives a vacant record's block to the pool, unless it may keep it.
+    #[inline(always)]
+    pub fn shed(&mut self, pool: &mut Pool) {
+        #[cold]
+        #[inline(never)]
+        fn give(pool: &mut Pool, bytes: &mut Block) {
+            pool.give(std::mem::take(bytes));
+        }
+        if self.bytes.capacity() > self.kept_capacity {
+            give(pool, &mut self.bytes);
+        }
+    }
+
     /// Leaves the bytes to a broken plugin for good.
     pub fn leak(&mut self) {
         std::mem::forget(std::mem::take(&mut self.bytes));
@@ -154,12 +171,21 @@ fn padding(bytes: &Block, heading: Heading, alignment: usize) -> usize {
 /// So many records keep a short block while they are vacant, which spares two visits to the pool.
 const FURNISHED: (usize, usize) = (64, 1 << 10);
 
-#[derive(Default)]
 pub(super) struct Messages {
     all: Vec<Message>,
-    /// The id that each vacant record will have next: its index, below a count that stays odd.
-    vacant: Vec<u64>,
+    /// The id that a vacant record will have next: its index, below a count that stays odd.
+    first_vacant: u64,
     headroom: Headroom,
+}
+
+impl Default for Messages {
+    fn default() -> Self {
+        Self {
+            all: Vec::new(),
+            first_vacant: u64::MAX,
+            headroom: Headroom::default(),
+        }
+    }
 }
 
 impl Messages {
@@ -176,12 +202,20 @@ impl Messages {
             Class::Tagged => (stored, Taker::Matching),
             Class::Active => (stored.saturating_add(alignment), Taker::Program),
         };
-        let fits = |&bits: &u64| self.all[bits as u32 as usize].bytes.resize(length);
-        if !self.vacant.last().is_some_and(fits) {
-            self.furnish(pool, heading, length)?;
-        }
-        let bits = self.vacant.pop().unwrap_or_default();
-        let message = &mut self.all[bits as u32 as usize];
+        let bits = self.first_vacant;
+        let vacant = self.all.get_mut(bits as u32 as usize);
+        let (bits, message) = match vacant.is_some_and(|it| it.bytes.resize(length)) {
+            true => (bits, &mut self.all[bits as u32 as usize]),
+            false => {
+                unlikely();
+                self.furnish(pool, length)?;
+                (
+                    self.first_vacant,
+                    &mut self.all[self.first_vacant as u32 as usize],
+                )
+            }
+        };
+        self.first_vacant = message.next_vacant;
         let start = padding(&message.bytes, heading, alignment);
         (message.id, message.heading, message.taker) = (MessageId::from_bits(bits), heading, taker);
         (message.is_whole, message.cost, message.inline) = (false, 0, start..start + stored);
@@ -191,30 +225,33 @@ impl Messages {
 
     /// Sees to it that the next vacant record has a block of this length.
     #[inline(never)]
-    fn furnish(&mut self, pool: &mut Pool, heading: Heading, length: usize) -> Result<()> {
-        if self.vacant.is_empty() {
+    fn furnish(&mut self, pool: &mut Pool, length: usize) -> Result<()> {
+        if self.first_vacant == u64::MAX {
             self.headroom.admit(self.all.len())?;
-            self.vacant.push(1 << 32 | self.all.len() as u64);
+            self.first_vacant = 1 << 32 | self.all.len() as u64;
             self.all.push(Message {
-                heading,
+                heading: super::tag::heading(PeerId::null(), 0, 0),
                 taker: Taker::Nobody,
                 is_whole: false,
                 is_promised: false,
                 error: None,
                 cost: 0,
                 id: MessageId::null(),
+                next_vacant: u64::MAX,
+                kept_capacity: if self.all.len() < FURNISHED.0 {
+                    FURNISHED.1
+                } else {
+                    0
+                },
                 bytes: Block::default(),
                 inline: 0..0,
             });
         }
-        let (index, block) = (
-            self.vacant[self.vacant.len() - 1] as u32,
+        let (block, message) = (
             pool.take(length)?,
+            &mut self.all[self.first_vacant as u32 as usize],
         );
-        pool.give(std::mem::replace(
-            &mut self.all[index as usize].bytes,
-            block,
-        ));
+        pool.give(std::mem::replace(&mut message.bytes, block));
         Ok(())
     }
 
@@ -244,17 +281,20 @@ impl Messages {
         }
     }
 
-    /// Gives what the message said of itself, and its cost.
+    /// Makes a message's record vacant if it is `wanted`. The caller clears its error and has it
+    /// [`shed`](Message::shed) its bytes.
     #[inline(always)]
-    pub fn remove(&mut self, pool: &mut Pool, id: MessageId) -> Option<(&Heading, u64)> {
+    pub fn remove_if(
+        &mut self,
+        id: MessageId,
+        wanted: impl FnOnce(&Message) -> bool,
+    ) -> Option<&mut Message> {
         let (bits, index) = (id.to_bits(), id.to_bits() as u32 as usize);
-        let message = self.all.get_mut(index).filter(|it| it.id == id)?;
-        (message.id, message.error) = (MessageId::null(), None);
-        if index >= FURNISHED.0 || message.bytes.capacity() > FURNISHED.1 {
-            pool.give(std::mem::take(&mut message.bytes));
-        }
-        self.vacant.push(bits.wrapping_add(2 << 32));
-        Some((&message.heading, message.cost))
+        let message = usually!(self.all.get_mut(index));
+        require!(message.id == id && wanted(message));
+        message.id = MessageId::null();
+        message.next_vacant = std::mem::replace(&mut self.first_vacant, bits.wrapping_add(2 << 32));
+        Some(message)
     }
 }
 

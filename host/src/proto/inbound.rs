@@ -3,28 +3,29 @@
 use super::held::{Heading, Source};
 use super::op::State;
 use super::{
-    Deferred, Fault, Rx, am, atomic, bulk, credit, eager, gpu, message, rma, rndv, stream, tag,
+    Deferred, Fault, Rx, am, atomic, bulk, credit, eager, flush, gpu, message, rma, rndv, stream,
+    tag,
 };
+use crate::event::{Outcome, Taker};
 use crate::ids::{ConnectionId, PeerId};
 use crate::iface::{Placing, Purpose};
 use crate::memory::{Atomic, Span};
 use crate::wire::{Frame, Header, Refusal};
 
 /// Handles a frame whose payload is all here.
-#[inline(always)]
+#[cfg_attr(not(debug_assertions), inline(always))]
 pub(crate) fn on_frame(
     rx: &mut Rx,
     peer: PeerId,
     frame: Frame,
     payload: &[u8],
+    taker: &mut impl Taker,
 ) -> Result<(), Fault> {
     match frame {
-        Frame::Tag { tag } => eager::on_tag(rx, peer, (tag, None), payload, |_, _| false)?,
-        Frame::SyncTag { op, tag } => {
-            eager::on_tag(rx, peer, (tag, Some(op)), payload, |_, _| false)?
-        }
+        Frame::Tag { tag } => eager::on_tag(rx, peer, (tag, None), payload, taker)?,
+        Frame::SyncTag { op, tag } => eager::on_tag(rx, peer, (tag, Some(op)), payload, taker)?,
         Frame::Active { label, channel } => {
-            am::on_active(rx, peer, (label, channel), payload, |_| false)?
+            am::on_active(rx, peer, (label, channel), payload, taker)?
         }
         Frame::Rts { unasked: true, .. } => rndv::on_unasked(rx, heading(peer, frame, 0)?)?,
         Frame::Eager { .. } | Frame::Rts { .. } => {
@@ -39,16 +40,11 @@ pub(crate) fn on_frame(
             length,
             last,
         } => rndv::on_cts(rx, peer, (op, sender_op), (offset, length, last), payload)?,
-        Frame::Data { op, offset } => {
-            if let Some((id, offset)) = bulk::target(rx, peer, op, (offset, payload.len()))? {
-                rx.ops[id].buffer.write(offset, payload);
-                bulk::land(rx, id, payload.len());
-            }
-        }
-        Frame::Fin { op, value } => on_fin(rx, peer, op, value)?,
+        Frame::Data { op, offset } => on_data(rx, (peer, op), offset, payload, taker)?,
+        Frame::Fin { op, value } => on_fin(rx, (peer, op), value, taker)?,
         Frame::Refused { op, reason } => on_refused(rx, peer, op, reason)?,
         Frame::Withdraw { op, forced } => message::on_withdraw(rx, peer, op, forced)?,
-        Frame::Stream { channel } => stream::on_stream(rx, peer, channel, payload)?,
+        Frame::Stream { channel } => stream::on_stream(rx, (peer, channel), payload, taker)?,
         Frame::StreamEnd { channel } => stream::on_end(rx, peer, channel)?,
         Frame::Put { address, region } => rma::on_put(rx, peer, (region, address), 0, payload),
         Frame::LongPut {
@@ -87,11 +83,8 @@ pub(crate) fn on_frame(
         } => gpu::on_copy(rx, peer, (region, address, length), op, payload)?,
         Frame::GpuGrant { op } => gpu::on_grant(rx, peer, op, payload)?,
         Frame::GpuRail { senders, receivers } => gpu::on_rail(rx, peer, senders, receivers),
-        Frame::Flush { writes } => rx.peers.tell(peer, Frame::Flushed { writes }),
-        Frame::Flushed { writes } => {
-            rx.peers[peer].order.on_applied(writes);
-            rx.peers.wake(peer);
-        }
+        Frame::Flush { writes } => rx.answer(peer, Frame::Flushed { writes }),
+        Frame::Flushed { writes } => flush::on_flushed(rx, peer, writes, taker),
         Frame::WantCredit { need } => credit::on_want_credit(rx, peer, need),
         Frame::Credit { amount } => credit::on_credit(rx, peer, amount),
         Frame::RecallCredit {} => credit::on_recall(rx, peer),
@@ -177,8 +170,68 @@ fn heading(peer: PeerId, frame: Frame, carried: usize) -> Result<Heading, Fault>
     })
 }
 
-#[inline]
-fn on_fin(rx: &mut Rx, peer: PeerId, op: u64, value: u64) -> Result<(), Fault> {
+#[inline(always)]
+fn on_data(
+    rx: &mut Rx,
+    (peer, op): (PeerId, u64),
+    offset: u64,
+    payload: &[u8],
+    taker: &mut impl Taker,
+) -> Result<(), Fault> {
+    let is_ended = rx.end_request(
+        (peer, op),
+        #[inline(always)]
+        |op| matches!(op.state, State::Rma(_)) && offset == 0 && payload.len() == op.buffer.len(),
+        #[inline(always)]
+        |op| {
+            op.buffer.fill(payload);
+            Outcome::of(payload.len(), 0)
+        },
+        taker,
+    );
+    match is_ended {
+        true => Ok(()),
+        false => on_other_data(rx, (peer, op), offset, payload),
+    }
+}
+
+#[inline(never)]
+fn on_other_data(
+    rx: &mut Rx,
+    (peer, op): (PeerId, u64),
+    offset: u64,
+    payload: &[u8],
+) -> Result<(), Fault> {
+    if let Some((id, offset)) = bulk::target(rx, peer, op, (offset, payload.len()))? {
+        rx.ops[id].buffer.write(offset, payload);
+        bulk::land(rx, id, payload.len());
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn on_fin(
+    rx: &mut Rx,
+    (peer, op): (PeerId, u64),
+    value: u64,
+    taker: &mut impl Taker,
+) -> Result<(), Fault> {
+    let is_ended = rx.end_request(
+        (peer, op),
+        #[inline(always)]
+        |op| matches!(op.state, State::Eager(_) | State::Atomic(_)),
+        #[inline(always)]
+        |_| Outcome::of(0, value),
+        taker,
+    );
+    match is_ended {
+        true => Ok(()),
+        false => on_other_fin(rx, peer, op, value),
+    }
+}
+
+#[inline(never)]
+fn on_other_fin(rx: &mut Rx, peer: PeerId, op: u64, value: u64) -> Result<(), Fault> {
     let Some(id) = rx.ops.named_by(peer, op) else {
         return Ok(());
     };

@@ -6,6 +6,7 @@ use super::tag::Receive;
 use super::{Fault, Rx, Step, Tx, am, credit, eager, gpu, pieces, rndv, tag};
 use crate::event::{Completion, Outcome, Started};
 use crate::flow::cost;
+use crate::hint::{require, usually};
 use crate::ids::{ConnectionId, EndpointId, MessageId, OpId, PeerId};
 use crate::iface::{Batching, Purpose};
 use crate::lanes::{MAX_EAGER, Protocol};
@@ -232,10 +233,12 @@ pub(super) fn hold(
 /// Frees a whole message, and returns its credit.
 #[inline(always)]
 pub(super) fn free(rx: &mut Rx, id: MessageId) {
-    let Some((heading, cost)) = rx.messages.remove(&mut rx.pool, id) else {
+    let Some(message) = rx.messages.remove_if(id, |_| true) else {
         return;
     };
-    let sender = heading.peer;
+    message.error = None;
+    message.shed(&mut rx.pool);
+    let (heading, cost, sender) = (&message.heading, message.cost, message.heading.peer);
     if (heading.source != Source::Inline || am::is_answerable(heading))
         && let Some(peer) = rx.peers.get_mut(sender)
     {
@@ -427,22 +430,41 @@ pub(crate) fn release(rx: &mut Rx, id: MessageId, refusal: Option<i32>) {
     discard(rx, id, refusal.map(Refusal::ByHandler).or(unwanted));
 }
 
-/// Receives a message that [a copy is enough for](super::held::Message::is_copied_by).
+/// Receives a message that waits for `taker` if a copy is all that it takes, and then has it `unlist`ed.
 #[inline(always)]
-pub(super) fn copy_out(rx: &mut Rx, id: MessageId, buffer: &Buffer) -> Outcome {
-    let message = &rx.messages[id];
-    let outcome = outcome(&message.heading);
+pub(super) fn try_copy_out(
+    rx: &mut Rx,
+    (id, taker): (MessageId, Taker),
+    buffer: &Buffer,
+    unlist: impl FnOnce(&mut tag::Tags),
+) -> Option<Outcome> {
+    let buffer = buffer.copy_if_bare()?;
+    require!(gpu::is_host(rx, &buffer));
+    let message = usually!(rx.messages.remove_if(
+        id,
+        #[inline(always)]
+        |message| {
+            let is_plain =
+                message.is_copied_by(buffer.len()) && !am::is_answerable(&message.heading);
+            is_plain && (taker == Taker::Matching || message.taker == taker)
+        }
+    ));
+    unlist(&mut rx.tags);
     buffer.fill(message.body());
-    free(rx, id);
-    outcome
+    message.shed(&mut rx.pool);
+    let (outcome, peer, cost) = (
+        outcome(&message.heading),
+        message.heading.peer,
+        message.cost,
+    );
+    credit::release(rx, peer, cost);
+    Some(outcome)
 }
 
 /// Does a whole [`fetch`] if a copy is all that it takes.
 #[inline(always)]
 pub(crate) fn try_fetch(rx: &mut Rx, id: MessageId, buffer: &Buffer) -> Option<Outcome> {
-    let message = rx.messages.get(id)?;
-    let is_here = message.taker == Taker::Program && message.is_copied_by(buffer.len());
-    (is_here && buffer.is_bare() && gpu::is_host(rx, buffer)).then(|| copy_out(rx, id, buffer))
+    try_copy_out(rx, (id, Taker::Program), buffer, |_| {})
 }
 
 /// Receives the payload of a message that the program was given.

@@ -1,12 +1,13 @@
 //! The protocols. Each module has both directions of one, and the states of its operations.
 //!
 //! A frame that arrives is handled with an [`Rx`], which cannot send, since a plugin's callback may
-//! not call the plugin. Answers wait in the peer's outbox. A step that sends gets a [`Tx`].
+//! not call the plugin. Answers wait until that is over. A step that sends gets a [`Tx`].
 
 #![forbid(unsafe_code)]
 
 pub(crate) mod abort;
 pub(crate) mod am;
+pub(crate) mod answers;
 pub(crate) mod atomic;
 mod bulk;
 mod credit;
@@ -37,14 +38,16 @@ pub use report::Counters;
 pub(crate) use tx::Tx;
 
 use crate::event::Event;
+use crate::hint::require;
 use crate::ids::{ConnectionId, EndpointId, PeerId};
-use crate::iface::{Connections, InFlight};
+use crate::iface::{Connections, InFlight, LONGEST_SHORT};
 use crate::lanes::Local;
-use crate::memory::{Headroom, Pool};
+use crate::memory::{Buffer, Headroom, Pool};
 use crate::queue::Queue;
 use crate::wire::Identity;
 use crate::wireup::{Action, Breach, Endpoints, Life, Node, Route, RouteEvent};
 use crate::{Context, Error, Result};
+use polyrail_loader::abi::MIN_PAYLOAD;
 use std::collections::VecDeque;
 use std::time::Instant;
 
@@ -110,6 +113,7 @@ pub(crate) struct Rx {
     pub peers: Peers,
     pub endpoints: Endpoints,
     pub events: Queue<Event>,
+    pub answers: answers::Answers,
     pub deferred: VecDeque<Deferred>,
     pub in_flight: InFlight,
     pub pool: Pool,
@@ -147,6 +151,7 @@ impl Rx {
             peers: Peers::default(),
             endpoints: Endpoints::default(),
             events: Queue::default(),
+            answers: answers::Answers::default(),
             deferred: VecDeque::new(),
             in_flight: InFlight::default(),
             pool: Pool::default(),
@@ -161,7 +166,7 @@ impl Rx {
             adaptive: rndv::adaptive::Adaptive::default(),
             gpus: gpu::Gpus::new(&context),
             fences: 0,
-            scratch: vec![0; tx::LONGEST_JOINED].into(),
+            scratch: vec![0; LONGEST_SHORT].into(),
             context,
             identity,
             locals,
@@ -259,6 +264,20 @@ impl Rx {
         place
             .into_iter()
             .for_each(|(peer, _)| report::publish_peer(self, peer));
+    }
+
+    /// The peer and channel of an open endpoint, for a buffer that is known to be in host memory.
+    #[inline(always)]
+    fn if_usual(&self, endpoint: EndpointId, buffer: &Buffer) -> Option<(PeerId, u64)> {
+        require!(gpu::is_host(self, buffer));
+        self.endpoints.if_open(endpoint)
+    }
+
+    /// Whether a payload is worth a copy that lets it go as a short message.
+    #[inline(always)]
+    fn may_be_short(&self, peer: PeerId, length: usize) -> bool {
+        let lane = || self.peers.get(peer)?.route.lane();
+        length <= MIN_PAYLOAD || lane().is_some_and(|it| self.connections[it].takes_short(length))
     }
 
     /// What is known of the device that a connection is on.

@@ -2,18 +2,26 @@
 //!
 //! An operation is *finished* when its result is decided. It is *reported*, and its record goes,
 //! once nothing *holds* its buffer any more: neither a plugin nor a retransmit queue.
+//!
+//! A record is *pristine* until it is first borrowed for a change. Nothing then holds it, lists it or
+//! has failed it, so the answer that it waits for can end it in a few steps.
+
+mod groups;
 
 use super::bulk::{Remote, Transfer};
 use super::pieces::Pieces;
 use super::{Rx, atomic, eager, flush, gpu, message, rma, rndv, stream, tag};
-use crate::event::{Completion, Event, Operation, Outcome, Started, Waiting};
+use crate::event::{Completion, Event, Operation, Outcome, Started, Taker, Waiting};
+use crate::hint::{require, unlikely, usually};
 use crate::ids::{EndpointId, MessageId, OpId, PeerId};
 use crate::memory::{Block, Buffer, Headroom, Lease, Use};
 use crate::{Error, Result};
-use slotmap::{Key, SecondaryMap};
+use groups::Groups;
+use slotmap::Key;
 use std::ops::{Index, IndexMut};
 
 /// The protocol that an operation is in, and how far that has come.
+#[repr(u8)]
 pub(super) enum State {
     /// A message of which nothing has left, so that its protocol is still open.
     Queued(message::Outgoing),
@@ -53,8 +61,13 @@ pub(super) struct Op {
     cookie: Option<u64>,
     /// Null if it is the peer's alone.
     endpoint: EndpointId,
+    /// Its id as frames carry it while it is pristine, or else 0.
+    pristine_as: u64,
     /// Its place in the list of its endpoint or peer.
-    place: u32,
+    place: Option<u32>,
+    /// Whether the record's index is in `Ops::unlisted`.
+    is_noted: bool,
+    next_vacant: u32,
     holds: u32,
     error: Option<Error>,
     is_finished: bool,
@@ -81,7 +94,10 @@ impl Op {
             id: None,
             cookie: None,
             endpoint: EndpointId::null(),
-            place: 0,
+            pristine_as: 0,
+            place: None,
+            is_noted: false,
+            next_vacant: NONE,
             holds: 0,
             error: None,
             is_finished: false,
@@ -152,27 +168,35 @@ impl Op {
     }
 }
 
-/// What is under way on one endpoint.
-#[derive(Default)]
-struct Group {
-    ops: Vec<OpId>,
-    /// Sends that a plugin holds, and that have no record.
-    unrecorded: usize,
-    /// The close that waits for them all.
-    closer: Option<OpId>,
-}
+/// An index that no record has.
+const NONE: u32 = u32::MAX;
 
-#[derive(Default)]
 pub(super) struct Ops {
     /// A record stays in place when its operation ends, and owns nothing until it is used again.
     all: Vec<Op>,
-    vacant: Vec<u32>,
-    /// Each operation is listed once, so that a close or a failure looks only at its own.
-    by_endpoint: SecondaryMap<EndpointId, Group>,
-    by_peer: SecondaryMap<PeerId, Vec<OpId>>,
+    first_vacant: u32,
+    in_use: u32,
+    groups: Groups,
+    /// The records that were filled since `groups` was last read. Most operations end before that.
+    unlisted: Vec<u32>,
     serial: u64,
     newest: usize,
     headroom: Headroom,
+}
+
+impl Default for Ops {
+    fn default() -> Self {
+        Self {
+            all: Vec::new(),
+            first_vacant: NONE,
+            in_use: 0,
+            groups: Groups::default(),
+            unlisted: Vec::new(),
+            serial: 0,
+            newest: 0,
+            headroom: Headroom::default(),
+        }
+    }
 }
 
 /// Whose an operation is.
@@ -206,16 +230,16 @@ impl Owner {
 
 impl Ops {
     pub fn len(&self) -> usize {
-        self.all.len() - self.vacant.len()
+        self.in_use as usize
     }
 
-    /// Checks that there is room for one more of the program's or a peer's.
+    /// Makes room for one more of the program's or a peer's.
     #[inline(always)]
     pub fn admit(&mut self) -> Result<()> {
         match self.all.len() {
-            _ if !self.vacant.is_empty() => Ok(()),
+            _ if self.first_vacant != NONE => Ok(()),
             count if count >= OpId::MOST / 2 => Err(too_many()),
-            count => self.headroom.admit(count),
+            count => self.headroom.admit(count).map(|()| self.grow()),
         }
     }
 
@@ -225,45 +249,58 @@ impl Ops {
         self.headroom.admit(queued)
     }
 
-    /// The id of the next record.
+    /// The id that the next record will have, unless the table must grow first.
     #[inline(always)]
-    pub fn next_id(&self) -> OpId {
-        OpId::new(
-            self.serial + 1,
-            self.vacant
-                .last()
-                .map_or(self.all.len(), |&index| index as usize),
-        )
+    pub fn next_id(&self) -> Option<OpId> {
+        let index = self.first_vacant as usize;
+        require!(index < self.all.len());
+        Some(OpId::new(self.serial + 1, index))
     }
 
     #[inline(always)]
     pub fn insert(&mut self, owner: Owner, state: State, buffer: Buffer) -> (OpId, &mut Op) {
-        self.serial += 1;
-        let index = self
-            .vacant
-            .pop()
-            .map_or_else(|| self.grow(), |index| index as usize);
-        let id = OpId::new(self.serial, index);
-        self.newest = index;
-        let place = self.list(owner.endpoint, owner.peer, id);
-        let op = &mut self.all[index];
+        if self.first_vacant == NONE {
+            self.grow();
+        }
+        let (id, op) = self.insert_pristine(
+            owner,
+            #[inline(always)]
+            || (state, buffer),
+        );
+        op.pristine_as = 0;
+        (id, op)
+    }
+
+    /// Fills the record of [`next_id`](Self::next_id). The caller may set its segment, its outcome
+    /// and how it can be overtaken.
+    #[inline(always)]
+    pub fn insert_pristine(
+        &mut self,
+        owner: Owner,
+        make: impl FnOnce() -> (State, Buffer),
+    ) -> (OpId, &mut Op) {
+        let index = self.first_vacant as usize;
+        let (id, op) = (OpId::new(self.serial + 1, index), &mut self.all[index]);
+        (self.first_vacant, self.newest) = (op.next_vacant, index);
+        (self.serial, self.in_use) = (self.serial + 1, self.in_use + 1);
+        let (state, buffer) = make();
+        op.pristine_as = if buffer.is_bare() { id.to_wire() } else { 0 };
+        (op.transfer.length, op.outcome) = (buffer.len(), Outcome::default());
         // A vacant record has nothing to drop.
-        std::mem::forget(std::mem::replace(
-            &mut op.transfer,
-            Transfer::of(buffer.len()),
-        ));
         std::mem::forget(std::mem::replace(&mut op.state, state));
         std::mem::forget(std::mem::replace(&mut op.buffer, buffer));
-        (op.id, op.peer, op.cookie, op.endpoint, op.place) =
-            (Some(id), owner.peer, owner.cookie, owner.endpoint, place);
-        (op.outcome, op.is_finished, op.is_starting) = (Outcome::default(), false, false);
+        (op.id, op.peer, op.cookie, op.endpoint) =
+            (Some(id), owner.peer, owner.cookie, owner.endpoint);
+        if !op.is_noted {
+            note(&mut self.unlisted, op, index);
+        }
         (id, op)
     }
 
     #[inline(never)]
-    fn grow(&mut self) -> usize {
+    fn grow(&mut self) {
+        self.first_vacant = self.all.len() as u32;
         self.all.push(Op::vacant());
-        self.all.len() - 1
     }
 
     /// Leaves the report of an operation's end to the call that is starting it.
@@ -280,7 +317,9 @@ impl Ops {
 
     #[inline(always)]
     pub fn get_mut(&mut self, id: OpId) -> Option<&mut Op> {
-        self.all.get_mut(id.index()).filter(|op| op.id == Some(id))
+        let op = (self.all.get_mut(id.index())).filter(|op| op.id == Some(id))?;
+        op.pristine_as = 0;
+        Some(op)
     }
 
     /// An operation that has not finished.
@@ -297,6 +336,24 @@ impl Ops {
             .filter(|id| id.to_wire() == wire && op.peer == peer && !op.is_finished)
     }
 
+    /// Makes the record that a peer names vacant, if it is pristine and `wanted`. Gives its id,
+    /// its cookie and what it holds, for the caller to end it.
+    #[inline(always)]
+    pub fn take_pristine(
+        &mut self,
+        peer: PeerId,
+        wire: u64,
+        wanted: impl FnOnce(&Op) -> bool,
+    ) -> Option<(OpId, u64, &mut Op)> {
+        let index = OpId::index_in(wire);
+        let op = usually!(self.all.get_mut(index));
+        require!(op.pristine_as == wire && op.peer == peer && wanted(op));
+        let (cookie, id) = (usually!(op.cookie), usually!(op.id.take()));
+        (op.pristine_as, op.next_vacant) = (0, self.first_vacant);
+        (self.first_vacant, self.in_use) = (index as u32, self.in_use - 1);
+        Some((id, cookie, op))
+    }
+
     /// Counts the operations that have ever had a record.
     pub fn serial(&self) -> u64 {
         self.serial
@@ -311,53 +368,36 @@ impl Ops {
         (newer.iter().chain(older).take(records).filter(waits)).map(|op| op.peer)
     }
 
-    pub fn of_endpoint(&self, endpoint: EndpointId) -> &[OpId] {
-        self.by_endpoint.get(endpoint).map_or(&[], |it| &it.ops)
-    }
-
-    /// Those that belong to no endpoint, such as matched receives.
-    pub fn of_peer(&self, peer: PeerId) -> &[OpId] {
-        self.by_peer.get(peer).map_or(&[], Vec::as_slice)
+    /// The operations by endpoint and by peer.
+    pub fn groups(&mut self) -> &mut Groups {
+        for index in self.unlisted.drain(..) {
+            let op = &mut self.all[index as usize];
+            (op.is_noted, op.pristine_as) = (false, 0);
+            op.place = (op.id).and_then(|id| self.groups.add(op.endpoint, op.peer, id));
+        }
+        &mut self.groups
     }
 
     #[inline(always)]
     pub fn add_unrecorded(&mut self, endpoint: EndpointId) {
-        if let Some(group) = self.by_endpoint.entry(endpoint) {
-            group.or_default().unrecorded += 1;
-        }
+        self.groups.add_unrecorded(endpoint);
     }
 
-    /// Gives the close that waited for no more than this.
+    /// Gives the close that waited for no more than this. Nothing starts on a closing endpoint, so
+    /// all that it has is listed.
     #[inline(always)]
     pub fn remove_unrecorded(&mut self, endpoint: EndpointId) -> Option<OpId> {
-        let group = self.by_endpoint.get_mut(endpoint)?;
-        group.unrecorded -= 1;
-        group.take_closer()
-    }
-
-    pub fn is_idle(&self, endpoint: EndpointId) -> bool {
-        self.by_endpoint.get(endpoint).is_none_or(Group::is_idle)
-    }
-
-    pub fn closer(&self, endpoint: EndpointId) -> Option<OpId> {
-        self.by_endpoint.get(endpoint)?.closer
-    }
-
-    /// Has a close wait for an endpoint that is not idle.
-    pub fn set_closer(&mut self, endpoint: EndpointId, closer: OpId) {
-        self.by_endpoint[endpoint].closer = Some(closer);
+        self.groups.remove_unrecorded(endpoint)
     }
 
     /// Forgets an endpoint. What is still under way becomes its peer's.
     pub fn forget_endpoint(&mut self, endpoint: EndpointId) {
-        for id in self.by_endpoint.remove(endpoint).unwrap_or_default().ops {
-            let place = self.list(EndpointId::null(), self[id].peer, id);
+        for id in self.groups().forget_endpoint(endpoint) {
+            let place = self
+                .groups
+                .add(EndpointId::null(), self.all[id.index()].peer, id);
             (self[id].endpoint, self[id].place) = (EndpointId::null(), place);
         }
-    }
-
-    pub fn forget_peer(&mut self, peer: PeerId) {
-        self.by_peer.remove(peer);
     }
 
     /// The cookies of all that the program waits for, which stop being reported.
@@ -366,47 +406,24 @@ impl Ops {
         Vec::from_iter(ops.filter_map(|op| op.id.and(op.cookie.take()).filter(|_| !op.is_starting)))
     }
 
-    #[inline(always)]
-    fn list(&mut self, endpoint: EndpointId, peer: PeerId, id: OpId) -> u32 {
-        let list = match self.by_endpoint.get_mut(endpoint) {
-            Some(group) => &mut group.ops,
-            None => match self.new_list(endpoint, peer) {
-                Some(list) => list,
-                None => return u32::MAX,
-            },
-        };
-        list.push(id);
-        list.len() as u32 - 1
-    }
-
-    #[inline(never)]
-    fn new_list(&mut self, endpoint: EndpointId, peer: PeerId) -> Option<&mut Vec<OpId>> {
-        match self.by_endpoint.entry(endpoint) {
-            Some(group) => Some(&mut group.or_default().ops),
-            None => Some(self.by_peer.entry(peer)?.or_default()),
-        }
-    }
-
     /// Makes an operation's record vacant, and gives the close that waited for no more than that.
     #[inline(always)]
     fn vacate(&mut self, id: OpId) -> Option<OpId> {
         let op = &mut self.all[id.index()];
-        let (endpoint, peer, place) = (op.endpoint, op.peer, op.place);
-        op.id = None;
-        self.vacant.push(id.index() as u32);
-        let mut group = self.by_endpoint.get_mut(endpoint);
-        let list = match &mut group {
-            Some(group) => &mut group.ops,
-            None => self.by_peer.get_mut(peer)?,
-        };
-        if list.get(place as usize) == Some(&id) {
-            list.swap_remove(place as usize);
-            if let Some(moved) = list.get(place as usize) {
-                self.all[moved.index()].place = place;
-            }
-        }
-        group?.take_closer()
+        (op.id, op.pristine_as, op.next_vacant) = (None, 0, self.first_vacant);
+        (self.first_vacant, self.in_use) = (id.index() as u32, self.in_use - 1);
+        let (owner, place) = ((op.endpoint, op.peer), op.place.take()?);
+        (self.groups).remove(owner, (id, place), |moved| {
+            self.all[moved.index()].place = Some(place)
+        })
     }
+}
+
+#[cold]
+#[inline(never)]
+fn note(unlisted: &mut Vec<u32>, op: &mut Op, index: usize) {
+    op.is_noted = true;
+    unlisted.push(index as u32);
 }
 
 #[cold]
@@ -416,19 +433,6 @@ fn too_many() -> Error {
         OpId::MOST / 2
     );
     Error::new(crate::ErrorKind::Exhausted, text)
-}
-
-impl Group {
-    #[inline(always)]
-    fn is_idle(&self) -> bool {
-        self.ops.is_empty() && self.unrecorded == 0
-    }
-
-    #[inline(always)]
-    fn take_closer(&mut self) -> Option<OpId> {
-        self.closer.filter(|_| self.is_idle())?;
-        self.closer.take()
-    }
 }
 
 impl Index<OpId> for Ops {
@@ -450,6 +454,52 @@ impl IndexMut<OpId> for Ops {
 }
 
 impl Rx {
+    /// Ends a request that [`Ops::take_pristine`] would give, with the outcome from `settle`.
+    #[inline(always)]
+    pub(super) fn end_request(
+        &mut self,
+        (peer, wire): (PeerId, u64),
+        wanted: impl FnOnce(&Op) -> bool,
+        settle: impl FnOnce(&Op) -> Outcome,
+        taker: &mut impl Taker,
+    ) -> bool {
+        let Some((id, cookie, op)) = self.ops.take_pristine(peer, wire, wanted) else {
+            return false;
+        };
+        let outcome = settle(op);
+        if let Some(access) = op.overtakable.take() {
+            let record = &mut self.peers[peer];
+            record.order.on_end(id, access);
+            if let Some(segment) = op.segment.take()
+                && record.flushes.untrack(segment)
+            {
+                self.peers.wake(peer);
+            }
+        }
+        self.succeed(cookie, outcome, taker);
+        true
+    }
+
+    /// Reports a success to `taker`, or by an event if it declines or older ones wait.
+    #[inline(always)]
+    pub(super) fn succeed(&mut self, cookie: u64, outcome: Outcome, taker: &mut impl Taker) {
+        if !(self.events.is_empty() && taker.succeeded(cookie, outcome)) {
+            unlikely();
+            self.queue_success(cookie, (outcome.length, outcome.value), outcome.sequence);
+        }
+    }
+
+    /// The outcome comes in parts, which stay in registers.
+    #[inline(never)]
+    fn queue_success(&mut self, cookie: u64, (length, value): (usize, u64), sequence: u64) {
+        let outcome = Outcome {
+            length,
+            value,
+            sequence,
+        };
+        (self.events).push_with(|| Event::Completed(Completion::new(cookie, outcome, None)));
+    }
+
     /// Decides how an operation ends. The first failure stands.
     #[inline(always)]
     pub(super) fn finish(&mut self, id: OpId, result: Result<()>) {
@@ -531,6 +581,9 @@ impl Rx {
         }
         if has_belongings {
             self.let_go(id, &error);
+        } else {
+            std::mem::forget(std::mem::replace(&mut op.transfer, Transfer::of(0)));
+            (op.is_finished, op.is_starting) = (false, false);
         }
         if let Some(segment) = segment {
             flush::untrack(self, peer, segment);
@@ -560,7 +613,13 @@ impl Rx {
     /// Empties a record that has just become vacant.
     #[inline(never)]
     fn let_go(&mut self, id: OpId, error: &Option<Error>) {
-        let mut op = std::mem::replace(&mut self.ops.all[id.index()], Op::vacant());
+        let record = &mut self.ops.all[id.index()];
+        let vacant = Op {
+            is_noted: record.is_noted,
+            next_vacant: record.next_vacant,
+            ..Op::vacant()
+        };
+        let mut op = std::mem::replace(record, vacant);
         let (refill, is_buffer_lost) = (op.fills.take(), op.is_buffer_lost);
         if op.posted != 0 {
             self.tags.forget_matched(op.posted);
@@ -615,6 +674,25 @@ mod tests {
     }
 
     #[test]
+    fn a_record_is_pristine_until_it_is_changed_or_listed() {
+        let (mut ops, peer) = (Ops::default(), SlotMap::with_key().insert(()));
+        let touches: [fn(&mut Ops, OpId); 2] =
+            [|ops, id| ops[id].hold(), |ops, _| _ = ops.groups()];
+        for touch in touches {
+            ops.admit().unwrap();
+            let (next, state) = (ops.next_id(), State::Claiming(MessageId::null()));
+            let (id, _) = ops.insert_pristine(Owner::peer(peer, None), || (state, Buffer::empty()));
+            assert_eq!(
+                (next, ops.live(id).unwrap().pristine_as),
+                (Some(id), id.to_wire())
+            );
+            touch(&mut ops, id);
+            assert_eq!(ops.live(id).unwrap().pristine_as, 0);
+        }
+        assert_eq!(ops.groups().of_peer(peer).len(), 2);
+    }
+
+    #[test]
     fn a_close_is_due_when_the_last_of_its_endpoints_work_ends() {
         let (mut ops, endpoint) = (Ops::default(), SlotMap::with_key().insert(()));
         let peer = SlotMap::with_key().insert(());
@@ -625,11 +703,11 @@ mod tests {
         let [first, second] = [(); 2].map(|()| add(&mut ops, owner));
         let closer = add(&mut ops, Owner::peer(peer, None));
         ops.add_unrecorded(endpoint);
-        ops.set_closer(endpoint, closer);
+        ops.groups().set_closer(endpoint, closer);
         assert_eq!(ops.vacate(first), None);
-        assert_eq!(ops.of_endpoint(endpoint), [second]);
+        assert_eq!(ops.groups().of_endpoint(endpoint), [second]);
         assert_eq!(ops.remove_unrecorded(endpoint), None);
         assert_eq!(ops.vacate(second), Some(closer));
-        assert_eq!(ops.of_peer(peer), [closer]);
+        assert_eq!(ops.groups().of_peer(peer), [closer]);
     }
 }

@@ -8,7 +8,7 @@ use super::landing::Landing;
 use crate::Error;
 use crate::ids::OpId;
 use crate::memory::Use;
-use std::collections::VecDeque;
+use crate::queue::Queue;
 use std::ops::Range;
 
 /// A write is compared with this many gets under way. With more, it waits for some to end.
@@ -32,7 +32,7 @@ pub(super) struct Order {
     overtakable: usize,
     writing: usize,
     /// The addresses that gets are reading, oldest first.
-    gets: VecDeque<(OpId, Range<u64>)>,
+    gets: Queue<(OpId, Range<u64>)>,
     /// Why the peer refused a write that had been reported complete.
     refusal: Option<Error>,
     is_get_denied: bool,
@@ -50,7 +50,7 @@ impl Default for Order {
             landing: None,
             overtakable: 0,
             writing: 0,
-            gets: VecDeque::new(),
+            gets: Queue::default(),
             refusal: None,
             is_get_denied: false,
         }
@@ -62,7 +62,10 @@ impl Order {
     /// it must have had its turn.
     #[inline(always)]
     pub fn pass(&mut self, fence: u64) -> bool {
-        if self.fence != fence && self.overtakable == 0 {
+        if self.fence == fence {
+            return true;
+        }
+        if self.overtakable == 0 {
             match self.landing.is_none() {
                 true => (self.fence, self.fenced, self.clear_from) = (fence, self.sent, self.sent),
                 false => self.pass_puts(fence),
@@ -124,9 +127,14 @@ impl Order {
     /// that order, with no fence.
     #[inline(always)]
     pub fn would_spoil_a_get(&self, address: u64, length: usize) -> bool {
-        let end = address.saturating_add(length as u64);
-        let overlaps = |(_, read): &(OpId, Range<u64>)| read.start < end && address < read.end;
-        !self.gets.is_empty() && (self.gets.len() > MOST_COMPARED || self.gets.iter().any(overlaps))
+        !self.gets.is_empty() && self.overlaps_a_get(address..address.saturating_add(length as u64))
+    }
+
+    #[inline(never)]
+    fn overlaps_a_get(&self, bytes: Range<u64>) -> bool {
+        let overlaps =
+            |(_, read): &(_, Range<u64>)| read.start < bytes.end && bytes.start < read.end;
+        self.gets.len() > MOST_COMPARED || self.gets.iter().any(overlaps)
     }
 
     #[inline(always)]
@@ -146,13 +154,15 @@ impl Order {
             Use::Read if self.gets.front().is_some_and(|it| it.0 == id) => {
                 _ = self.gets.pop_front()
             }
-            Use::Read => {
-                let place = self.gets.binary_search_by_key(&id, |it| it.0);
-                place.ok().and_then(|place| self.gets.remove(place));
-            }
+            Use::Read => self.remove_later_get(id),
             Use::Write => self.writing -= 1,
             Use::Atomic => {}
         }
+    }
+
+    #[inline(never)]
+    fn remove_later_get(&mut self, id: OpId) {
+        (self.gets.find_sorted(id, |it| it.0)).and_then(|place| self.gets.remove(place));
     }
 
     /// Whether a write is under way that a message could overtake.
@@ -176,6 +186,12 @@ impl Order {
         self.applied >= writes
     }
 
+    /// Whether there are writes that no `Flush` covers, and all went as frames.
+    #[inline(always)]
+    pub fn awaits_only_a_flush(&self) -> bool {
+        self.asked < self.sent && self.landing.is_none()
+    }
+
     /// The count for a `Flush` frame, unless one that covers `writes` is on its way.
     #[inline]
     pub fn ask(&mut self, writes: u64) -> Option<u64> {
@@ -192,6 +208,11 @@ impl Order {
 
     pub fn on_refused(&mut self, error: Error) {
         self.refusal.get_or_insert(error);
+    }
+
+    #[inline(always)]
+    pub fn has_refusal(&self) -> bool {
+        self.refusal.is_some()
     }
 
     #[inline(always)]

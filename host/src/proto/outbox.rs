@@ -122,16 +122,12 @@ impl Outbox {
     }
 
     #[inline(always)]
-    pub fn first_reply(&self) -> Option<&(Frame, Block)> {
-        self.replies.front()
-    }
-
-    #[inline(always)]
     pub fn pop_reply(&mut self) -> Option<(Frame, Block)> {
         self.replies.pop_front()
     }
 
-    pub fn unpop_reply(&mut self, frame: Frame, payload: Block) {
+    pub fn push_first_reply(&mut self, frame: Frame, payload: Block) {
+        self.gate |= gate::QUEUED;
         self.replies.push_front((frame, payload));
     }
 

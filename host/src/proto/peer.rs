@@ -6,6 +6,7 @@ use super::order::Order;
 use super::outbox::{Outbox, Queue};
 use crate::failover::Recovery;
 use crate::flow::{ReceiveCredit, SendCredit};
+use crate::hint::{require, unlikely, usually};
 use crate::ids::{ConnectionId, OpId, PeerId};
 use crate::lanes::Protocols;
 use crate::memory::Block;
@@ -115,12 +116,14 @@ impl Peers {
 
     #[inline(always)]
     pub fn get(&self, id: PeerId) -> Option<&Peer> {
-        self.all.get(id)
+        require!(self.all.contains_key(id));
+        Some(&self.all[id])
     }
 
     #[inline(always)]
     pub fn get_mut(&mut self, id: PeerId) -> Option<&mut Peer> {
-        self.all.get_mut(id)
+        require!(self.all.contains_key(id));
+        Some(&mut self.all[id])
     }
 
     pub fn len(&self) -> usize {
@@ -134,14 +137,14 @@ impl Peers {
     /// A peer and its lane, if a frame may go there now without overtaking anything.
     #[inline(always)]
     pub(super) fn open_lane(&mut self, id: PeerId) -> Option<(&mut Peer, ConnectionId)> {
-        let peer = self.all.get_mut(id)?;
+        require!(self.all.contains_key(id));
+        let peer = &mut self.all[id];
         if !peer.outbox.is_open() {
+            unlikely();
             list(&mut self.unflushed, id, peer);
-            if !peer.outbox.is_open() {
-                return None;
-            }
+            require!(peer.outbox.is_open());
         }
-        let lane = peer.route.lane()?;
+        let lane = usually!(peer.route.lane());
         Some((peer, lane))
     }
 

@@ -97,18 +97,15 @@ fn send_operations(tx: &mut Tx, id: PeerId, lane: ConnectionId) -> bool {
 #[inline(never)]
 pub(crate) fn send_replies(tx: &mut Tx, id: PeerId, connection: ConnectionId) -> bool {
     let mut moved = false;
-    while tx
-        .inject_reply(id, connection)
-        .or_else(|| post_reply(tx, id, connection))
-        == Some(true)
-    {
+    while post_reply(tx, id, connection) == Some(true) {
         moved = true;
     }
+    tx.rx.peers[id].outbox.settle();
     moved
 }
 
 /// Says whether the oldest reply has left.
-#[inline(never)]
+#[inline(always)]
 fn post_reply(tx: &mut Tx, id: PeerId, connection: ConnectionId) -> Option<bool> {
     let outbox = &mut tx.rx.peers[id].outbox;
     let (frame, payload) = outbox.pop_reply()?;
@@ -119,7 +116,7 @@ fn post_reply(tx: &mut Tx, id: PeerId, connection: ConnectionId) -> Option<bool>
     let Err(payload) = tx.post_own(connection, frame, payload, batching) else {
         return Some(true);
     };
-    tx.rx.peers[id].outbox.unpop_reply(frame, payload);
+    tx.rx.peers[id].outbox.push_first_reply(frame, payload);
     // A peer that asks and never reads must not use memory up.
     if let Err(error) = tx.rx.ops.admit_reply(queued) {
         super::failure::on_fault(tx.rx, connection, error.into());

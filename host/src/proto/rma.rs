@@ -10,8 +10,9 @@ use super::op::{Owner, State as Any};
 use super::tx::Shot;
 use super::{Peer, Rx, Step, Tx, flush, gpu, landing};
 use crate::event::{Outcome, Started};
+use crate::hint::{require, usually};
 use crate::ids::{ConnectionId, EndpointId, OpId, PeerId};
-use crate::iface::Batching;
+use crate::iface::{Batching, Ifaces};
 use crate::memory::{Backing, Buffer, Parts, Region, RemoteKey, Span, Use};
 use crate::wire::{Frame, PACKED_LIMIT, Refusal};
 use polyrail_loader::abi::MIN_PAYLOAD;
@@ -60,6 +61,7 @@ pub(super) fn region<'a>(
         .ok_or(Refusal::Released)
 }
 
+#[cold]
 #[inline(never)]
 fn find_region<'a>(
     known: &'a mut FxHashMap<u64, Arc<Region>>,
@@ -131,18 +133,19 @@ fn put_shot(
     (key, address): (&RemoteKey, u64),
     length: usize,
 ) -> Shot<impl FnOnce(&mut Peer) -> bool> {
-    Shot {
+    Shot::new(
         peer,
-        frame: put_frame(key, address),
-        cost: 0,
-        allowed: move |peer: &mut Peer| {
+        put_frame(key, address),
+        0,
+        #[inline(always)]
+        move |peer| {
             !(key.is_direct(Use::Write)
                 || is_for_device(peer, key, Use::Write, length)
                 || peer.stripes(length))
                 && peer.order.pass(fence)
                 && !peer.order.would_spoil_a_get(address, length)
         },
-    }
+    )
 }
 
 /// Does a whole [`put`] if that takes plain instructions or a short message.
@@ -154,11 +157,7 @@ pub(crate) fn try_put(
     address: u64,
     key: &RemoteKey,
 ) -> Option<()> {
-    let (peer, _) = tx
-        .rx
-        .endpoints
-        .if_open(endpoint)
-        .filter(|_| gpu::is_host(tx.rx, buffer))?;
+    let (peer, _) = tx.rx.if_usual(endpoint, buffer)?;
     if is_immediate(tx.rx, peer, key, Use::Write) {
         key.put_direct(address, buffer).ok()?;
         tx.rx.report.meter.count_direct(buffer.len());
@@ -167,7 +166,7 @@ pub(crate) fn try_put(
     inject_put(tx, peer, buffer, address, key)
 }
 
-#[inline(never)]
+#[inline(always)]
 fn inject_put(
     tx: &mut Tx,
     peer: PeerId,
@@ -175,12 +174,12 @@ fn inject_put(
     address: u64,
     key: &RemoteKey,
 ) -> Option<()> {
-    key.check(address, buffer.len(), Use::Write).ok()?;
-    let payload = tx.join(&[], buffer)?;
+    require!(address < PACKED_LIMIT && key.check(address, buffer.len(), Use::Write).is_ok());
+    let payload = tx.join(peer, &[], buffer)?;
     let shot = put_shot(peer, tx.rx.fences, (key, address), payload.length);
     match tx.inject(shot, payload) {
         Some(peer) => peer.order.count_write(),
-        None => put_buffered(tx, peer, payload, (key, address))?,
+        None => put_buffered(tx.rx, tx.ifaces, peer, payload, (key, address))?,
     }
     Some(())
 }
@@ -188,11 +187,13 @@ fn inject_put(
 /// Does a whole [`put`] if it is short, and the lane's device takes it now.
 #[inline(never)]
 fn put_buffered(
-    tx: &mut Tx,
+    rx: &mut Rx,
+    ifaces: &mut Ifaces,
     id: PeerId,
     bytes: Span,
     (key, address): (&RemoteKey, u64),
 ) -> Option<()> {
+    let tx = &mut Tx { rx, ifaces };
     let peer = tx.rx.peers.get_mut(id)?;
     let may_go = (1..=peer.protocols.buffered_to).contains(&bytes.length)
         && is_for_device(peer, key, Use::Write, bytes.length)
@@ -208,22 +209,62 @@ fn put_buffered(
     (step == Step::Advanced).then_some(())
 }
 
-/// Does a whole [`get`] if that takes plain instructions.
+/// Does a whole [`get`] if that takes plain instructions, or starts it with a short message.
 #[inline(always)]
 pub(crate) fn try_get(
-    rx: &mut Rx,
+    tx: &mut Tx,
     endpoint: EndpointId,
     buffer: &Buffer,
-    address: u64,
-    key: &RemoteKey,
-) -> Option<()> {
-    let (peer, _) = rx
-        .endpoints
-        .if_open(endpoint)
-        .filter(|_| gpu::is_host(rx, buffer))?;
-    is_immediate(rx, peer, key, Use::Read).then(|| key.get_direct(address, buffer).ok())??;
-    rx.report.meter.count_direct(buffer.len());
-    Some(())
+    (key, address): (&RemoteKey, u64),
+    cookie: u64,
+) -> Option<Started> {
+    let (peer, _) = tx.rx.if_usual(endpoint, buffer)?;
+    let length = buffer.len();
+    if !key.is_direct(Use::Read) {
+        let buffer = buffer.copy_if_bare()?;
+        require!(length > 0 && key.check(address, length, Use::Read).is_ok());
+        let owner = Owner::program(peer, endpoint, cookie);
+        return ask(
+            tx,
+            owner,
+            (
+                length,
+                #[inline(always)]
+                || buffer,
+            ),
+            (key, address),
+        );
+    }
+    require!(is_immediate(tx.rx, peer, key, Use::Read) && key.get_direct(address, buffer).is_ok());
+    tx.rx.report.meter.count_direct(length);
+    Some(Started::with(cookie, Outcome::of(length, 0)))
+}
+
+/// Starts a get of host memory with a short message, if frames are its route and its turn has come.
+#[inline(always)]
+fn ask(
+    tx: &mut Tx,
+    owner: Owner,
+    (length, buffer): (usize, impl FnOnce() -> Buffer),
+    (key, address): (&RemoteKey, u64),
+) -> Option<Started> {
+    let frame = get_frame(tx.rx.ops.next_id()?.to_wire(), key, address, length);
+    let fence = tx.rx.fences;
+    let shot = Shot::new(
+        owner.peer,
+        frame,
+        0,
+        #[inline(always)]
+        |peer| !is_for_device(peer, key, Use::Read, length) && peer.order.pass(fence),
+    );
+    tx.ask(
+        shot,
+        Span::EMPTY,
+        owner,
+        Some((Use::Read, address)),
+        #[inline(always)]
+        || (Any::Rma(State::Asked), buffer()),
+    )
 }
 
 /// Checks a put or get. Gives its peer, or how it ends.
@@ -261,7 +302,8 @@ pub(crate) fn put(
         tx.rx.peers[peer].order.count_write();
         return started;
     }
-    if (buffer.contiguous()).is_some_and(|it| put_buffered(tx, peer, it, (key, address)).is_some())
+    if (buffer.contiguous())
+        .is_some_and(|it| put_buffered(tx.rx, tx.ifaces, peer, it, (key, address)).is_some())
     {
         return Started::done(cookie);
     }
@@ -285,33 +327,19 @@ pub(crate) fn get(
         Ok(peer) => peer,
         Err(result) => return Started::ended(cookie, result),
     };
-    let (owner, length, fence) = (
-        Owner::program(peer, endpoint, cookie),
-        buffer.len(),
-        tx.rx.fences,
-    );
-    let shot = Shot {
-        peer,
-        frame: get_frame(tx.rx.ops.next_id(), key, address, length),
-        cost: 0,
-        allowed: |peer: &mut Peer| {
-            !(key.is_direct(Use::Read) || is_for_device(peer, key, Use::Read, length))
-                && peer.order.pass(fence)
-        },
-    };
-    if buffer.staged().is_some() || tx.inject(shot, Span::EMPTY).is_none() {
-        return queue(tx, owner, buffer, (key, address, Use::Read));
+    let (owner, length) = (Owner::program(peer, endpoint, cookie), buffer.len());
+    let is_by_frames = buffer.staged().is_none() && !key.is_direct(Use::Read);
+    let take = || std::mem::replace(&mut buffer, Buffer::empty());
+    match is_by_frames.then(|| ask(tx, owner, (length, take), (key, address))) {
+        Some(Some(started)) => started,
+        _ => queue(tx, owner, buffer, (key, address, Use::Read)),
     }
-    let id = tx.record(owner, Any::Rma(State::Asked), buffer);
-    tx.rx.ops[id].outcome = Outcome::of(length, 0);
-    expose_to_overtaking(tx.rx, id, Use::Read, address);
-    Started::pending(id)
 }
 
 #[inline(always)]
-fn get_frame(id: OpId, key: &RemoteKey, address: u64, length: usize) -> Frame {
+fn get_frame(op: u64, key: &RemoteKey, address: u64, length: usize) -> Frame {
     Frame::Get {
-        op: id.to_wire(),
+        op,
         region: key.region_id(),
         address,
         length: length as u64,
@@ -399,7 +427,10 @@ pub(super) fn step(tx: &mut Tx, lane: ConnectionId, id: OpId, batching: Batching
     {
         return Step::Blocked;
     }
-    let (get, is_striped) = (get_frame(id, key, address, length), peer.stripes(length));
+    let (get, is_striped) = (
+        get_frame(id.to_wire(), key, address, length),
+        peer.stripes(length),
+    );
     let is_for_device = is_for_device(peer, key, access, length);
     let is_short = can_buffer && length <= peer.protocols.buffered_to;
     if key.is_direct(access) {
@@ -524,8 +555,10 @@ pub(super) fn fall_back(rx: &mut Rx, id: OpId) {
     let op = &mut rx.ops[id];
     match (&op.state, &op.transfer.remote) {
         (Any::Rma(State::Moving(Use::Read)), Some(Remote::Key(key, address))) => {
-            rx.peers
-                .tell(op.peer, get_frame(id, key, *address, op.transfer.length));
+            rx.peers.tell(
+                op.peer,
+                get_frame(id.to_wire(), key, *address, op.transfer.length),
+            );
             op.state = Any::Rma(State::Asked);
             op.transfer.restart();
         }
@@ -551,12 +584,17 @@ pub(super) fn awaits_data(state: &State) -> bool {
 pub(super) fn answer(rx: &mut Rx, peer: PeerId, op: u64, result: Result<u64, Refusal>) {
     match result {
         Ok(_) if op == 0 => {}
-        Ok(value) => rx.peers.tell(peer, Frame::Fin { op, value }),
-        Err(reason) => rx.peers.tell(peer, Frame::Refused { op, reason }),
+        Ok(value) => rx.answer(peer, Frame::Fin { op, value }),
+        Err(reason) => refuse(rx, peer, op, reason),
     }
 }
 
-#[inline]
+#[cold]
+fn refuse(rx: &mut Rx, peer: PeerId, op: u64, reason: Refusal) {
+    rx.peers.tell(peer, Frame::Refused { op, reason });
+}
+
+#[inline(always)]
 pub(super) fn on_put(
     rx: &mut Rx,
     peer: PeerId,
@@ -564,13 +602,43 @@ pub(super) fn on_put(
     op: u64,
     payload: &[u8],
 ) {
-    let written =
-        region(&mut rx.regions, &rx.context, id).and_then(|it| it.write(address, payload));
+    let written = region(&mut rx.regions, &rx.context, id).and_then(
+        #[inline(always)]
+        |it| it.write(address, payload),
+    );
     answer(rx, peer, op, written.map(|()| payload.len() as u64));
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn on_get(rx: &mut Rx, peer: PeerId, (id, address): (u64, u64), length: u64, op: u64) {
+    if answer_get(rx, (peer, op), (id, address), length).is_none() {
+        queue_answer(rx, peer, (id, address), length, op);
+    }
+}
+
+/// Answers a short get of host memory that is allowed, if that can leave with this run's answers.
+#[inline(always)]
+fn answer_get(
+    rx: &mut Rx,
+    (peer, op): (PeerId, u64),
+    (id, address): (u64, u64),
+    length: u64,
+) -> Option<()> {
+    require!(rx.may_be_short(peer, usually!(length.try_into().ok())));
+    let region = usually!(region(&mut rx.regions, &rx.context, id).ok());
+    require!(region.resident.is_none());
+    let (to, frame) = ((peer, &rx.peers[peer]), Frame::Data { op, offset: 0 });
+    rx.answers.add(
+        to,
+        frame,
+        length as usize,
+        #[inline(always)]
+        |room| region.read(address, room).is_ok(),
+    )
+}
+
+#[inline(never)]
+fn queue_answer(rx: &mut Rx, peer: PeerId, (id, address): (u64, u64), length: u64, op: u64) {
     let served = region(&mut rx.regions, &rx.context, id).and_then(|region| {
         if length > MIN_PAYLOAD as u64 || region.resident.is_some() {
             return region.source(address, length).map(Some);
@@ -592,7 +660,7 @@ pub(super) fn on_get(rx: &mut Rx, peer: PeerId, (id, address): (u64, u64), lengt
     if let Err(reason) =
         served.and_then(|it| it.map_or(Ok(()), |source| serve(rx, peer, op, source)))
     {
-        rx.peers.tell(peer, Frame::Refused { op, reason });
+        refuse(rx, peer, op, reason);
     }
 }
 

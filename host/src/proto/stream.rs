@@ -4,12 +4,13 @@
 //! Stream ──► Stream ──► … StreamEnd ──►      each paid for with credit
 //! ```
 
-use super::op::{Owner, State as Any};
+use super::op::{Op, Ops, Owner, State as Any};
 use super::outbox::Queue;
 use super::tx::Shot;
 use super::{Fault, Peer, Rx, Step, Tx, credit, gpu};
-use crate::event::{Completion, Outcome, Started};
+use crate::event::{Completion, Outcome, Started, Taker};
 use crate::flow::cost;
+use crate::hint::{require, usually};
 use crate::ids::{ConnectionId, EndpointId, OpId, PeerId};
 use crate::iface::Batching;
 use crate::memory::{Block, Buffer, Parts};
@@ -80,9 +81,14 @@ impl Gaps {
     #[inline(always)]
     fn note_read(&mut self, offset: u64, length: usize) {
         if offset > self.next {
-            self.skipped.insert(self.next, offset);
+            self.skip_to(offset);
         }
         self.next = offset + length as u64;
+    }
+
+    #[cold]
+    fn skip_to(&mut self, offset: u64) {
+        self.skipped.insert(self.next, offset);
     }
 
     /// How many of the `length` bytes that were read from `offset` are neighbours, and where the
@@ -101,7 +107,7 @@ struct Stream {
     buffered: usize,
     /// The bytes that have ever come.
     arrived: u64,
-    receives: VecDeque<OpId>,
+    receives: crate::queue::Queue<OpId>,
     gaps: Gaps,
     is_listed: bool,
     /// Whether this side, and whether the peer, has said that it sends no more.
@@ -147,23 +153,17 @@ fn ended_by(who: &str) -> Error {
 
 #[inline(always)]
 fn shot((peer, channel): (PeerId, u64), length: usize) -> Shot<impl FnOnce(&mut Peer) -> bool> {
-    Shot {
-        peer,
-        frame: Frame::Stream { channel },
-        cost: cost(length),
-        allowed: move |_: &mut Peer| length <= LONGEST_FRAME,
-    }
+    Shot::new(peer, Frame::Stream { channel }, cost(length), move |_| {
+        length <= LONGEST_FRAME
+    })
 }
 
 /// Does a whole [`send`] if the bytes can go as a short message.
 #[inline(always)]
 pub(crate) fn try_send(tx: &mut Tx, endpoint: EndpointId, buffer: &Buffer) -> Option<()> {
-    let place = tx
-        .rx
-        .endpoints
-        .if_open(endpoint)
-        .filter(|_| gpu::is_host(tx.rx, buffer) && !tx.rx.streams.is_shut(endpoint))?;
-    let payload = tx.join(&[], buffer)?;
+    let place = tx.rx.if_usual(endpoint, buffer)?;
+    require!(!tx.rx.streams.is_shut(endpoint));
+    let payload = tx.join(place.0, &[], buffer)?;
     tx.inject(shot(place, payload.length), payload).map(drop)
 }
 
@@ -277,7 +277,7 @@ fn admit(
 ) -> Result<Option<EndpointId>, Fault> {
     credit::charge(rx, peer, cost(length))?;
     Ok(match rx.endpoints.find(peer, channel) {
-        Some(id) => Some(id),
+        Some((id, _)) => Some(id),
         None if channel < rx.endpoints.next_channel(peer) => {
             credit::replenish(rx, peer);
             None
@@ -298,13 +298,61 @@ pub(super) fn on_end(rx: &mut Rx, peer: PeerId, channel: u64) -> Result<(), Faul
     Ok(())
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn on_stream(
     rx: &mut Rx,
-    peer: PeerId,
-    channel: u64,
-    mut payload: &[u8],
+    (peer, channel): (PeerId, u64),
+    payload: &[u8],
+    taker: &mut impl Taker,
 ) -> Result<(), Fault> {
+    match end_oldest(rx, (peer, channel), payload) {
+        Some((cookie, outcome)) => rx.succeed(cookie, outcome, taker),
+        None => return take_in(rx, (peer, channel), payload),
+    }
+    Ok(())
+}
+
+/// Ends the oldest receive if it is pristine, and these bytes both fit and satisfy it.
+#[inline(always)]
+fn end_oldest(
+    rx: &mut Rx,
+    (peer, channel): (PeerId, u64),
+    payload: &[u8],
+) -> Option<(u64, Outcome)> {
+    let (id, _) = usually!(rx.endpoints.find(peer, channel));
+    let (stream, length) = (usually!(rx.streams.all.get_mut(id)), payload.len());
+    let oldest = stream.receives.front()?.to_wire();
+    require!(stream.buffered == 0);
+    let account = &mut rx.peers[peer].receive_credit;
+    let (_, cookie, op) = rx.ops.take_pristine(
+        peer,
+        oldest,
+        #[inline(always)]
+        |op| match op.state {
+            Any::Stream(State::Receiving {
+                at_least, unit: 1, ..
+            }) => {
+                at_least <= length
+                    && length <= op.buffer.len()
+                    && account.charge_if_ample(cost(length))
+            }
+            _ => false,
+        },
+    )?;
+    let sequence = stream.arrived;
+    stream.receives.forget_front();
+    stream.gaps.note_read(sequence, length);
+    stream.arrived += length as u64;
+    op.buffer.fill(payload);
+    let outcome = Outcome {
+        sequence,
+        ..Outcome::of(length, 0)
+    };
+    Some((cookie, outcome))
+}
+
+#[inline(never)]
+fn take_in(rx: &mut Rx, (peer, channel): (PeerId, u64), mut payload: &[u8]) -> Result<(), Fault> {
     let Some(id) = admit(rx, (peer, channel), payload.len())? else {
         return Ok(());
     };
@@ -359,7 +407,7 @@ fn keep(rx: &mut Rx, id: EndpointId, chunk: Chunk) {
 
 /// Appends to a receive what fits of the bytes at `offset`, and gives how much that was.
 #[inline(always)]
-fn append(op: &mut super::op::Op, offset: u64, bytes: &[u8]) -> usize {
+fn append(op: &mut Op, offset: u64, bytes: &[u8]) -> usize {
     let filled = op.outcome.length;
     let taken = bytes.len().min(op.buffer.len() - filled);
     if filled == 0 {
@@ -390,7 +438,7 @@ fn read(
     rx: &mut Rx,
     id: EndpointId,
     mut length: usize,
-    mut take: impl FnMut(&mut super::op::Ops, u64, &[u8]),
+    mut take: impl FnMut(&mut Ops, u64, &[u8]),
 ) {
     while length > 0
         && let stream = rx.streams.of(id)
@@ -440,6 +488,35 @@ pub(crate) fn feed(rx: &mut Rx, id: EndpointId) {
         stream.is_listed = true;
         rx.streams.ready.push_back(id);
     }
+}
+
+/// Posts a [`receive`] of single bytes if none are here.
+#[inline(always)]
+pub(crate) fn try_post(
+    rx: &mut Rx,
+    endpoint: EndpointId,
+    buffer: &Buffer,
+    wait_all: bool,
+    cookie: u64,
+) -> Option<Started> {
+    let ((peer, _), buffer) = (rx.if_usual(endpoint, buffer)?, buffer.copy_if_bare()?);
+    let stream = usually!(rx.streams.all.get_mut(endpoint));
+    (stream.buffered == 0).then_some(())?;
+    require!(!buffer.is_empty() && !stream.has_ended && stream.receives.has_room());
+    rx.ops.next_id()?;
+    let state = State::Receiving {
+        endpoint,
+        at_least: if wait_all { buffer.len() } else { 1 },
+        unit: 1,
+    };
+    let owner = Owner::program(peer, endpoint, cookie);
+    let (id, _) = (rx.ops).insert_pristine(
+        owner,
+        #[inline(always)]
+        || (Any::Stream(state), buffer),
+    );
+    stream.receives.push_back(id);
+    Some(Started::pending(id))
 }
 
 /// Posts a receive. Bytes that came before the peer's end can still be read.
@@ -593,10 +670,7 @@ pub(super) fn cancel_receive(rx: &mut Rx, endpoint: EndpointId, id: OpId) {
         return;
     }
     let receives = &mut rx.streams.of(endpoint).receives;
-    receives
-        .binary_search(&id)
-        .ok()
-        .and_then(|place| receives.remove(place));
+    (receives.find_sorted(id, |&it| it)).and_then(|place| receives.remove(place));
     rx.finish(id, Err(Error::cancelled()));
     feed(rx, endpoint);
 }

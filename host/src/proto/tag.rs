@@ -7,6 +7,7 @@ use super::tx::Shot;
 use super::{Fault, Peer, Rx, Tx, abort, eager, gpu, rndv};
 use crate::event::{Completion, Event, Operation, Outcome, Started, Waiting};
 use crate::flow::cost;
+use crate::hint::{require, usually};
 use crate::ids::{EndpointId, MessageId, OpId, PeerId};
 use crate::iface::Purpose;
 use crate::matching::{Posted, Unexpected};
@@ -90,11 +91,11 @@ impl Tags {
     /// Ends the oldest receive with a whole message, if that takes no more than a copy.
     #[inline(always)]
     pub fn fill_oldest(&mut self, tag: u64, payload: &[u8]) -> Option<(u64, Outcome)> {
-        let length = payload.len();
-        let fits = |receive: &Receive| receive.buffer.is_bare() && receive.buffer.len() >= length;
-        let Receive { buffer, cookie } = self.posted.take_oldest(tag, fits)?;
-        // A bare buffer owns nothing.
-        std::mem::ManuallyDrop::new(buffer).fill(payload);
+        let (length, receive) = (payload.len(), self.posted.oldest(tag)?);
+        let (buffer, cookie) = (receive.buffer.copy_if_bare()?, receive.cookie);
+        require!(buffer.len() >= length);
+        self.posted.forget_oldest();
+        buffer.fill(payload);
         self.arrivals += 1;
         let (value, sequence) = (tag, self.arrivals);
         Some((
@@ -123,6 +124,11 @@ impl Tags {
     pub fn count_arrival(&mut self) -> u64 {
         self.arrivals += 1;
         self.arrivals
+    }
+
+    #[inline(always)]
+    pub fn add_unexpected(&mut self, heading: &Heading, id: MessageId) {
+        self.unexpected.push(heading.sequence, heading.key, id);
     }
 
     pub fn matched(&self, posted: u64) -> Option<OpId> {
@@ -169,26 +175,46 @@ pub(crate) fn ready_receives(rx: &Rx) -> usize {
 }
 
 #[inline(always)]
-fn shot(peer: PeerId, tag: u64, length: usize) -> Shot<impl FnOnce(&mut Peer) -> bool> {
-    Shot {
+fn shot(peer: PeerId, frame: Frame, length: usize) -> Shot<impl FnOnce(&mut Peer) -> bool> {
+    Shot::new(
         peer,
-        frame: Frame::Tag { tag },
-        cost: cost(length),
-        allowed: move |peer: &mut Peer| length < peer.protocols.rendezvous_from,
-    }
+        frame,
+        cost(length),
+        #[inline(always)]
+        move |peer| length < peer.protocols.rendezvous_from,
+    )
 }
 
 /// Does a whole [`send`] if the message can go as a short one.
 #[inline(always)]
 pub(crate) fn try_send(tx: &mut Tx, endpoint: EndpointId, tag: u64, buffer: &Buffer) -> Option<()> {
-    let (peer, _) = tx
-        .rx
-        .endpoints
-        .if_open(endpoint)
-        .filter(|_| gpu::is_host(tx.rx, buffer))?;
-    let payload = tx.join(&[], buffer)?;
-    tx.inject(shot(peer, tag, payload.length), payload)
+    let (peer, _) = tx.rx.if_usual(endpoint, buffer)?;
+    let payload = tx.join(peer, &[], buffer)?;
+    tx.inject(shot(peer, Frame::Tag { tag }, payload.length), payload)
         .map(drop)
+}
+
+/// Starts a synchronous [`send`] if the message can go as a short one.
+#[inline(always)]
+pub(crate) fn try_send_sync(
+    tx: &mut Tx,
+    endpoint: EndpointId,
+    tag: u64,
+    buffer: &Buffer,
+    cookie: u64,
+) -> Option<Started> {
+    let (peer, _) = tx.rx.if_usual(endpoint, buffer)?;
+    let payload = tx.join(peer, &[], buffer)?;
+    let op = tx.rx.ops.next_id()?.to_wire();
+    let shot = shot(peer, Frame::SyncTag { op, tag }, payload.length);
+    tx.ask(
+        shot,
+        payload,
+        Owner::program(peer, endpoint, cookie),
+        None,
+        #[inline(always)]
+        || (State::Eager(eager::State::Unmatched), Buffer::empty()),
+    )
 }
 
 #[inline(always)]
@@ -205,32 +231,12 @@ pub(crate) fn send(
         Ok((peer, _)) => peer,
         Err(error) => return Started::failed(cookie, error),
     };
-    if is_synchronous && let Some(payload) = buffer.contiguous().filter(|_| buffer.is_bare()) {
-        let frame = Frame::SyncTag {
-            op: tx.rx.ops.next_id().to_wire(),
-            tag,
-        };
-        if tx.rx.ops.admit().is_ok()
-            && tx
-                .inject(
-                    Shot {
-                        frame,
-                        ..shot(peer, tag, payload.length)
-                    },
-                    payload,
-                )
-                .is_some()
-        {
-            let (owner, state) = (
-                Owner::program(peer, endpoint, cookie),
-                State::Eager(eager::State::Unmatched),
-            );
-            return Started::pending(tx.rx.ops.insert(owner, state, Buffer::empty()).0);
-        }
-    }
     if !is_synchronous
-        && let Some(started) =
-            tx.attempt(shot(peer, tag, buffer.len()), &buffer, (endpoint, cookie))
+        && let Some(started) = tx.attempt(
+            shot(peer, Frame::Tag { tag }, buffer.len()),
+            &buffer,
+            (endpoint, cookie),
+        )
     {
         return started;
     }
@@ -244,30 +250,33 @@ pub(crate) fn send(
     message::submit(tx, (endpoint, peer), outgoing, (&[], buffer), cookie)
 }
 
-/// Posts a receive if no message is waiting, or gives the buffer back.
+/// Posts a receive if no message is waiting, and gives its place in the order of posting.
 #[inline(always)]
-pub(crate) fn try_receive(
+pub(crate) fn try_post(
     rx: &mut Rx,
     [tag, mask]: [u64; 2],
-    buffer: Buffer,
+    buffer: &Buffer,
     cookie: u64,
-) -> Result<Operation, Buffer> {
-    let is_host = gpu::is_host(rx, &buffer);
+) -> Option<u64> {
+    let buffer = buffer.copy_if_bare()?;
+    require!(gpu::is_host(rx, &buffer));
     let tags = &mut rx.tags;
-    if !(is_host && tags.unexpected.is_empty() && tags.posted.has_room() && tags.closed.is_none()) {
-        return Err(buffer);
-    }
-    let order = tags.posted.push(tag, mask, Receive { buffer, cookie });
-    Ok(Operation(Waiting::Receive { order, tag, mask }))
+    tags.unexpected.is_empty().then_some(())?;
+    require!(tags.posted.has_room() && tags.closed.is_none());
+    Some(tags.posted.push(tag, mask, Receive { buffer, cookie }))
 }
 
 /// Does a whole [`receive`] if the oldest message matches, and a copy is all that it takes.
 #[inline(always)]
 pub(crate) fn try_take(rx: &mut Rx, [tag, mask]: [u64; 2], buffer: &Buffer) -> Option<Outcome> {
-    (buffer.is_bare() && gpu::is_host(rx, buffer)).then_some(())?;
-    let is_here = |id| rx.messages[id].is_copied_by(buffer.len());
-    let id = rx.tags.unexpected.take_oldest(tag, mask, is_here)?;
-    Some(message::copy_out(rx, id, buffer))
+    let id = usually!(rx.tags.unexpected.oldest(tag, mask));
+    message::try_copy_out(
+        rx,
+        (id, Taker::Matching),
+        buffer,
+        #[inline(always)]
+        |tags| tags.unexpected.forget_oldest(),
+    )
 }
 
 #[inline]
@@ -293,14 +302,31 @@ pub(crate) fn receive(
     Started::Pending(Operation(Waiting::Receive { order, tag, mask }))
 }
 
+/// Does a whole [`probe`] if no message waits, or the oldest matches.
 #[inline(always)]
+pub(crate) fn try_probe(rx: &mut Rx, tag: u64, mask: u64, remove: bool) -> Option<Option<Probed>> {
+    let unexpected = &mut rx.tags.unexpected;
+    let Some(id) = unexpected.oldest(tag, mask) else {
+        return unexpected.is_empty().then_some(None);
+    };
+    if remove {
+        unexpected.forget_oldest();
+    }
+    Some(promise(rx, id, remove))
+}
+
 pub(crate) fn probe(rx: &mut Rx, tag: u64, mask: u64, remove: bool) -> Option<Probed> {
     let unexpected = &mut rx.tags.unexpected;
     let id = match remove {
         true => unexpected.take(tag, mask),
         false => unexpected.peek(tag, mask),
     }?;
-    let message = rx.messages.get_mut(id)?;
+    promise(rx, id, remove)
+}
+
+#[inline(always)]
+fn promise(rx: &mut Rx, id: MessageId, remove: bool) -> Option<Probed> {
+    let message = usually!(rx.messages.get_mut(id));
     message.is_promised = true;
     if remove {
         message.taker = Taker::Program;
@@ -322,7 +348,7 @@ pub(super) fn hold(
 ) -> Result<MessageId, Fault> {
     match (message::hold(rx, heading, stored, 1), receive) {
         (Ok(id), None) => {
-            rx.tags.unexpected.push(heading.sequence, heading.key, id);
+            rx.tags.add_unexpected(&heading, id);
             Ok(id)
         }
         (Ok(id), Some(receive)) => {

@@ -1,17 +1,15 @@
 //! The context of a step that sends. Every frame leaves through here, which keeps the accounts:
 //! it debits the credit, and has the operation wait for a token that the plugin kept.
 
-use super::op::{Owner, State};
+use super::op::{Ops, Owner, State};
 use super::outbox::Queue;
-use super::{Peer, Rx, Step, pending};
+use super::{Peer, Peers, Rx, Step, pending};
 use crate::event::{Operation, Started, Waiting};
+use crate::hint::{require, usually};
 use crate::ids::{ConnectionId, EndpointId, OpId, PeerId};
 use crate::iface::{Batching, Ifaces, Purpose, Sent, Unrecorded, Wire};
-use crate::memory::{Block, Buffer, Parts, Span};
+use crate::memory::{Block, Buffer, Parts, Span, Use};
 use crate::wire::Frame;
-
-/// The longest message whose parts are joined so that it can go as a short one.
-pub(super) const LONGEST_JOINED: usize = 1 << 10;
 
 pub(crate) struct Tx<'a> {
     pub rx: &'a mut Rx,
@@ -20,12 +18,23 @@ pub(crate) struct Tx<'a> {
 
 /// An operation that may end with one frame, in its call.
 pub(super) struct Shot<F: FnOnce(&mut Peer) -> bool> {
-    pub peer: PeerId,
-    pub frame: Frame,
-    /// The credit that it takes.
-    pub cost: u64,
-    /// Whether its protocol allows that.
-    pub allowed: F,
+    peer: PeerId,
+    frame: Frame,
+    cost: u64,
+    allowed: F,
+}
+
+impl<F: FnOnce(&mut Peer) -> bool> Shot<F> {
+    /// It takes `cost` in credit, and goes only if its protocol says that it is `allowed`.
+    #[inline(always)]
+    pub fn new(peer: PeerId, frame: Frame, cost: u64, allowed: F) -> Self {
+        Self {
+            peer,
+            frame,
+            cost,
+            allowed,
+        }
+    }
 }
 
 macro_rules! wire {
@@ -39,10 +48,30 @@ macro_rules! wire {
     };
 }
 
+#[inline(always)]
+fn inject<'a>(
+    peers: &'a mut Peers,
+    mut wire: Wire,
+    shot: Shot<impl FnOnce(&mut Peer) -> bool>,
+    payload: Span,
+) -> Option<&'a mut Peer> {
+    let (peer, lane) = peers.open_lane(shot.peer)?;
+    require!(peer.send_credit.covers(shot.cost));
+    require!((shot.allowed)(peer));
+    require!(wire.send_short(lane, shot.frame, payload));
+    peer.send_credit.spend(shot.cost);
+    Some(peer)
+}
+
 impl Tx<'_> {
     #[inline(always)]
     pub fn wire(&mut self) -> Wire<'_> {
         wire!(self)
+    }
+
+    #[inline(always)]
+    pub(super) fn split(&mut self) -> (Wire<'_>, &mut Peers, &mut Ops) {
+        (wire!(self), &mut self.rx.peers, &mut self.rx.ops)
     }
 
     /// Completes a shot as a short message, or does nothing and gives `None`.
@@ -52,57 +81,40 @@ impl Tx<'_> {
         shot: Shot<impl FnOnce(&mut Peer) -> bool>,
         payload: Span,
     ) -> Option<&mut Peer> {
-        let (peer, lane) = self.rx.peers.open_lane(shot.peer)?;
-        let may_go = peer.send_credit.covers(shot.cost) && (shot.allowed)(peer);
-        if !(may_go && wire!(self).send_short(lane, shot.frame, payload)) {
-            return None;
-        }
-        peer.send_credit.spend(shot.cost);
-        Some(peer)
+        inject(&mut self.rx.peers, wire!(self), shot, payload)
     }
 
-    /// Sends a peer's oldest reply as a short message, and says whether there was one. `None` if it
-    /// must go another way.
+    /// Sends a request as a short message, and makes the pristine record that waits for its answer.
+    /// The request names the next record. With `access`, it is a one-sided operation at an address.
     #[inline(always)]
-    pub(super) fn inject_reply(&mut self, id: PeerId, connection: ConnectionId) -> Option<bool> {
-        let outbox = &mut self.rx.peers[id].outbox;
-        let Some((frame, payload)) = outbox.first_reply() else {
-            outbox.settle();
-            return Some(false);
-        };
-        let span = Span::new(payload.as_ptr().cast_mut(), payload.len());
-        // Each arm encodes only its own kind.
-        let is_sent = match *frame {
-            _ if outbox.is_flushed() => false,
-            Frame::Fin { op, value } => {
-                wire!(self).send_short(connection, Frame::Fin { op, value }, span)
-            }
-            Frame::Data { op, offset } => {
-                wire!(self).send_short(connection, Frame::Data { op, offset }, span)
-            }
-            Frame::Flush { writes } => {
-                wire!(self).send_short(connection, Frame::Flush { writes }, span)
-            }
-            Frame::Flushed { writes } => {
-                wire!(self).send_short(connection, Frame::Flushed { writes }, span)
-            }
-            _ => false,
-        };
-        let (_, payload) = is_sent.then(|| outbox.pop_reply())??;
-        self.rx.pool.give(payload);
-        Some(true)
+    pub(super) fn ask(
+        &mut self,
+        shot: Shot<impl FnOnce(&mut Peer) -> bool>,
+        payload: Span,
+        owner: Owner,
+        access: Option<(Use, u64)>,
+        record: impl FnOnce() -> (State, Buffer),
+    ) -> Option<Started> {
+        let peer = inject(&mut self.rx.peers, wire!(self), shot, payload)?;
+        let (id, op) = self.rx.ops.insert_pristine(owner, record);
+        if let Some((access, address)) = access {
+            let length = op.transfer.length;
+            (op.segment, op.overtakable) = (Some(peer.flushes.track()), Some(access));
+            op.outcome.length = length;
+            (peer.order).on_start(id, access, address..address.saturating_add(length as u64));
+        }
+        Some(Started::pending(id))
     }
 
     /// A header and the bytes of a host buffer as one run, if they are short enough to be copied.
     #[inline(always)]
-    pub(super) fn join(&mut self, header: &[u8], buffer: &Buffer) -> Option<Span> {
+    pub(super) fn join(&mut self, peer: PeerId, header: &[u8], buffer: &Buffer) -> Option<Span> {
         if header.is_empty() && buffer.is_bare() {
             return buffer.contiguous();
         }
-        let joined = self
-            .rx
-            .scratch
-            .get_mut(..header.len().checked_add(buffer.len())?)?;
+        let length = header.len().saturating_add(buffer.len());
+        require!(self.rx.may_be_short(peer, length));
+        let joined = usually!(self.rx.scratch.get_mut(..length));
         let (front, back) = joined.split_at_mut(header.len());
         crate::memory::copy_short(front, header);
         buffer.read(back);

@@ -81,8 +81,23 @@ impl Engine {
     /// payloads wait for their receives.
     #[inline]
     pub fn flush(&mut self, endpoint: EndpointId, cookie: u64) -> Started {
-        self.call(|worker| worker.hear_farewells(Some(endpoint)));
-        self.start(cookie, |tx| flush::flush(tx, endpoint, cookie))
+        self.at_once(
+            #[inline(always)]
+            |worker| flush::try_flush(&mut worker.tx(), endpoint, cookie),
+        )
+        .unwrap_or_else(|| {
+            self.call(|worker| worker.hear_farewells(Some(endpoint)));
+            self.start(cookie, |tx| flush::flush(tx, endpoint, cookie))
+        })
+    }
+
+    /// Starts a flush that has only puts and atomics to wait for, which went as short messages.
+    #[inline(always)]
+    pub fn try_flush(&mut self, endpoint: EndpointId, cookie: u64) -> Option<Started> {
+        self.at_once(
+            #[inline(always)]
+            |worker| flush::try_flush(&mut worker.tx(), endpoint, cookie),
+        )
     }
 
     /// Flushes every endpoint that has been used. It fails if one has failed with completed sends

@@ -1,8 +1,6 @@
 //! Tagged messages, active messages and streams.
 
-use super::{
-    Buffer, Completion, EndpointId, Engine, Held, MessageId, Operation, Outcome, Probed, Started,
-};
+use super::{Buffer, Completion, EndpointId, Engine, Held, MessageId, Operation, Probed, Started};
 use crate::event::Waiting;
 use crate::proto::{am, message, stream, tag};
 use crate::{ActiveOptions, Result, StreamChunk};
@@ -23,7 +21,7 @@ impl Engine {
     fn send_at_once(&mut self, endpoint: EndpointId, tag: u64, buffer: &Buffer) -> bool {
         self.at_once(
             #[inline(always)]
-            |tx| tag::try_send(tx, endpoint, tag, buffer),
+            |worker| tag::try_send(&mut worker.tx(), endpoint, tag, buffer),
         )
         .is_some()
     }
@@ -38,7 +36,7 @@ impl Engine {
     ) -> bool {
         self.at_once(
             #[inline(always)]
-            |tx| tag::try_send(tx, endpoint, tag, &buffer),
+            |worker| tag::try_send(&mut worker.tx(), endpoint, tag, &buffer),
         )
         .is_some()
     }
@@ -51,7 +49,26 @@ impl Engine {
         buffer: Buffer,
         cookie: u64,
     ) -> Started {
-        self.send_tagged(endpoint, (tag, true), buffer, cookie)
+        self.at_once(
+            #[inline(always)]
+            |worker| tag::try_send_sync(&mut worker.tx(), endpoint, tag, &buffer, cookie),
+        )
+        .unwrap_or_else(|| self.send_tagged(endpoint, (tag, true), buffer, cookie))
+    }
+
+    /// Starts a short synchronous send if there is room for it now.
+    #[inline(always)]
+    pub fn try_send_sync(
+        &mut self,
+        endpoint: EndpointId,
+        tag: u64,
+        buffer: &Buffer,
+        cookie: u64,
+    ) -> Option<Started> {
+        self.at_once(
+            #[inline(always)]
+            |worker| tag::try_send_sync(&mut worker.tx(), endpoint, tag, buffer, cookie),
+        )
     }
 
     #[inline(never)]
@@ -77,39 +94,32 @@ impl Engine {
     /// As [`send_at_once`](Self::send_at_once). Gives the receive's place in the order of posting.
     #[inline(never)]
     fn post_at_once(&mut self, tag: u64, mask: u64, buffer: &Buffer, cookie: u64) -> Option<u64> {
-        let buffer = buffer.copy_if_bare()?;
-        self.look(
+        self.at_once(
             #[inline(always)]
-            |worker| match tag::try_receive(&mut worker.rx, [tag, mask], buffer, cookie) {
-                Ok(Operation(Waiting::Receive { order, .. })) => Some(order),
-                _ => None,
-            },
-            |_| None,
+            |worker| tag::try_post(&mut worker.rx, [tag, mask], buffer, cookie),
         )
     }
 
-    /// Posts a receive if no message is waiting, or else gives the buffer back.
+    /// Posts a receive if no message is waiting, or ends it with the oldest if that is whole and fits.
     #[inline(always)]
     pub fn try_receive(
         &mut self,
         tag: u64,
         mask: u64,
-        buffer: Buffer,
+        buffer: &Buffer,
         cookie: u64,
-    ) -> Result<Operation, Buffer> {
-        self.look(
+    ) -> Option<Started> {
+        self.at_once(
             #[inline(always)]
-            |worker| tag::try_receive(&mut worker.rx, [tag, mask], buffer, cookie),
-            |_| Err(Buffer::empty()),
-        )
-    }
-
-    /// Receives the oldest message of all if it matches, is whole and fits, and gives its outcome.
-    #[inline(always)]
-    pub fn try_take(&mut self, tag: u64, mask: u64, buffer: &Buffer) -> Option<Outcome> {
-        self.call(
-            #[inline(always)]
-            |worker| tag::try_take(&mut worker.rx, [tag, mask], buffer),
+            |worker| {
+                if let Some(order) = tag::try_post(&mut worker.rx, [tag, mask], buffer, cookie) {
+                    let waiting = Waiting::Receive { order, tag, mask };
+                    return Some(Started::Pending(Operation(waiting)));
+                }
+                let outcome = tag::try_take(&mut worker.rx, [tag, mask], buffer)?;
+                worker.finish_call();
+                Some(Started::with(cookie, outcome))
+            },
         )
     }
 
@@ -141,17 +151,35 @@ impl Engine {
         )
     }
 
+    /// Does a whole probe if no message waits, or the oldest matches.
+    #[inline(always)]
+    pub fn try_probe(&mut self, tag: u64, mask: u64, remove: bool) -> Option<Option<Probed>> {
+        self.at_once(
+            #[inline(always)]
+            |worker| tag::try_probe(&mut worker.rx, tag, mask, remove),
+        )
+    }
+
     /// Receives the payload of an active message, or of a tagged one that a probe removed.
     pub fn fetch(&mut self, message: MessageId, buffer: Buffer, cookie: u64) -> Started {
         self.start(cookie, |tx| message::fetch(tx.rx, message, buffer, cookie))
     }
 
-    /// Receives such a message if it is whole and fits, and gives its outcome.
+    /// Receives such a message if it is whole and fits.
     #[inline(always)]
-    pub fn try_fetch(&mut self, message: MessageId, buffer: &Buffer) -> Option<Outcome> {
-        self.call(
+    pub fn try_fetch(
+        &mut self,
+        message: MessageId,
+        buffer: &Buffer,
+        cookie: u64,
+    ) -> Option<Started> {
+        self.at_once(
             #[inline(always)]
-            |worker| message::try_fetch(&mut worker.rx, message, buffer),
+            |worker| {
+                let outcome = message::try_fetch(&mut worker.rx, message, buffer)?;
+                worker.finish_call();
+                Some(Started::with(cookie, outcome))
+            },
         )
     }
 
@@ -204,7 +232,7 @@ impl Engine {
     ) -> Started {
         let sent = self.at_once(
             #[inline(always)]
-            |tx| am::try_send(tx, endpoint, (id, options), (header, &buffer)),
+            |worker| am::try_send(&mut worker.tx(), endpoint, (id, options), (header, &buffer)),
         );
         if sent.is_some() {
             return Started::done(cookie);
@@ -226,7 +254,7 @@ impl Engine {
     ) -> bool {
         self.at_once(
             #[inline(always)]
-            |tx| am::try_send(tx, endpoint, (id, options), (header, &buffer)),
+            |worker| am::try_send(&mut worker.tx(), endpoint, (id, options), (header, &buffer)),
         )
         .is_some()
     }
@@ -261,7 +289,7 @@ impl Engine {
     pub fn send_stream(&mut self, endpoint: EndpointId, buffer: Buffer, cookie: u64) -> Started {
         match self.at_once(
             #[inline(always)]
-            |tx| stream::try_send(tx, endpoint, &buffer),
+            |worker| stream::try_send(&mut worker.tx(), endpoint, &buffer),
         ) {
             Some(()) => Started::done(cookie),
             None => self.start(cookie, |tx| stream::send(tx, endpoint, buffer, cookie)),
@@ -277,7 +305,7 @@ impl Engine {
     ) -> bool {
         self.at_once(
             #[inline(always)]
-            |tx| stream::try_send(tx, endpoint, &buffer),
+            |worker| stream::try_send(&mut worker.tx(), endpoint, &buffer),
         )
         .is_some()
     }
@@ -314,9 +342,33 @@ impl Engine {
         unit: usize,
         cookie: u64,
     ) -> Started {
-        self.start(cookie, |tx| {
-            stream::receive(tx.rx, endpoint, buffer, (wait_all, unit), cookie)
+        let posted = self.at_once(
+            #[inline(always)]
+            |worker| {
+                (unit == 1).then_some(())?;
+                stream::try_post(&mut worker.rx, endpoint, &buffer, wait_all, cookie)
+            },
+        );
+        posted.unwrap_or_else(|| {
+            self.start(cookie, |tx| {
+                stream::receive(tx.rx, endpoint, buffer, (wait_all, unit), cookie)
+            })
         })
+    }
+
+    /// Posts a receive from a stream, in units of one byte, if none of its bytes are here.
+    #[inline(always)]
+    pub fn try_receive_stream(
+        &mut self,
+        endpoint: EndpointId,
+        buffer: &Buffer,
+        wait_all: bool,
+        cookie: u64,
+    ) -> Option<Started> {
+        self.at_once(
+            #[inline(always)]
+            |worker| stream::try_post(&mut worker.rx, endpoint, buffer, wait_all, cookie),
+        )
     }
 
     /// Undoes a receive from a stream that has ended: the bytes that it put in `buffer` are read again.

@@ -6,8 +6,8 @@
 //! [`Event::Completed`], or when the engine stops.
 //!
 //! A call whose name starts with `try_` is the first step of the call without that prefix. It either
-//! does all that the full call would or nothing at all, and it needs no cookie. A caller that must
-//! prepare a request for the full call can try it first.
+//! does all that the full call would or nothing at all, and it may decline at any time. A caller
+//! that must prepare for the full call can try it first.
 
 mod endpoints;
 mod messages;
@@ -20,7 +20,7 @@ pub use crate::iface::Pause;
 pub use crate::memory::Buffer;
 pub use crate::proto::am::{Held, Offered};
 pub use crate::proto::tag::Probed;
-pub use crate::sync::{Lock, LockGuard};
+pub use crate::sync::{BiasGuard, Lock, LockGuard};
 
 use crate::background::{Background, Call, Seat};
 use crate::proto::{Tx, report};
@@ -104,7 +104,7 @@ impl Engine {
                     || run(worker),
                 )) {
                     Ok(result) => result,
-                    Err(panic) => failed(worker.collapse(&*panic)),
+                    Err(panic) => failed(collapse(worker, panic)),
                 },
                 kind,
             )
@@ -127,17 +127,25 @@ impl Engine {
         self.visit(run, failed, |_| Call::Other)
     }
 
-    /// Runs an operation that either ends here or does nothing.
+    /// Runs the first step of an operation, which either starts it or does nothing.
     ///
     /// Each caller writes its own closure. The compiler inlines a `catch_unwind` only where it has
     /// one use, and one that is left as a call doubles the time of a short send.
     #[inline(always)]
-    fn at_once<R>(&mut self, run: impl FnOnce(&mut Tx) -> Option<R>) -> Option<R> {
-        self.enter(
-            #[inline(always)]
-            |worker| run(&mut worker.tx()),
-            |_| None,
-        )
+    fn at_once<R>(&mut self, run: impl FnOnce(&mut Worker) -> Option<R>) -> Option<R> {
+        // SAFETY: as in `visit`.
+        unsafe {
+            self.seat.try_call(
+                #[inline(always)]
+                |worker| match catch_unwind(AssertUnwindSafe(
+                    #[inline(always)]
+                    || run(worker),
+                )) {
+                    Ok(result) => result,
+                    Err(panic) => (collapse(worker, panic), None).1,
+                },
+            )
+        }
     }
 
     /// Runs a call that has a plain answer for a worker that has failed, and sends what it queued.
@@ -186,6 +194,12 @@ impl Engine {
             ..Completion::failed(cookie, error)
         })
     }
+}
+
+#[cold]
+#[inline(never)]
+fn collapse(worker: &mut Worker, panic: Box<dyn std::any::Any + Send>) -> Error {
+    worker.collapse(&*panic)
 }
 
 impl Drop for Engine {

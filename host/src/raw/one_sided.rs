@@ -1,6 +1,6 @@
 //! Puts, gets and atomics.
 
-use super::{Buffer, EndpointId, Engine, Outcome, Started};
+use super::{Buffer, EndpointId, Engine, Started};
 use crate::proto::{atomic, rma};
 use crate::{Atomic, RemoteKey, Result};
 
@@ -30,7 +30,7 @@ impl Engine {
     ) -> Started {
         match self.at_once(
             #[inline(always)]
-            |tx| rma::try_put(tx, endpoint, &buffer, address, key),
+            |worker| rma::try_put(&mut worker.tx(), endpoint, &buffer, address, key),
         ) {
             Some(()) => Started::done(cookie),
             None => self.start(cookie, |tx| {
@@ -50,7 +50,7 @@ impl Engine {
     ) -> bool {
         self.at_once(
             #[inline(always)]
-            |tx| rma::try_put(tx, endpoint, buffer, address, key),
+            |worker| rma::try_put(&mut worker.tx(), endpoint, buffer, address, key),
         )
         .is_some()
     }
@@ -65,18 +65,18 @@ impl Engine {
         key: &RemoteKey,
         cookie: u64,
     ) -> Started {
-        match self.at_once(
+        self.at_once(
             #[inline(always)]
-            |tx| rma::try_get(tx.rx, endpoint, &buffer, address, key),
-        ) {
-            Some(()) => Started::with(cookie, Outcome::of(buffer.len(), 0)),
-            None => self.start(cookie, |tx| {
+            |worker| rma::try_get(&mut worker.tx(), endpoint, &buffer, (key, address), cookie),
+        )
+        .unwrap_or_else(|| {
+            self.start(cookie, |tx| {
                 rma::get(tx, endpoint, buffer, (key, address), cookie)
-            }),
-        }
+            })
+        })
     }
 
-    /// Does a get that takes plain instructions, and says whether it did.
+    /// Starts a get that takes plain instructions or a short message.
     #[inline(always)]
     pub fn try_get(
         &mut self,
@@ -84,12 +84,12 @@ impl Engine {
         buffer: &Buffer,
         address: u64,
         key: &RemoteKey,
-    ) -> bool {
+        cookie: u64,
+    ) -> Option<Started> {
         self.at_once(
             #[inline(always)]
-            |tx| rma::try_get(tx.rx, endpoint, buffer, address, key),
+            |worker| rma::try_get(&mut worker.tx(), endpoint, buffer, (key, address), cookie),
         )
-        .is_some()
     }
 
     /// Applies an atomic to the word at `address`. With `fetch`, it ends with the word's earlier
@@ -104,29 +104,29 @@ impl Engine {
         key: &RemoteKey,
         cookie: u64,
     ) -> Started {
-        match self.at_once(
+        let (how, there) = ((atomic, fetch), (key, address));
+        self.at_once(
             #[inline(always)]
-            |tx| atomic::try_apply(tx.rx, endpoint, atomic, address, key),
-        ) {
-            Some(earlier) => Started::with(cookie, Outcome::of(0, earlier)),
-            None => self.start(cookie, |tx| {
-                atomic::start(tx, endpoint, (atomic, fetch), (key, address), cookie)
-            }),
-        }
+            |worker| atomic::try_start(&mut worker.tx(), endpoint, how, there, cookie),
+        )
+        .unwrap_or_else(|| self.start(cookie, |tx| atomic::start(tx, endpoint, how, there, cookie)))
     }
 
-    /// Does an atomic that takes a plain instruction, and gives the word's earlier value.
+    /// Starts an atomic that takes a plain instruction or a short message.
     #[inline(always)]
     pub fn try_atomic(
         &mut self,
         endpoint: EndpointId,
         atomic: Atomic,
+        fetch: bool,
         address: u64,
         key: &RemoteKey,
-    ) -> Option<u64> {
+        cookie: u64,
+    ) -> Option<Started> {
+        let (how, there) = ((atomic, fetch), (key, address));
         self.at_once(
             #[inline(always)]
-            |tx| atomic::try_apply(tx.rx, endpoint, atomic, address, key),
+            |worker| atomic::try_start(&mut worker.tx(), endpoint, how, there, cookie),
         )
     }
 

@@ -23,19 +23,6 @@ impl Engine {
         self.progress_taking(&mut ()) != Progress::Idle
     }
 
-    /// As [`progress`](Self::progress), with a closure for [`Taker::received`].
-    #[inline(always)]
-    pub fn progress_with(&mut self, settle: impl FnMut(u64, Outcome) -> bool) -> bool {
-        struct Settle<F>(F);
-        impl<F: FnMut(u64, Outcome) -> bool> Taker for Settle<F> {
-            #[inline(always)]
-            fn received(&mut self, cookie: u64, outcome: Outcome) -> bool {
-                self.0(cookie, outcome)
-            }
-        }
-        self.progress_taking(&mut Settle(settle)) != Progress::Idle
-    }
-
     /// As [`progress`](Self::progress), and `taker` may take what short messages bring.
     #[inline(always)]
     pub fn progress_taking(&mut self, taker: &mut impl Taker) -> Progress {

@@ -32,16 +32,38 @@ unsafe impl<T: Send> Sync for Lock<T> {}
 
 /// Holds a [`Lock`].
 pub struct LockGuard<'a, T> {
-    lock: &'a Lock<T>,
-    /// `None` if it is held by the bias.
-    mutex: Option<ReentrantMutexGuard<'a, Cell<(usize, u32)>>>,
-    _stays_on_its_thread: PhantomData<*const ()>,
+    value: &'a T,
+    _hold: Result<BiasGuard<'a>, ReentrantMutexGuard<'a, Cell<(usize, u32)>>>,
 }
 
 #[inline(always)]
 fn this_thread() -> usize {
+    let thread;
+    // A call here would make every short path save its registers.
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: by the ABI, the word at `fs:0` is the address of the thread's own control block.
+    unsafe {
+        std::arch::asm!("mov {}, fs:0", out(reg) thread, options(pure, nomem, nostack, preserves_flags))
+    };
+    #[cfg(not(target_arch = "x86_64"))]
     // SAFETY: it has no conditions.
-    unsafe { libc::pthread_self() as usize }
+    unsafe {
+        thread = libc::pthread_self() as usize
+    };
+    thread
+}
+
+/// Holds a [`Lock`] by its bias.
+pub struct BiasGuard<'a> {
+    depth: &'a AtomicU32,
+    _stays_on_its_thread: PhantomData<*const ()>,
+}
+
+impl Drop for BiasGuard<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.depth.store(self.depth.load(Relaxed) - 1, Release);
+    }
 }
 
 impl<T> Lock<T> {
@@ -59,26 +81,27 @@ impl<T> Lock<T> {
     /// Waits until no other thread holds it.
     #[inline(always)]
     pub fn lock(&self) -> LockGuard<'_, T> {
-        let thread = this_thread();
-        let mutex = (!(self.favourite.load(Relaxed) == thread && self.enter_by_bias()))
-            .then(|| self.lock_mutex(thread));
+        let hold = self
+            .lock_by_bias()
+            .ok_or_else(|| self.lock_mutex(this_thread()));
         LockGuard {
-            lock: self,
-            mutex,
-            _stays_on_its_thread: PhantomData,
+            value: &self.value,
+            _hold: hold,
         }
     }
 
+    /// Takes it if this thread has the bias, which needs no wait and no call.
     #[inline(always)]
-    fn enter_by_bias(&self) -> bool {
+    pub fn lock_by_bias(&self) -> Option<BiasGuard<'_>> {
+        (self.favourite.load(Relaxed) == this_thread()).then_some(())?;
         let depth = self.depth.load(Relaxed);
         self.depth.store(depth + 1, Relaxed);
+        let guard = BiasGuard {
+            depth: &self.depth,
+            _stays_on_its_thread: PhantomData,
+        };
         light();
-        let is_held = self.is_biased.load(Acquire) || depth > 0;
-        if !is_held {
-            self.depth.store(0, Release);
-        }
-        is_held
+        (self.is_biased.load(Acquire) || depth > 0).then_some(guard)
     }
 
     #[inline(never)]
@@ -127,18 +150,7 @@ impl<T> Deref for LockGuard<'_, T> {
 
     #[inline(always)]
     fn deref(&self) -> &T {
-        &self.lock.value
-    }
-}
-
-impl<T> Drop for LockGuard<'_, T> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        if self.mutex.is_none() {
-            self.lock
-                .depth
-                .store(self.lock.depth.load(Relaxed) - 1, Release);
-        }
+        self.value
     }
 }
 

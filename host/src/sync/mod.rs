@@ -7,4 +7,4 @@ mod lock;
 
 pub(crate) use barrier::is_available;
 pub(crate) use gate::Gate;
-pub use lock::{Lock, LockGuard};
+pub use lock::{BiasGuard, Lock, LockGuard};

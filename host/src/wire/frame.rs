@@ -19,9 +19,6 @@ pub(crate) const MAX_FRAGMENT: usize = 4 << 20;
 
 /// The flag that asks for an `Ack`.
 const WANTS_ACK: u64 = 1 << 8;
-/// The kinds of the two commonest frames.
-const TAG: u64 = 16;
-const ACTIVE: u16 = 18;
 
 /// An encoded frame.
 #[derive(Clone, Copy)]
@@ -146,13 +143,29 @@ fn next<T: Field>(header: &mut &[u8], payload: &mut &[u8]) -> Option<T> {
 }
 
 macro_rules! frames {
-    ($(#[$about:meta])* $name:ident {
+    ($(#[$about:meta])* $name:ident, $kind:ident {
         $($(#[$doc:meta])* $code:literal => $variant:ident $([$packed:ident])? { $($field:ident: $type:ty),* },)*
     }) => {
         $(#[$about])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub(crate) enum $name {
             $($(#[$doc])* $variant { $($packed: u64,)? $($field: $type),* },)*
+        }
+
+        /// A frame's variant, as its code.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) enum $kind {
+            $($variant = $code,)*
+        }
+
+        impl $kind {
+            #[inline(always)]
+            pub fn of(code: u16) -> Option<Self> {
+                match code {
+                    $($code => Some(Self::$variant),)*
+                    _ => None,
+                }
+            }
         }
 
         impl $name {
@@ -170,15 +183,21 @@ macro_rules! frames {
 
             /// Leaves in `payload` what is no part of the header.
             #[inline(always)]
-            pub fn decode(mut header: &[u8], payload: &mut &[u8]) -> Option<Self> {
-                let word = u64::read(&mut header)?;
-                match word as u16 & !(WANTS_ACK as u16) {
-                    $($code => Some(Self::$variant {
-                        $($packed: word >> 16,)?
+            pub fn decode(header: &[u8], payload: &mut &[u8]) -> Option<Self> {
+                let code = u16::read(&mut &*header)? & !(WANTS_ACK as u16);
+                Self::decode_as($kind::of(code)?, header, payload)
+            }
+
+            /// The same for a header whose kind has been read.
+            #[cfg_attr(not(debug_assertions), inline(always))]
+            pub fn decode_as(kind: $kind, mut header: &[u8], payload: &mut &[u8]) -> Option<Self> {
+                let _word = u64::read(&mut header)?;
+                Some(match kind {
+                    $($kind::$variant => Self::$variant {
+                        $($packed: _word >> 16,)?
                         $($field: next(&mut header, payload)?),*
-                    }),)*
-                    _ => None,
-                }
+                    },)*
+                })
             }
         }
     };
@@ -186,7 +205,7 @@ macro_rules! frames {
 
 frames! {
     /// A frame about a connection, nearly always the one that carries it. These are neither counted nor sent again.
-    Control {
+    Control, ControlKind {
         /// Opens a connection made by worker address. With `chosen`, it stands for `Select` too.
         /// `peer_epoch` is the receiver's epoch as the sender knows it, or 0.
         1 => Hello { version: u16, secret: u128, sender: u64, session: u64, name: u64, epoch: u32, peer_epoch: u32, resource: u16, chosen: bool },
@@ -219,7 +238,7 @@ frames! {
 
 frames! {
     /// A frame of an open connection. Operations are named by their owner's ids, where 0 is none.
-    Frame {
+    Frame, Kind {
         /// A whole tagged message.
         16 => Tag { tag: u64 },
         /// The same, whose send ends with the `Fin` that its matching brings.
@@ -289,7 +308,7 @@ frames! {
 impl Control {
     /// Whether a header, read or not, is of this kind.
     pub fn is_control(header: &[u8]) -> bool {
-        header.first().is_none_or(|&kind| u64::from(kind) < TAG)
+        header.first().is_none_or(|&kind| kind < Kind::Tag as u8)
     }
 
     /// The version in a frame that opens a connection, which every version puts in one place.
@@ -339,21 +358,26 @@ impl Frame {
     /// Whether a header has come in two parts, so that its frame has no payload.
     #[inline(always)]
     pub fn goes_on_in_payload(header: &[u8]) -> bool {
-        header.len() == SHORT_HEADER && matches!(header[0], 19 | 20 | 22 | 26 | 29..=32)
+        use Kind::*;
+        header.len() == SHORT_HEADER
+            && matches!(
+                Kind::of(header[0].into()),
+                Some(Eager | Rts | Cts | Withdraw | LongPut | Get | Atomic | GpuCopy)
+            )
+    }
+}
+
+impl Kind {
+    /// Whether a header is that of a `Tag` with no flag, by one comparison.
+    #[inline(always)]
+    pub fn is_plain_tag(header: &[u8; SHORT_HEADER]) -> bool {
+        header[..8] == (Self::Tag as u64).to_le_bytes()
     }
 
-    /// Reads the two commonest frames with a comparison each, if they have no flag.
+    /// The kind of a header that has no flag.
     #[inline(always)]
-    pub fn decode_message(mut header: &[u8]) -> Option<Self> {
-        let (word, second) = (u64::read(&mut header)?, u64::read(&mut header)?);
-        match word {
-            TAG => Some(Self::Tag { tag: second }),
-            _ if word as u16 == ACTIVE => Some(Self::Active {
-                label: word >> 16,
-                channel: second,
-            }),
-            _ => None,
-        }
+    pub fn if_plain(header: &[u8; SHORT_HEADER]) -> Option<Self> {
+        Self::of(u16::from_le_bytes([header[0], header[1]]))
     }
 }
 
@@ -362,18 +386,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_short_way_to_read_a_message_agrees_with_the_table() {
-        for frame in [
-            Frame::Tag { tag: 0x0102 },
-            Frame::Active {
-                label: 3,
-                channel: 4,
-            },
-        ] {
-            let read = [false, true]
-                .map(|wants_ack| Frame::decode_message(frame.encode(wants_ack).as_bytes()));
-            assert_eq!(read, [Some(frame), None]);
-        }
+    fn a_header_that_wants_an_ack_is_not_plain() {
+        let kinds = [false, true].map(|wants_ack| {
+            let header = Frame::Tag { tag: 0x0102 }.encode(wants_ack);
+            Kind::if_plain(&header.split().unwrap().0)
+        });
+        assert_eq!(kinds, [Some(Kind::Tag), None]);
     }
 
     #[test]

@@ -12,7 +12,7 @@ mod share;
 
 pub use address::Address;
 pub(crate) use address::{AddressEntry, Identity};
-pub(crate) use frame::{Class, Control, Frame, Header, Refusal, Weight};
+pub(crate) use frame::{Class, Control, Frame, Header, Kind, Refusal, Weight};
 pub(crate) use frame::{MAX_FRAGMENT, NO_REPLY, PACKED_LIMIT, PROTOCOL_VERSION};
 pub(crate) use key::{AtomicDomain, DeviceKey, KeyContents};
 pub(crate) use offer::Offer;

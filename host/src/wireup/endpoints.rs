@@ -3,6 +3,7 @@
 //! The nth endpoint from here to a peer pairs with the peer's nth endpoint back. An endpoint is
 //! open, then closing and gone, or else failed. It is connecting while its peer's route is.
 
+use crate::hint::require;
 use crate::ids::{EndpointId, PeerId};
 use crate::memory::Headroom;
 use crate::{Error, ErrorKind, Result};
@@ -43,6 +44,8 @@ struct Endpoint {
 #[derive(Default)]
 struct Channels {
     endpoints: FxHashMap<u64, EndpointId>,
+    /// One of them, with its channel and whether the program knows of it. Most peers have no other.
+    latest: Option<(u64, EndpointId, bool)>,
     next: u64,
     /// How many of them the program knows of, and how many it owns.
     known: usize,
@@ -101,19 +104,24 @@ impl Endpoints {
         channels.owned += usize::from(*known < Holder::Owner && holder == Holder::Owner);
         channels.known += usize::from(*known == Holder::Nobody && holder > Holder::Nobody);
         *known = holder.max(*known);
+        channels.latest = Some((channel, id, *known > Holder::Nobody));
         id
     }
 
-    #[inline]
-    pub fn find(&self, peer: PeerId, channel: u64) -> Option<EndpointId> {
-        self.channels.get(peer)?.endpoints.get(&channel).copied()
+    /// The endpoint on a channel, and whether the program knows of it.
+    #[inline(always)]
+    pub fn find(&self, peer: PeerId, channel: u64) -> Option<(EndpointId, bool)> {
+        match self.channels.get(peer)?.latest {
+            Some((latest, id, is_known)) if latest == channel => Some((id, is_known)),
+            _ => self.search(peer, channel),
+        }
     }
 
-    /// The same, if the program knows of it.
-    #[inline]
-    pub fn find_known(&self, peer: PeerId, channel: u64) -> Option<EndpointId> {
-        self.find(peer, channel)
-            .filter(|&id| self.all[id].holder > Holder::Nobody)
+    #[cold]
+    #[inline(never)]
+    fn search(&self, peer: PeerId, channel: u64) -> Option<(EndpointId, bool)> {
+        let id = *self.channels[peer].endpoints.get(&channel)?;
+        Some((id, self.all[id].holder > Holder::Nobody))
     }
 
     /// The endpoint that was on a channel when its peer went, unless it has been closed.
@@ -148,8 +156,10 @@ impl Endpoints {
     /// The peer and channel of an endpoint that is open.
     #[inline(always)]
     pub fn if_open(&self, id: EndpointId) -> Option<(PeerId, u64)> {
-        let endpoint = self.all.get(id)?;
-        matches!(endpoint.stage, Stage::Open).then_some((endpoint.peer, endpoint.channel))
+        require!(self.all.contains_key(id));
+        let endpoint = &self.all[id];
+        require!(matches!(endpoint.stage, Stage::Open));
+        Some((endpoint.peer, endpoint.channel))
     }
 
     /// The same, or why it is not open.
@@ -260,6 +270,7 @@ impl Endpoints {
             && let Some(channels) = self.channels.get_mut(endpoint.peer)
         {
             channels.endpoints.remove(&endpoint.channel);
+            channels.latest = None;
             channels.known -= usize::from(endpoint.holder > Holder::Nobody);
             channels.owned -= usize::from(endpoint.holder == Holder::Owner);
         }

@@ -331,7 +331,7 @@ impl Worker {
         let error = ending.error(self.rx.peers[id].worker);
         match ending {
             Ending::Released
-                if failure::is_wanted(&self.rx, id)
+                if failure::is_wanted(&mut self.rx, id)
                     || failure::has_unread_streams(&self.rx, id) =>
             {
                 failure::renew(&mut self.rx, id, self.directory.next_epoch());

@@ -265,7 +265,7 @@ impl Worker {
             .filter(|_| peer.session != 0 && peer.route.plan().is_none())
             && let Some(ends) = self.ifaces.ends(self.rx.connections[met].iface(), met)
         {
-            self.rx.endpoints.set_ends(endpoint, ends);
+            self.rx.endpoints.set_ends(endpoint.0, ends);
         }
     }
 }

@@ -10,6 +10,7 @@ mod lifecycle;
 mod listen;
 mod outage;
 mod progress;
+mod short;
 mod sink;
 mod stall;
 mod stop;
@@ -25,13 +26,14 @@ use crate::wire::Identity;
 use crate::wireup::{Directory, Lobby};
 use crate::{Address, Context, Rejection, Result};
 use polyrail_loader::abi::DeviceFlags;
+use polyrail_loader::driver::RunLength;
 use sink::Sink;
 
 pub(crate) struct Worker {
     pub rx: Rx,
     pub ifaces: Ifaces,
-    /// How many short messages the next progress call asks for; 0 is as many as there are receives.
-    appetite: usize,
+    /// How many short messages the next progress call asks for; `None` is one for each receive.
+    appetite: Option<RunLength>,
     lobby: Lobby,
     directory: Directory,
     upkeep: upkeep::Upkeep,
@@ -65,7 +67,7 @@ impl Worker {
             address: Address::new(identity, entries.collect()),
             rx: Rx::new(context.clone(), identity, locals),
             ifaces,
-            appetite: 1,
+            appetite: Some(RunLength::ONE),
             lobby: Lobby::default(),
             directory: Directory::default(),
             upkeep: upkeep::Upkeep::new(),

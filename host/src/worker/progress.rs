@@ -1,15 +1,14 @@
 //! The progress call, and preparing to sleep.
 
-use super::{Sink, Worker};
+use super::Worker;
 use crate::Result;
 use crate::event::{Progress, Taker};
+use crate::hint::unlikely;
 use crate::ids::{EndpointId, PeerId};
 use crate::iface::{Look, Pause, is_wary};
-use crate::proto::{failure, flush, pending, report, tag};
-use polyrail_loader::abi::MAX_RUN;
-use polyrail_loader::driver::{self, Next};
+use crate::proto::{failure, flush, pending, report};
+use polyrail_loader::driver;
 use std::collections::BTreeSet;
-use std::mem::MaybeUninit;
 use std::time::{Duration, Instant};
 
 /// How often a sleeper asks a transport what it has delivered, while a flush waits for that.
@@ -43,55 +42,24 @@ impl Worker {
             .take_short(taker)
             .unwrap_or_else(|| self.poll_primary());
         if self.ifaces.schedule.count_call() {
+            unlikely();
             moved |= match self.do_the_rest() {
                 None if !moved && self.rx.events.is_empty() => return None,
                 rest => rest == Some(true),
             };
         } else if self.rx.has_work() {
+            unlikely();
             moved |= self.work();
         }
-        Some(match (self.rx.events.is_empty(), moved) {
-            (true, false) => Progress::Idle,
-            (true, true) => Progress::Moved,
-            (false, _) => Progress::Events,
-        })
-    }
-
-    /// Takes the primary interface's short messages, and says whether there were any. `None` if it
-    /// has something else, for a poll.
-    #[inline(always)]
-    fn take_short(&mut self, taker: &mut impl Taker) -> Option<bool> {
-        let (primary, mut run) = (self.ifaces.primary(), MaybeUninit::uninit());
-        // After a look that found nothing, only one is asked for: a look beyond it can miss the
-        // cache, and so delay a lone message. A tagged message with no receive costs a second copy.
-        let most = if self.appetite == 0 {
-            tag::ready_receives(&self.rx)
+        if !self.rx.events.is_empty() {
+            unlikely();
+            return Some(Progress::Events);
+        }
+        Some(if moved {
+            Progress::Moved
         } else {
-            self.appetite
-        };
-        let (id, mut next, mut rest) = match self.ifaces.take_short(&mut run, most) {
-            Next::Messages(id, first, rest) => (id, first, rest),
-            Next::Nothing => {
-                self.appetite = 1;
-                return Some(false);
-            }
-            _ => return None,
-        };
-        let mut sink = Sink::new(
-            &mut self.rx,
-            (&mut self.lobby, &mut self.directory),
-            primary,
-        );
-        self.appetite = loop {
-            let was_tag = sink.deliver(id, next.0, next.1, taker);
-            match rest.next() {
-                Some(message) => next = message,
-                None => break if was_tag { 0 } else { MAX_RUN },
-            }
-        };
-        drop(rest);
-        self.ifaces.schedule.note_movement();
-        Some(true)
+            Progress::Idle
+        })
     }
 
     #[inline(never)]
@@ -194,6 +162,7 @@ impl Worker {
     #[inline(always)]
     pub fn finish_call(&mut self) {
         if self.rx.has_work() {
+            unlikely();
             self.work_for_call();
         }
     }

@@ -1,11 +1,11 @@
 //! Hearing what one interface's plugin reports.
 
 use super::handshake::Handshake;
-use crate::event::Taker;
+use super::short;
 use crate::ids::{ConnectionId, ListenerId};
 use crate::iface::{NOWHERE, Placing, Purpose};
 use crate::memory::Span;
-use crate::proto::{Fault, Rx, am, eager, failure, inbound, returned, tag};
+use crate::proto::{Fault, Rx, failure, inbound, returned, tag};
 use crate::wire::{Control, Frame, Header, MAX_FRAGMENT};
 use crate::wireup::{Directory, Lobby};
 use polyrail_loader::abi::{self, Flow, MIN_PAYLOAD, Placement, Token};
@@ -56,53 +56,25 @@ impl<'a> Sink<'a> {
         })
     }
 
-    /// Handles a whole frame, and says whether it was a `Tag`.
     #[inline(always)]
-    pub fn deliver(
-        &mut self,
-        id: ConnectionId,
-        header: &[u8],
-        payload: &[u8],
-        taker: &mut impl Taker,
-    ) -> bool {
-        let frame = Frame::decode_message(header);
-        let peer = frame.and_then(|_| {
-            self.rx
-                .connections
-                .count_traffic(self.iface, id, payload.len())
-        });
-        let (handled, is_tag) = match (frame, peer) {
-            (Some(Frame::Tag { tag }), Some(peer)) => (
-                eager::on_tag(
-                    self.rx,
-                    peer,
-                    (tag, None),
-                    payload,
-                    #[inline(always)]
-                    |cookie, outcome| taker.received(cookie, outcome),
-                ),
-                true,
-            ),
-            (Some(Frame::Active { label, channel }), Some(peer)) => (
-                am::on_active(
-                    self.rx,
-                    peer,
-                    (label, channel),
-                    payload,
-                    #[inline(always)]
-                    |message| taker.active(message),
-                ),
-                false,
-            ),
-            _ => (self.deliver_any(id, header, payload), false),
-        };
-        if let Err(fault) = handled {
-            failure::on_fault(self.rx, id, fault);
-        }
-        is_tag
+    pub fn rx(&mut self) -> &mut Rx {
+        self.rx
     }
 
+    #[inline(always)]
+    pub fn iface(&self) -> usize {
+        self.iface
+    }
+
+    /// Handles any whole frame.
     #[inline(never)]
+    pub fn deliver(&mut self, id: ConnectionId, header: &[u8], payload: &[u8]) {
+        if let Err(fault) = self.deliver_any(id, header, payload) {
+            failure::on_fault(self.rx, id, fault);
+        }
+    }
+
+    #[inline(always)]
     fn deliver_any(
         &mut self,
         id: ConnectionId,
@@ -123,7 +95,7 @@ impl<'a> Sink<'a> {
             self.rx.connections.acknowledge(id);
         }
         match Frame::decode(header, &mut payload) {
-            Some(frame) => inbound::on_frame(self.rx, peer, frame, payload),
+            Some(frame) => inbound::on_frame(self.rx, peer, frame, payload, &mut ()),
             None => Err("it sent a header that cannot be read".into()),
         }
     }
@@ -200,7 +172,7 @@ impl<'a> Sink<'a> {
             Frame::decode(header, &mut rest),
             connection.peer().filter(|_| connection.is_open()),
         ) {
-            (Some(frame), Some(peer)) => inbound::on_frame(self.rx, peer, frame, rest),
+            (Some(frame), Some(peer)) => inbound::on_frame(self.rx, peer, frame, rest, &mut ()),
             _ => self.deliver_control(id, header, payload),
         };
         if let Err(fault) = handled {
@@ -227,10 +199,13 @@ unsafe impl Handler for Sink<'_> {
     #[inline(always)]
     fn message(&mut self, id: ConnectionId, header: &[u8], payload: &[u8]) -> Flow {
         self.guard(Flow::ENOUGH, |sink| {
-            match sink.deliver(id, header, payload, &mut ()) {
-                true => tag::appetite(sink.rx),
-                false => Flow::MORE,
+            if let Ok(header) = header.try_into()
+                && short::deliver_tag(sink.rx, (sink.iface, id), header, payload, &mut ())
+            {
+                return tag::appetite(sink.rx);
             }
+            sink.deliver(id, header, payload);
+            Flow::MORE
         })
     }
 

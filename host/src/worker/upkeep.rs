@@ -211,7 +211,7 @@ impl Worker {
         if is_kept || self.rx.endpoints.count(id).1 > 0 {
             return;
         }
-        if !failure::is_idle(&self.rx, id) {
+        if !failure::is_idle(&mut self.rx, id) {
             flush::settle_unwatched(&mut self.rx, id);
             self.upkeep.unreviewed.insert(id);
         } else if !is_connected {
@@ -245,7 +245,7 @@ impl Worker {
     }
 
     pub(super) fn answer_release(&mut self, id: PeerId) {
-        let (is_idle, peer) = (failure::is_idle(&self.rx, id), &mut self.rx.peers[id]);
+        let (is_idle, peer) = (failure::is_idle(&mut self.rx, id), &mut self.rx.peers[id]);
         let answer = peer.life.on_release(
             is_idle && peer.session == 0,
             self.rx.identity.worker > peer.worker,

@@ -156,6 +156,14 @@ fn an_address_of_0_1_0_opens_and_a_connection_to_it_names_the_versions() {
     assert!(error.contains("version 1 of the protocol"), "{error}");
 }
 
+struct Panicky;
+
+impl polyrail::raw::Taker for Panicky {
+    fn succeeded(&mut self, _: u64, _: polyrail::raw::Outcome) -> bool {
+        panic!("on purpose")
+    }
+}
+
 #[test]
 fn a_panic_inside_a_worker_fails_its_operations_and_nothing_else() {
     let site = Site::new(Fabric::Shm, &[("progress.background", "false")]);
@@ -171,7 +179,7 @@ fn a_panic_inside_a_worker_fails_its_operations_and_nothing_else() {
             send = endpoint.send(1, "");
         }
         peer.progress();
-        engine.progress_with(|_, _| panic!("on purpose"));
+        engine.progress_taking(&mut Panicky);
         while let Some(event) = engine.next_event() {
             if let Event::Completed(ended) = event {
                 failures.extend(ended.error.map(|error| (ended.cookie, error.to_string())));

@@ -44,25 +44,43 @@ unsafe extern "C" fn take<I: Short>(
             Next::Other => return Status::PENDING,
             Next::Messages(connection, first, rest) => (connection, first, rest),
         };
-        let add = |index: u32, (bytes, payload): Arrived<'_>| {
-            let (header, payload) = (ShortHeader { bytes }, Bytes::of(payload));
-            // SAFETY: the host gave a whole run, and `most` is from 1 to its length.
-            unsafe {
-                let messages = (&raw mut (*run).messages).cast::<ShortMessage>();
-                messages
-                    .add(index as usize)
-                    .write(ShortMessage { header, payload });
-                ((*run).connection, (*run).count) = (connection, index + 1);
+        // SAFETY: the host gave a whole run, and `most` is from 1 to its length.
+        unsafe {
+            (*run).connection = connection;
+            add(run, 0, first);
+            if let Some(second) = (most > 1).then(|| rest.next()).flatten() {
+                add(run, 1, second);
+                add_rest(run, most, rest);
             }
-        };
-        add(0, first);
-        for index in 1..most {
-            let Some(message) = rest.next() else { break };
-            add(index, message);
         }
         Status::OK
     });
     taken.unwrap_or(Status::PENDING)
+}
+
+/// # Safety
+/// `run` must be writable, with room for a message at `index`.
+#[inline(always)]
+unsafe fn add(run: *mut ShortRun, index: u32, (bytes, payload): Arrived<'_>) {
+    let (header, payload) = (ShortHeader { bytes }, Bytes::of(payload));
+    // SAFETY: the caller's promise.
+    unsafe {
+        let messages = (&raw mut (*run).messages).cast::<ShortMessage>();
+        (messages.add(index as usize)).write(ShortMessage { header, payload });
+        (*run).count = index + 1;
+    }
+}
+
+/// Adds to a run of two. It is a call, so that a lone message does not pay for the loop's registers.
+///
+/// # Safety
+/// `run` must be writable, with room for `most` messages.
+#[inline(never)]
+unsafe fn add_rest<'a>(run: *mut ShortRun, most: u32, rest: impl Iterator<Item = Arrived<'a>>) {
+    for (index, message) in (2..most).zip(rest) {
+        // SAFETY: the caller's promise.
+        unsafe { add(run, index, message) }
+    }
 }
 
 #[cfg(test)]

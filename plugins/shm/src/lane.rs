@@ -7,7 +7,8 @@
 //! ```
 
 use crate::mapping::Mapping;
-use std::sync::{Arc, atomic::AtomicU64};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub use polyrail_plugin_api::MAX_HEADER;
 
@@ -24,7 +25,7 @@ pub const PATIENCE: usize = 128;
 /// The longest payload that travels in the ring.
 pub const INLINE_MAX: usize = 1536;
 /// The most bytes that are copied without a call.
-pub const FEW: usize = 128;
+const FEW: usize = 128;
 /// The longest payload.
 pub const MAX_PAYLOAD: usize = 32 << 10;
 /// The most that can be in flight to one peer.
@@ -123,11 +124,13 @@ impl Lane {
 
     /// The same for a part of the window.
     pub fn prepare_window(&self, offset: usize, length: usize) {
-        let bytes = self.bytes(WINDOW_START + offset, length);
-        bytes
-            .iter()
-            .step_by(LINE)
-            .for_each(crate::prefetch::for_writing);
+        let (blocks, rest) = self
+            .bytes(WINDOW_START + offset, length)
+            .as_chunks::<{ 8 * LINE }>();
+        for block in blocks {
+            (0..8).for_each(|line| crate::prefetch::for_writing(&block[line * LINE]));
+        }
+        (rest.iter().step_by(LINE)).for_each(crate::prefetch::for_writing);
     }
 
     /// The address of a range that lies wholly in the ring or wholly in the window.
@@ -159,6 +162,17 @@ impl Lane {
                 bytes.len(),
             )
         }
+    }
+
+    /// Reads two words one by one, as they were written. A wider load would stall until both stores
+    /// had reached the cache, where the writer shares this core.
+    #[inline(always)]
+    pub fn read_pair(&self, offset: usize) -> [u8; 16] {
+        let word = |at| self.atomic(CONTROL + at).load(Relaxed).to_ne_bytes();
+        let mut bytes = [0; 16];
+        bytes[..8].copy_from_slice(&word(offset));
+        bytes[8..].copy_from_slice(&word(offset + 8));
+        bytes
     }
 
     /// Published bytes, in place.
@@ -193,7 +207,7 @@ unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
         piece(0, width);
         piece(length - width, width);
     };
-    if (8..=16).contains(&length) {
+    if length.wrapping_sub(8) <= 8 {
         return ends(8);
     }
     match length {

@@ -105,6 +105,13 @@ impl Link {
         self.contact.as_ref().err()
     }
 
+    /// Returns the room of all that was read, and calls the peer if it waits for that.
+    pub fn report(&mut self) {
+        if let Some(call) = self.consumer.report() {
+            self.call(call);
+        }
+    }
+
     /// Closes the socket. What is in the ring can still be read.
     pub fn end(&mut self, reason: impl std::fmt::Display) {
         if self.contact.is_ok() {

@@ -18,10 +18,9 @@ pub use interface::{Interface, Posted};
 pub use memory::{Allocation, Attachment, Registration};
 pub use network::Identity;
 pub use plugin::{Plugin, SettingInfo};
-pub use polyrail_plugin_api::optional::Next;
 pub use polyrail_plugin_api::{Error, Result, TrustedEntry};
 pub use report::CounterInfo;
-pub use short::ShortCalls;
+pub use short::{Arrival, NoRun, Run, RunLength, ShortCalls};
 pub use transport::{Device, Transport, UnusableDevice};
 
 use crate::abi::{ErrorText, Status};

@@ -1,11 +1,10 @@
 //! An interface's calls for short messages.
 
-use super::Next;
 use crate::abi::{
     Bytes, ConnectionId, InterfaceState, MAX_RUN, SHORT_HEADER, ShortHeader, ShortMessage,
     ShortRun, ShortTable, Status,
 };
-use std::{mem::MaybeUninit, slice::from_raw_parts};
+use std::{mem::MaybeUninit, num::NonZeroU32, slice::from_raw_parts};
 
 /// They are kept apart from their interface, so that a call need not look for them.
 ///
@@ -67,25 +66,96 @@ impl ShortCalls {
     #[inline(always)]
     pub unsafe fn take<'a>(
         &self,
-        run: &'a mut MaybeUninit<ShortRun>,
-        most: usize,
-    ) -> Next<impl Iterator<Item = (&'a [u8; SHORT_HEADER], &'a [u8])> + use<'a>> {
-        let (run, most) = (run.as_mut_ptr(), most.clamp(1, MAX_RUN));
-        // SAFETY: the caller's promise. `OK` fills in the run, up to its count.
-        unsafe {
-            match (self.table.take)(self.state, run, most as u32) {
-                Status::WOULD_BLOCK => Next::Nothing,
-                Status::OK => {
-                    let first = (&raw const (*run).messages).cast::<ShortMessage>();
-                    let rest =
-                        from_raw_parts(first.add(1), ((*run).count as usize).clamp(1, most) - 1);
-                    let parts = |ShortMessage { header, payload }: &'a ShortMessage| {
-                        (&header.bytes, from_raw_parts(payload.data, payload.length))
-                    };
-                    Next::Messages((*run).connection, parts(&*first), rest.iter().map(parts))
-                }
-                _ => Next::Other,
-            }
+        room: &'a mut MaybeUninit<ShortRun>,
+        most: RunLength,
+    ) -> Result<Run<'a>, NoRun> {
+        // SAFETY: the caller's promise.
+        match unsafe { (self.table.take)(self.state, room.as_mut_ptr(), most.0.get()) } {
+            Status::OK => Ok(Run(room)),
+            status => Err(NoRun(status)),
         }
+    }
+}
+
+/// A number of messages from 1 to [`MAX_RUN`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RunLength(NonZeroU32);
+
+impl RunLength {
+    /// The least.
+    pub const ONE: Self = Self(NonZeroU32::MIN);
+    /// The most.
+    pub const MAX: Self = Self(NonZeroU32::new(MAX_RUN as u32).unwrap());
+
+    /// The nearest to `count`.
+    #[inline(always)]
+    pub fn nearest(count: usize) -> Self {
+        NonZeroU32::new(count.min(MAX_RUN) as u32).map_or(Self::ONE, Self)
+    }
+}
+
+/// Why [`ShortCalls::take`] gave no messages.
+#[derive(Clone, Copy, Debug)]
+pub struct NoRun(Status);
+
+impl NoRun {
+    /// Whether a progress call without housekeeping would do nothing. Otherwise one is due.
+    #[inline(always)]
+    pub fn is_idle(self) -> bool {
+        self.0 == Status::WOULD_BLOCK
+    }
+}
+
+/// A run that a plugin has filled in, up to its count. Its parts are read only where they are used.
+#[derive(Clone, Copy)]
+pub struct Run<'a>(&'a MaybeUninit<ShortRun>);
+
+impl<'a> Run<'a> {
+    /// Where the messages came from.
+    #[inline(always)]
+    pub fn connection(self) -> ConnectionId {
+        // SAFETY: it is filled in.
+        unsafe { (*self.0.as_ptr()).connection }
+    }
+
+    #[inline(always)]
+    fn count(self) -> u32 {
+        // SAFETY: it is filled in.
+        unsafe { (*self.0.as_ptr()).count }
+    }
+
+    /// Its message, if it has only one.
+    #[inline(always)]
+    pub fn only(self) -> Option<Arrival<'a>> {
+        // SAFETY: the first is always filled in.
+        (self.count() <= 1).then_some(Arrival(unsafe { &(*self.0.as_ptr()).messages[0] }))
+    }
+
+    /// Its messages, in order.
+    #[inline(always)]
+    pub fn messages(self) -> impl Iterator<Item = Arrival<'a>> {
+        let count = (self.count() as usize).clamp(1, MAX_RUN);
+        // SAFETY: so many are filled in.
+        let all = unsafe { from_raw_parts((&raw const (*self.0.as_ptr()).messages).cast(), count) };
+        all.iter().map(Arrival)
+    }
+}
+
+/// One message of a [`Run`].
+#[derive(Clone, Copy)]
+pub struct Arrival<'a>(&'a ShortMessage);
+
+impl<'a> Arrival<'a> {
+    /// Its header.
+    #[inline(always)]
+    pub fn header(self) -> &'a [u8; SHORT_HEADER] {
+        &self.0.header.bytes
+    }
+
+    /// Its payload.
+    #[inline(always)]
+    pub fn payload(self) -> &'a [u8] {
+        // SAFETY: it is valid until the next call on the interface, which `take` rules out.
+        unsafe { from_raw_parts(self.0.payload.data, self.0.payload.length) }
     }
 }

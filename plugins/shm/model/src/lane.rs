@@ -1,5 +1,6 @@
 //! A lane small enough for a few messages to lap it, in which loom sees every access.
 
+use crate::ring::SHORT_HEADER;
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::AtomicU64;
 use std::sync::Arc;
@@ -86,6 +87,12 @@ impl Lane {
             // SAFETY: loom checks that no write overlaps.
             *byte = cell.with(|cell| unsafe { *cell });
         }
+    }
+
+    pub fn read_pair(&self, offset: usize) -> [u8; SHORT_HEADER] {
+        let mut bytes = [0; SHORT_HEADER];
+        self.read(offset, &mut bytes);
+        bytes
     }
 
     pub fn bytes(&self, offset: usize, length: usize) -> &[u8] {

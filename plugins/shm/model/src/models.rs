@@ -67,7 +67,7 @@ fn consume(mut consumer: Consumer, lengths: &[usize], short: bool, producer: &Th
             );
         };
         loop {
-            match short.then(|| consumer.take_short()) {
+            match short.then(|| consumer.front_of_any_length()) {
                 Some(Front::Short(record)) => {
                     let ((header, bytes), _) = consumer.run_from(record);
                     break check(&header, bytes);

@@ -161,7 +161,12 @@ fn drain(id: u32, link: &mut Link, events: &mut Events<'_>) -> Drained {
                         link.consumer.look_ahead();
                     }
                 }
-                Ok(None) => break,
+                Ok(None) => {
+                    if link.consumer.owes_room() {
+                        link.report();
+                    }
+                    break;
+                }
                 Err(Corrupt) => {
                     link.end_as_corrupt();
                     break;
@@ -181,7 +186,7 @@ fn drain(id: u32, link: &mut Link, events: &mut Events<'_>) -> Drained {
 
 #[inline(always)]
 fn has_news(link: &Link) -> bool {
-    !link.consumer.is_empty() || link.ending().is_some()
+    !link.consumer.is_empty() || link.consumer.owes_room() || link.ending().is_some()
 }
 
 impl Interface for ShmInterface {
@@ -221,15 +226,8 @@ impl Interface for ShmInterface {
         }
         let id = connection.0;
         let link = self.links.listed(id);
-        let filled = link.producer.filled();
-        let pushed = (link.producer).push(header, length, message.parts(), |bytes| {
-            self.pool.widen(bytes)
-        });
-        match pushed {
+        match self.pool.push(id, link, header, length, message.parts()) {
             Ok(Pushed::Done(call)) => {
-                if link.producer.filled() != filled {
-                    self.pool.note_use(id, link);
-                }
                 if call.is_some_and(|call| !link.call(call)) {
                     return self.live_link(connection).map(|_| Sent::WouldBlock);
                 }

@@ -6,6 +6,7 @@
 
 use super::Links;
 use crate::link::{Link, Lull};
+use crate::ring::{Corrupt, Pushed};
 use std::time::{Duration, Instant};
 
 /// How long an unused window keeps its pages.
@@ -26,16 +27,27 @@ impl Pool {
         }
     }
 
-    #[inline]
-    pub fn note_use(&mut self, id: u32, link: &mut Link) {
-        if link.window_use.is_none() {
+    /// Publishes a message on a connection, and accounts for its use of the window.
+    #[inline(always)]
+    pub fn push<'a>(
+        &mut self,
+        id: u32,
+        link: &mut Link,
+        header: &[u8],
+        length: usize,
+        parts: impl Iterator<Item = &'a [u8]>,
+    ) -> Result<Pushed, Corrupt> {
+        let filled = link.producer.filled();
+        let pushed = (link.producer).push(header, length, parts, |bytes| self.widen(bytes));
+        if link.window_use.is_none() && link.producer.filled() != filled {
             link.window_use = Some(Lull::new());
             self.holders.push(id);
         }
+        pushed
     }
 
     /// Pays for a wider window, if the pool has so many bytes left.
-    pub fn widen(&mut self, bytes: usize) -> bool {
+    fn widen(&mut self, bytes: usize) -> bool {
         let left = self.available.checked_sub(bytes);
         left.map(|left| self.available = left).is_some()
     }

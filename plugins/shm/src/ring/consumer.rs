@@ -8,18 +8,20 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 /// A report is also due after this much of the window, and when the next record does not use it.
 const REPORT_BYTES: u64 = NARROW_WINDOW as u64 / 2;
 
-/// A record with a short header and its payload in the ring.
+/// A record with a short header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Record {
     line: usize,
     length: usize,
+    /// Where its payload starts in the window, counted over all laps, if it is there.
+    in_window: Option<u64>,
 }
 
 /// The front of a ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Front {
     Empty,
-    /// It has been taken.
+    /// For [`Consumer::run_from`].
     Short(Record),
     /// [`Consumer::report`] comes first.
     ReportDue,
@@ -30,64 +32,119 @@ pub enum Front {
 /// A header and a payload.
 type View<'a> = ([u8; SHORT_HEADER], &'a [u8]);
 
-impl Record {
-    #[inline(always)]
-    fn view(self, lane: &Lane) -> View<'_> {
-        let (start, mut header) = (self.line.min(LINES - 1) * LINE, [0; SHORT_HEADER]);
-        lane.read(start + WORD, &mut header);
-        (
-            header,
-            lane.bytes(start + payload_start(SHORT_HEADER), self.length),
-        )
-    }
+/// Where the window's next payload starts after `freed` bytes, counted over all laps.
+fn locate(freed: u64, word: u64, length: usize) -> Result<u64, Corrupt> {
+    let start = match word & RESTART {
+        0 => freed,
+        _ => freed.next_multiple_of(WINDOW as u64),
+    };
+    let fits = length <= MAX_PAYLOAD && (start % WINDOW as u64) as usize + length <= WINDOW;
+    fits.then_some(start).ok_or(Corrupt)
 }
 
 /// How far the consumer has read.
 struct Cursor {
     position: u64,
-    /// The position at which the next report is due.
+    /// The position at which the next report is due, and at which it is unless the window is used.
     report_at: u64,
+    latest_report_at: u64,
     /// These are good until then, as each lap starts with a report.
     short_word: u64,
     lap_start: u64,
+    /// The bytes of the window that have been read, and those that have been reported.
+    freed: u64,
+    reported_freed: u64,
 }
 
 impl Cursor {
-    fn at(position: u64) -> Self {
+    fn at(position: u64, freed: u64) -> Self {
+        let report_at = (position + 1).next_multiple_of(REPORT_EVERY);
         Self {
             position,
-            report_at: (position + 1).next_multiple_of(REPORT_EVERY),
+            report_at,
+            latest_report_at: report_at,
+            freed,
+            reported_freed: freed,
             short_word: short_word(position),
             lap_start: position - line_of(position) as u64,
         }
     }
 
-    /// The lines of a `lone` record are fetched together, where a run's would crowd each other out.
     #[inline(always)]
-    fn take(&mut self, lane: &Lane, lone: bool) -> Front {
-        let (position, line) = (self.position, (self.position - self.lap_start) as usize);
+    fn front(&self, lane: &Lane) -> Front {
+        let line = (self.position - self.lap_start) as usize;
         // The test of the line is implied by the other, and spares several below.
-        if position >= self.report_at || line >= LINES {
+        if self.position >= self.report_at || line >= LINES {
+            unlikely();
             return Front::ReportDue;
         }
         let word = lane.word(line).load(Acquire);
         let length = word.wrapping_sub(self.short_word);
-        // By a branch, so that the next record's place need not wait for this one's line.
-        if length <= LINE_PAYLOAD as u64 {
-            self.position = position + 1;
+        if length <= INLINE_MAX as u64 {
+            Front::Short(Record {
+                line,
+                length: length as usize,
+                in_window: None,
+            })
         } else if (word >> 32) as u32 == ((self.short_word >> 32) as u32).wrapping_sub(1) {
-            return Front::Empty;
-        } else if length <= INLINE_MAX as u64 {
-            let lines = span(line, payload_start(SHORT_HEADER) + length as usize);
+            Front::Empty
+        } else {
+            unlikely();
+            Front::Other
+        }
+    }
+
+    /// The next record, if its payload is in the window and no report must come first.
+    #[inline(never)]
+    fn front_in_window(&self, lane: &Lane) -> Option<Record> {
+        let (line, unreported) = (line_of(self.position), self.freed - self.reported_freed);
+        (self.position < self.latest_report_at && unreported < REPORT_BYTES).then_some(())?;
+        let word = lane.word(line).load(Acquire);
+        let length = payload_len_of(word);
+        (word & !RESTART == self.short_word | IN_WINDOW | length as u64).then_some(())?;
+        Some(Record {
+            line,
+            length,
+            in_window: Some(locate(self.freed, word, length).ok()?),
+        })
+    }
+
+    /// Counts a payload in the window as read, and gives its offset in the lane.
+    fn free(&mut self, start: u64, length: usize) -> usize {
+        self.freed = start + length.next_multiple_of(LINE) as u64;
+        WINDOW_START + (start % WINDOW as u64) as usize
+    }
+
+    /// The lines of a `lone` record are fetched together, where a run's would crowd each other out.
+    #[inline(always)]
+    fn take<'a>(&mut self, lane: &'a Lane, record: Record, lone: bool) -> View<'a> {
+        let (line, start) = (record.line.min(LINES - 1), payload_start(SHORT_HEADER));
+        let header = lane.read_pair(line * LINE + WORD);
+        if let Some(in_window) = record.in_window {
+            self.position += span(line, start) as u64;
+            self.report_at = self.position;
+            return (
+                header,
+                lane.bytes(self.free(in_window, record.length), record.length),
+            );
+        }
+        // By a branch, so that the next record's place need not wait for this one's line.
+        if record.length <= LINE_PAYLOAD {
+            self.position += 1;
+        } else {
+            unlikely();
+            let lines = span(line, start + record.length);
             if lone {
                 (1..lines).for_each(|later| lane.prepare_to_read(line + later));
             }
-            self.position = position + lines as u64;
-        } else {
-            return Front::Other;
+            self.position += lines as u64;
         }
-        let length = length as usize;
-        Front::Short(Record { line, length })
+        (header, lane.bytes(line * LINE + start, record.length))
+    }
+
+    #[inline(never)]
+    fn take_from_window<'a>(&mut self, lane: &'a Lane) -> Option<View<'a>> {
+        Some(self.take(lane, self.front_in_window(lane)?, false))
     }
 }
 
@@ -95,8 +152,6 @@ impl Cursor {
 pub struct Consumer {
     lane: Lane,
     cursor: Cursor,
-    freed: u64,
-    reported_freed: u64,
     notifier: Notifier,
     data: Watcher,
 }
@@ -105,9 +160,7 @@ impl Consumer {
     pub fn new(lane: Lane, membarrier: bool) -> Self {
         Self {
             lane,
-            cursor: Cursor::at(0),
-            freed: 0,
-            reported_freed: 0,
+            cursor: Cursor::at(0, 0),
             notifier: Notifier::new(membarrier),
             data: Watcher::new(membarrier),
         }
@@ -126,25 +179,44 @@ impl Consumer {
         self.peek().is_none()
     }
 
-    /// Takes the next record if it is short. It stays in place until the next report.
+    /// What comes next.
     #[inline(always)]
-    pub fn take_short(&mut self) -> Front {
-        let front = self.cursor.take(&self.lane, true);
-        if let Front::Short(_) = front {
-            self.data.note(self.lane.data_watch(), 1);
-        }
-        front
+    pub fn front(&self) -> Front {
+        self.cursor.front(&self.lane)
     }
 
-    /// The header and payload of the record just taken, and of the short ones after it.
+    /// The same, where a record whose payload is in the window counts as short too.
+    pub fn front_of_any_length(&self) -> Front {
+        match self.front() {
+            Front::Other => {
+                (self.cursor.front_in_window(&self.lane)).map_or(Front::Other, Front::Short)
+            }
+            front => front,
+        }
+    }
+
+    /// Whether the producer has yet to hear of room in the window. A run leaves that to the next call.
+    #[inline(always)]
+    pub fn owes_room(&self) -> bool {
+        self.cursor.freed != self.cursor.reported_freed
+    }
+
+    /// Takes the record at the [`front`](Self::front), and gives a way to take the short ones after
+    /// it. They stay in place until the next report.
     #[inline(always)]
     pub fn run_from(&mut self, first: Record) -> (View<'_>, impl Iterator<Item = View<'_>>) {
         let (lane, cursor) = (&self.lane, &mut self.cursor);
-        let rest = std::iter::from_fn(move || match cursor.take(lane, false) {
-            Front::Short(record) => Some(record.view(lane)),
-            _ => None,
-        });
-        (first.view(lane), rest)
+        let first = cursor.take(lane, first, true);
+        self.data.note(lane.data_watch(), 1);
+        let rest = std::iter::from_fn(
+            #[inline(always)]
+            move || match cursor.front(lane) {
+                Front::Short(record) => Some(cursor.take(lane, record, false)),
+                Front::Empty => None,
+                _ => cursor.take_from_window(lane),
+            },
+        );
+        (first, rest)
     }
 
     /// Starts to fetch a line that a burst will soon reach.
@@ -174,7 +246,10 @@ impl Consumer {
         let line = line_of(self.cursor.position);
         let start = payload_start(header_len);
         let (offset, length) = match payload_len {
-            _ if word & IN_WINDOW != 0 => (self.locate(word, payload_len)?, start),
+            _ if word & IN_WINDOW != 0 => {
+                let in_window = locate(self.cursor.freed, word, payload_len)?;
+                (self.cursor.free(in_window, payload_len), start)
+            }
             ..=INLINE_MAX => (line * LINE + start, start + payload_len),
             _ => return Err(Corrupt),
         };
@@ -192,7 +267,7 @@ impl Consumer {
 
         self.cursor.position += span(line, length) as u64;
         self.data.note(self.lane.data_watch(), 1);
-        let unreported = self.freed - self.reported_freed;
+        let unreported = self.cursor.freed - self.cursor.reported_freed;
         let due = self.cursor.position >= self.cursor.report_at
             || (unreported != 0 && (unreported >= REPORT_BYTES || !self.has_long()));
         Ok(Some((result, if due { self.report() } else { None })))
@@ -203,31 +278,18 @@ impl Consumer {
         self.peek().is_some_and(|word| word & IN_WINDOW != 0)
     }
 
-    /// The offset in the lane of the window's next payload.
-    fn locate(&mut self, word: u64, length: usize) -> Result<usize, Corrupt> {
-        if word & RESTART != 0 {
-            self.freed = self.freed.next_multiple_of(WINDOW as u64);
-        }
-        let offset = (self.freed % WINDOW as u64) as usize;
-        if length > MAX_PAYLOAD || offset + length > WINDOW {
-            return Err(Corrupt);
-        }
-        self.freed += length.next_multiple_of(LINE) as u64;
-        Ok(WINDOW_START + offset)
-    }
-
     /// Returns the room of all that was read. Gives the call that the producer needs if it waits.
     #[inline(never)]
     pub fn report(&mut self) -> Option<Call> {
-        (self.cursor, self.reported_freed) = (Cursor::at(self.cursor.position), self.freed);
+        self.cursor = Cursor::at(self.cursor.position, self.cursor.freed);
         self.lane.consumed().store(self.cursor.position, Release);
-        self.lane.freed().store(self.freed, Release);
+        self.lane.freed().store(self.cursor.freed, Release);
         self.notifier.published(self.lane.room_watch())
     }
 
-    /// Has [`take_short`](Self::take_short) take nothing more.
+    /// Has [`front`](Self::front) find nothing more.
     pub fn halt(&mut self) {
-        self.cursor.report_at = 0;
+        (self.cursor.report_at, self.cursor.latest_report_at) = (0, 0);
     }
 
     /// Grows with each message.

@@ -7,7 +7,7 @@
 //! The peer can write anything here. Every value read is checked, and none is read twice.
 #![forbid(unsafe_code)]
 
-mod consumer;
+pub mod consumer;
 mod producer;
 
 pub use consumer::{Consumer, Front};
@@ -39,6 +39,11 @@ const _: () = assert!((LINES as u64).is_multiple_of(REPORT_EVERY));
 /// The shared memory holds something that no correct peer writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Corrupt;
+
+/// Tells the compiler that a path is the rare one.
+#[cold]
+#[inline(always)]
+fn unlikely() {}
 
 #[inline(always)]
 const fn payload_start(header_len: usize) -> usize {

@@ -86,10 +86,11 @@ impl Producer {
         let end = position + lines as u64;
         // The test of the line is implied by the others, and spares several below.
         if payload.len() > INLINE_MAX || end > until || line >= LINES - 1 {
+            unlikely();
             return false;
         }
-        self.lane.write(line * LINE + start, payload);
         self.lane.write(line * LINE + WORD, &header);
+        self.lane.write(line * LINE + start, payload);
         let word = self.short_word | payload.len() as u64;
         self.publish(position..end, [line, line + lines], word);
         // As many lines as it took, for a like message a little later.

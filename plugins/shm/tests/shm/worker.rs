@@ -4,7 +4,7 @@ use polyrail_loader::abi::{
     Bytes, ConnectionId, Flow, ListenerId, Message, Placement, SendFlags, Token,
 };
 use polyrail_loader::driver::{
-    Device, Handler, Interface, Next, Plugin, Posted, Result, Transport,
+    Device, Handler, Interface, Plugin, Posted, Result, RunLength, Transport,
 };
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::time::{Duration, Instant};
@@ -192,11 +192,11 @@ impl Worker {
             MaybeUninit::uninit(),
         );
         // SAFETY: the interface is open, and gets no call while the messages are copied.
-        let Next::Messages(id, first, rest) = (unsafe { calls.take(&mut run, 8) }) else {
+        let Ok(run) = (unsafe { calls.take(&mut run, RunLength::nearest(8)) }) else {
             return false;
         };
-        for (header, payload) in [first].into_iter().chain(rest) {
-            self.heard.message(id, header, payload);
+        for message in run.messages() {
+            (self.heard).message(run.connection(), message.header(), message.payload());
         }
         true
     }

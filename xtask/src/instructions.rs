@@ -13,21 +13,21 @@ use crate::workspace::{Workspace, root};
 /// The most instructions for both ends of each row of `xtask/bench/operations.c`, on x86-64. Each
 /// is about an eighth above its count, which leaves room for another compiler.
 const BUDGETS: &[(&str, u64)] = &[
-    ("tag-posted", 1010),
-    ("tag-thread-safe", 1130),
-    ("tag-unexpected", 1270),
-    ("tag-probe", 1300),
-    ("tag-sync", 3030),
-    ("tag-iov", 1220),
-    ("tag-callbacks", 1030),
-    ("am", 990),
-    ("am-header", 1060),
-    ("am-reply", 1160),
-    ("stream", 2090),
-    ("put-flush", 4470),
-    ("get", 3210),
-    ("swap32", 3110),
-    ("fetch-add64", 3270),
+    ("tag-posted", 860),
+    ("tag-thread-safe", 960),
+    ("tag-unexpected", 950),
+    ("tag-probe", 1000),
+    ("tag-sync", 1720),
+    ("tag-iov", 1010),
+    ("tag-callbacks", 890),
+    ("am", 820),
+    ("am-header", 870),
+    ("am-reply", 930),
+    ("stream", 1090),
+    ("put-flush", 2120),
+    ("get", 1610),
+    ("swap32", 1780),
+    ("fetch-add64", 1780),
 ];
 /// The operations of one run, of which the program's warm-up is the first part.
 const WARM_UP: u64 = 2000;

@@ -166,7 +166,8 @@ impl Schedule {
             16..1000 => self.stride.div_ceil(2),
             _ => 1,
         };
-        if core.is_shared {
+        // A busy worker will not yield, so it has no need to look often.
+        if core.is_shared && !self.moved {
             self.stride = self.stride.min(SHARED_STRIDE);
         }
         self.countdown = self.stride;
@@ -227,6 +228,25 @@ impl Schedule {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_an_idle_worker_looks_at_the_clock_often_on_a_shared_core() {
+        CORE.set(Core {
+            is_shared: true,
+            ..CORE.get()
+        });
+        for is_busy in [false, true] {
+            let mut schedule = Schedule::new([true].into_iter(), 0, Duration::MAX);
+            // A look that seems to follow the last at once, however slow this thread is.
+            schedule.last_look = Instant::now() + Duration::from_secs(3600);
+            (schedule.stride, schedule.moved) = (MAX_STRIDE, is_busy);
+            schedule.look_at_clock();
+            assert_eq!(
+                schedule.stride,
+                if is_busy { MAX_STRIDE } else { SHARED_STRIDE }
+            );
+        }
+    }
 
     #[test]
     fn a_quiet_costly_interface_cools_only_beside_a_cheap_one() {

@@ -82,6 +82,7 @@ fn consume(mut consumer: Consumer, lengths: &[usize], short: bool, producer: &Th
                 call.inspect(|_| producer.unpark());
                 break;
             }
+            assert!(!consumer.owes_room());
             let mut departure = Departure::default();
             consumer.await_data(CALL, &mut departure);
             departure.settle().unwrap();

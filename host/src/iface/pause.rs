@@ -2,7 +2,8 @@
 //!
 //! The peer that it waits for may need this very core, so it yields. But a yield to a thread that
 //! never yields back costs a whole time slice, and no message cuts that short. So yields are timed,
-//! and after a dear one the worker naps on its descriptor instead for a while.
+//! and after a dear one the worker naps on its descriptor instead for a while. A thread that finds
+//! its core its own yields seldom, since the program may be doing useful work between its calls.
 
 use super::{Presence, wait_readable};
 use std::cell::Cell;
@@ -19,6 +20,8 @@ const WARY: Duration = Duration::from_millis(200);
 const NAP: Duration = Duration::from_micros(200);
 /// How long it then spins if nothing came, since the program may be computing between its calls.
 const AFTER_IDLE_NAP: Duration = Duration::from_micros(400);
+/// After so many yields in a row that let nobody run, a thread spins for so long before each.
+const ALONE: (u32, Duration) = (8, Duration::from_micros(100));
 
 /// A program that pauses in a progress call counts as present for so long.
 const LONGEST: Duration = Duration::from_millis(10);
@@ -32,12 +35,53 @@ pub(super) struct Core {
     pub is_shared: bool,
     pub wary_until: Option<Instant>,
     pub spins_until: Option<Instant>,
+    /// How many yields in a row were quick, and the kernel's count of switches when it was last read.
+    pub quick_yields: u32,
+    pub switches: i64,
 }
 
 thread_local! {
-    pub(super) static CORE: Cell<Core> = const {
-        Cell::new(Core { busy_at: None, is_shared: false, wary_until: None, spins_until: None })
+    pub(super) static CORE: Cell<Core> = const { Cell::new(Core::UNKNOWN) };
+}
+
+impl Core {
+    const UNKNOWN: Self = Self {
+        busy_at: None,
+        is_shared: false,
+        wary_until: None,
+        spins_until: None,
+        quick_yields: 0,
+        switches: -1,
     };
+
+    /// A quick yield may have gone to a thread that yielded straight back, which only the kernel's
+    /// count of `switches` shows.
+    fn note_yield(&mut self, took: Duration, now: Instant, switches: impl FnOnce() -> i64) {
+        self.is_shared = took > TAKEN;
+        self.wary_until = (took > DEAR).then(|| now + WARY);
+        self.quick_yields = if self.is_shared {
+            0
+        } else {
+            ALONE.0.min(self.quick_yields + 1)
+        };
+        if self.quick_yields == ALONE.0 {
+            let switches = switches();
+            match std::mem::replace(&mut self.switches, switches) == switches {
+                true => self.spins_until = Some(now + ALONE.1),
+                false => self.quick_yields = 0,
+            }
+        }
+    }
+}
+
+/// How often the kernel has given this thread's core to another.
+fn switches() -> i64 {
+    // SAFETY: all zeros are a valid `rusage`, which the call may fill.
+    unsafe {
+        let mut usage = std::mem::zeroed::<libc::rusage>();
+        libc::getrusage(libc::RUSAGE_THREAD, &raw mut usage);
+        usage.ru_nivcsw
+    }
 }
 
 /// Whether this thread should nap and not yield.
@@ -80,10 +124,28 @@ impl Pause {
         std::thread::yield_now();
         let took = start.elapsed();
         self.presence.note(start + took);
-        CORE.set(Core {
-            is_shared: took > TAKEN,
-            wary_until: (took > DEAR).then(|| start + took + WARY),
-            ..CORE.get()
-        });
+        let mut core = CORE.get();
+        core.note_yield(took, start + took, switches);
+        CORE.set(core);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_yields_seldom_only_while_the_kernel_counts_no_switch() {
+        let (now, quick) = (Instant::now(), Duration::from_micros(1));
+        for is_alone in [true, false] {
+            let mut core = Core::UNKNOWN;
+            for count in 0..2 * i64::from(ALONE.0) {
+                core.note_yield(quick, now, || if is_alone { 0 } else { count });
+            }
+            assert_eq!(core.spins_until, is_alone.then(|| now + ALONE.1));
+            core.note_yield(2 * TAKEN, now + ALONE.1, || 0);
+            core.note_yield(quick, now + ALONE.1, || 0);
+            assert!(core.spins_until.is_none_or(|until| until == now + ALONE.1));
+        }
     }
 }

@@ -6,13 +6,22 @@ use super::{Step, Tx, atomic, bulk, eager, flush, gpu, landing, message, rma, rn
 use crate::ids::{ConnectionId, OpId, PeerId};
 use crate::iface::Batching;
 
+/// Which of the program's calls is running.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Call {
+    Progress,
+    /// It leaves a rendezvous that the CPU reads to a progress call. A program that posts a receive
+    /// is often about to send, and its peer would otherwise idle until the read is over.
+    Other,
+}
+
 /// Sends what is queued for every busy peer, and says whether anything moved.
 #[inline(always)]
 pub(crate) fn progress_all(tx: &mut Tx) -> bool {
     let mut moved = tx.rx.gpus.is_copying() && gpu::poll_copies(tx.rx);
     let mut place = 0;
     while let Some(&peer) = tx.rx.peers.busy().get(place) {
-        moved |= progress(tx, peer);
+        moved |= progress(tx, peer, Call::Progress);
         place += usize::from(!tx.rx.peers.rest(place));
     }
     tx.rx.peers.take_woken();
@@ -23,7 +32,7 @@ pub(crate) fn progress_all(tx: &mut Tx) -> bool {
 #[inline]
 pub(crate) fn progress_woken(tx: &mut Tx) {
     if let Some(peer) = tx.rx.peers.take_woken() {
-        progress(tx, peer);
+        progress(tx, peer, Call::Other);
         tx.rx.peers.take_woken();
         if tx.rx.peers.busy().last() == Some(&peer) {
             tx.rx.peers.rest(tx.rx.peers.busy().len() - 1);
@@ -32,7 +41,7 @@ pub(crate) fn progress_woken(tx: &mut Tx) {
 }
 
 #[inline(always)]
-fn progress(tx: &mut Tx, id: PeerId) -> bool {
+fn progress(tx: &mut Tx, id: PeerId, call: Call) -> bool {
     let Some(peer) = tx.rx.peers.get(id) else {
         return false;
     };
@@ -41,11 +50,11 @@ fn progress(tx: &mut Tx, id: PeerId) -> bool {
         return await_lane(tx, id);
     };
     if peer.order.landing().is_some() {
-        return progress_with_puts(tx, id, lane);
+        return progress_with_puts(tx, id, lane, call);
     }
     let mut moved = peer.outbox.has_replies() && send_replies(tx, id, lane);
     if has_operations {
-        moved |= send_operations(tx, id, lane);
+        moved |= send_operations(tx, id, lane, call);
     }
     if has_operations || has_flushes {
         moved |= flush::progress(tx, id);
@@ -57,11 +66,11 @@ fn progress(tx: &mut Tx, id: PeerId) -> bool {
 
 /// The same for a peer whose puts may have to land first.
 #[inline(never)]
-fn progress_with_puts(tx: &mut Tx, id: PeerId, lane: ConnectionId) -> bool {
+fn progress_with_puts(tx: &mut Tx, id: PeerId, lane: ConnectionId, call: Call) -> bool {
     let mut moved = landing::progress(tx, id);
     loop {
         moved |= tx.rx.peers[id].outbox.has_replies() && send_replies(tx, id, lane);
-        moved |= tx.rx.peers[id].outbox.has_operations() && send_operations(tx, id, lane);
+        moved |= tx.rx.peers[id].outbox.has_operations() && send_operations(tx, id, lane, call);
         if !tx.rx.peers[id].outbox.queue(Queue::Ordered).is_empty() {
             landing::confirm(tx.rx, id, landing::Puts::Stray);
         }
@@ -84,13 +93,17 @@ fn await_lane(tx: &mut Tx, id: PeerId) -> bool {
 }
 
 #[inline(never)]
-fn send_operations(tx: &mut Tx, id: PeerId, lane: ConnectionId) -> bool {
+fn send_operations(tx: &mut Tx, id: PeerId, lane: ConnectionId, call: Call) -> bool {
     let (outbox, mut moved) = (&tx.rx.peers[id].outbox, false);
     if !outbox.has_replies() && !outbox.is_paused() {
         moved |= drain(tx, id, lane, Queue::Ordered);
         moved |= drain(tx, id, lane, Queue::Streams);
     }
-    moved | (!tx.rx.peers[id].outbox.queue(Queue::Bulk).is_empty() && bulk::progress(tx, id))
+    let Some(&first) = tx.rx.peers[id].outbox.queue(Queue::Bulk).front() else {
+        return moved;
+    };
+    let is_put_off = call == Call::Other && rndv::is_read_by_cpu(tx.rx, lane, first);
+    moved | (!is_put_off && bulk::progress(tx, id))
 }
 
 /// Sends the engine's own frames to a peer, as far as a connection takes them.

@@ -22,7 +22,7 @@ use crate::iface::Batching;
 use crate::lanes::{MAX_EAGER, Protocol};
 use crate::memory::{Block, Buffer, Lease};
 use crate::wire::{Class, DeviceKey, Frame, Offer, Refusal, Share};
-use polyrail_loader::abi::Access;
+use polyrail_loader::abi::{Access, Capabilities};
 
 #[derive(Clone, Copy)]
 pub(super) enum State {
@@ -54,6 +54,12 @@ pub(super) fn is_exposed(op: &Op) -> bool {
         Any::Rndv(Offered { is_exposed } | Awaiting { is_exposed, .. }) => is_exposed,
         _ => false,
     }
+}
+
+/// Whether an operation is a receive whose payload this process would now copy from its sender.
+pub(super) fn is_read_by_cpu(rx: &Rx, lane: ConnectionId, id: OpId) -> bool {
+    let is_reading = |op: &Op| matches!(op.state, Any::Rndv(State::Reading { .. }));
+    rx.ops.live(id).is_some_and(is_reading) && rx.local_of(lane).can(Capabilities::CPU_GET)
 }
 
 /// Whether the peer knows nothing of a send yet.

@@ -342,3 +342,19 @@ fn with_no_common_transport_the_error_names_each_candidate() {
     let text = error.to_string();
     assert!(text.contains("shm") && text.contains("tcp"), "{text}");
 }
+
+#[test]
+fn posting_a_receive_leaves_the_read_of_its_payload_to_a_progress_call() {
+    let settings = [
+        ("rendezvous.scheme", "get"),
+        ("progress.background", "false"),
+    ];
+    let rig = Rig::with(Fabric::Shm, &settings);
+    let send = rig.out.send(1, pattern(1, 1 << 20));
+    rig.round_trip();
+    let mut receive = rig.far().receive(1, EXACT, vec![0; 1 << 20]);
+    assert!(!receive.is_done());
+    assert!(rig.far().progress() && receive.is_done());
+    assert_same(&rig.ok(receive).buffer, &pattern(1, 1 << 20));
+    rig.ok(send);
+}

@@ -107,9 +107,11 @@ impl Word {
         let fetch = call.reply_buffer().is_present();
         // Programs count on getting no request for it, and would not free one.
         if !fetch && !call.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
-            return match worker
-                .with(|engine| engine.atomic(id, atomic, false, self.address, key, UNWATCHED))
-            {
+            let _lock = worker.lock();
+            // The shortcut needs a spare request, which such calls alone would never make.
+            worker.requests.peek(worker)?;
+            let started = (worker.engine()).atomic(id, atomic, false, self.address, key, UNWATCHED);
+            return match started {
                 Started::Ended(ended) => ended
                     .error
                     .map_or(Ok(Request::DONE), |error| Err(error.into())),

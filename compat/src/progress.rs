@@ -49,7 +49,7 @@ impl Taker for First<'_> {
 }
 
 impl Worker {
-    /// Gives 1 if anything happened, for any worker.
+    /// Takes the lock if there is one, and gives 1 if anything happened.
     #[inline(never)]
     extern "C" fn progress_under_lock(&self) -> u32 {
         match self.if_free(|| Some(self.progress_alone())) {
@@ -58,6 +58,7 @@ impl Worker {
         }
     }
 
+    /// Makes the progress call unless it has been made and `found` this, then takes a pause that is due.
     #[inline(never)]
     fn progress_or_pause(&self, found: Option<u32>) -> u32 {
         barrier(|| {
@@ -70,7 +71,7 @@ impl Worker {
         })
     }
 
-    /// The same for a caller that has the worker to itself.
+    /// Gives 1 if anything happened, for a caller that has the worker to itself.
     #[inline(never)]
     extern "C" fn progress_alone(&self) -> u32 {
         barrier(

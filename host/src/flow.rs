@@ -25,7 +25,7 @@ const IDLE: Duration = Duration::from_millis(50);
 /// The credit that a payload of `length` bytes takes.
 #[inline(always)]
 pub(crate) fn cost(length: usize) -> u64 {
-    // No buffer is long enough to wrap it.
+    // No buffer is long enough to wrap it, and a peer's lengths are bounded before they get here.
     OVERHEAD.wrapping_add(length as u64)
 }
 

@@ -113,7 +113,8 @@ impl Seat {
         result
     }
 
-    /// The same for a call that may do nothing. It does nothing where the hand-over needs a step.
+    /// The same for a call that may do nothing. It does nothing after a visit of the thread's, or
+    /// while the program relies on the descriptor, since both need more steps around it.
     ///
     /// # Safety
     /// As for [`call`](Self::call).

@@ -10,8 +10,8 @@ use crate::iface::Batching;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Call {
     Progress,
-    /// It leaves a rendezvous that the CPU reads to a progress call. A program that posts a receive
-    /// is often about to send, and its peer would otherwise idle until the read is over.
+    /// It leaves a rendezvous that the CPU reads, and the transfers behind it, to a progress call. A
+    /// program that posts a receive is often about to send, and its peer would idle during the read.
     Other,
 }
 

@@ -4,25 +4,26 @@
 //! Stream ──► Stream ──► … StreamEnd ──►      each paid for with credit
 //! ```
 
+mod gaps;
+mod writing;
+
+pub(crate) use writing::{end, send, try_send};
+pub(super) use writing::{note_cut, step};
+
 use super::op::{Op, Ops, Owner, State as Any};
-use super::outbox::Queue;
-use super::tx::Shot;
-use super::{Fault, Peer, Rx, Step, Tx, credit, gpu};
+use super::{Fault, Rx, credit, gpu};
 use crate::event::{Completion, Outcome, Started, Taker};
 use crate::flow::cost;
 use crate::hint::{require, usually};
-use crate::ids::{ConnectionId, EndpointId, OpId, PeerId};
-use crate::iface::Batching;
-use crate::memory::{Block, Buffer, Parts};
-use crate::wire::Frame;
+use crate::ids::{EndpointId, OpId, PeerId};
+use crate::memory::{Block, Buffer};
+use crate::queue::Queue;
 use crate::wireup::Holder;
 use crate::{Error, ErrorKind, Result};
+use gaps::Gaps;
 use slotmap::SecondaryMap;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::ops::Deref;
-
-/// The longest frame, which a receiver's smallest grant covers.
-const LONGEST_FRAME: usize = 128 << 10;
 
 #[derive(Clone, Copy)]
 pub(super) enum State {
@@ -67,47 +68,13 @@ struct Chunk {
     peer: PeerId,
 }
 
-/// Where reading has skipped bytes that another receive had. A receive can so get bytes that were not
-/// neighbours, and if it gives them back, each run must return to its own place.
-#[derive(Default)]
-struct Gaps {
-    /// The offset after the last byte that was read.
-    next: u64,
-    /// The end of each gap, by its start.
-    skipped: BTreeMap<u64, u64>,
-}
-
-impl Gaps {
-    #[inline(always)]
-    fn note_read(&mut self, offset: u64, length: usize) {
-        if offset > self.next {
-            self.skip_to(offset);
-        }
-        self.next = offset + length as u64;
-    }
-
-    #[cold]
-    fn skip_to(&mut self, offset: u64) {
-        self.skipped.insert(self.next, offset);
-    }
-
-    /// How many of the `length` bytes that were read from `offset` are neighbours, and where the
-    /// reading went on.
-    fn run(&self, offset: u64, length: usize) -> (usize, u64) {
-        let end = offset + length as u64;
-        let gap = self.skipped.range(offset + 1..=end).next();
-        let (&start, &next) = gap.unwrap_or((&end, &end));
-        ((start - offset) as usize, next)
-    }
-}
-
 #[derive(Default)]
 struct Stream {
     chunks: VecDeque<Chunk>,
     buffered: usize,
     /// The bytes that have ever come.
     arrived: u64,
-    receives: crate::queue::Queue<OpId>,
+    receives: Queue<OpId>,
     gaps: Gaps,
     is_listed: bool,
     /// Whether this side, and whether the peer, has said that it sends no more.
@@ -149,123 +116,6 @@ impl Streams {
 #[cold]
 fn ended_by(who: &str) -> Error {
     Error::new(ErrorKind::Closed, format!("{who} has shut the stream down"))
-}
-
-#[inline(always)]
-fn shot((peer, channel): (PeerId, u64), length: usize) -> Shot<impl FnOnce(&mut Peer) -> bool> {
-    Shot::new(peer, Frame::Stream { channel }, cost(length), move |_| {
-        length <= LONGEST_FRAME
-    })
-}
-
-/// Does a whole [`send`] if the bytes can go as a short message.
-#[inline(always)]
-pub(crate) fn try_send(tx: &mut Tx, endpoint: EndpointId, buffer: &Buffer) -> Option<()> {
-    let place = tx.rx.if_usual(endpoint, buffer)?;
-    require!(!tx.rx.streams.is_shut(endpoint));
-    let payload = tx.join(place.0, &[], buffer)?;
-    tx.inject(shot(place, payload.length), payload).map(drop)
-}
-
-pub(crate) fn send(tx: &mut Tx, endpoint: EndpointId, mut buffer: Buffer, cookie: u64) -> Started {
-    let admitted = gpu::admit(tx.rx, &mut buffer).and_then(|()| tx.rx.ops.admit());
-    let (peer, channel) = match admitted.and_then(|()| tx.rx.endpoints.require_open(endpoint)) {
-        Ok(_) if tx.rx.streams.is_shut(endpoint) => {
-            return Started::failed(cookie, ended_by("this side"));
-        }
-        Ok(_) if buffer.is_empty() => return Started::done(cookie),
-        Ok(place) => place,
-        Err(error) => return Started::failed(cookie, error),
-    };
-    if let Some(started) = tx.attempt(
-        shot((peer, channel), buffer.len()),
-        &buffer,
-        (endpoint, cookie),
-    ) {
-        return started;
-    }
-    let id = tx.record(
-        Owner::program(peer, endpoint, cookie),
-        Any::Stream(State::Queued { channel }),
-        buffer,
-    );
-    tx.submit(peer, id)
-}
-
-/// Notes whether any of these operations, which are being abandoned, still has bytes to write.
-pub(super) fn note_cut(rx: &mut Rx, peer: PeerId, ids: &[OpId]) {
-    let mut ops = ids.iter().filter_map(|&id| rx.ops.live(id));
-    rx.peers[peer].has_cut_stream |= ops.any(|op| {
-        matches!(
-            op.state,
-            Any::Stream(State::Queued { .. } | State::Sending { .. })
-        ) && op.transfer.issued < op.transfer.length
-    });
-}
-
-/// Tells the peer, after all that was sent before, that no more will come.
-pub(crate) fn end(tx: &mut Tx, endpoint: EndpointId, cookie: u64) -> Started {
-    let place = (tx.rx.ops.admit()).and_then(|()| tx.rx.endpoints.require_open(endpoint));
-    let (peer, channel) = match place {
-        Ok(place) => place,
-        Err(error) => return Started::failed(cookie, error),
-    };
-    if std::mem::replace(&mut tx.rx.streams.of(endpoint).is_shut, true) {
-        return Started::done(cookie);
-    }
-    let id = tx.record(
-        Owner::program(peer, endpoint, cookie),
-        Any::Stream(State::Queued { channel }),
-        Buffer::empty(),
-    );
-    tx.submit(peer, id)
-}
-
-pub(super) fn step(tx: &mut Tx, lane: ConnectionId, id: OpId, batching: Batching) -> Step {
-    let op = &mut tx.rx.ops[id];
-    let peer = op.peer;
-    let channel = match op.state {
-        Any::Stream(State::Queued { .. }) if tx.rx.peers[peer].order.is_writing() => {
-            return Step::Blocked;
-        }
-        Any::Stream(State::Queued { channel }) => {
-            op.state = Any::Stream(State::Sending { channel });
-            tx.rx.peers.enqueue(peer, Queue::Streams, id);
-            return Step::Left;
-        }
-        Any::Stream(State::Sending { channel }) => channel,
-        _ => return Step::Left,
-    };
-    let mut room = tx.rx.connections[lane].max_payload().min(LONGEST_FRAME);
-    if batching == Batching::Now {
-        room = room.min(tx.rx.peers[peer].protocols.lone_piece(op.transfer.length));
-    }
-    let (issued, length) = (
-        op.transfer.issued,
-        room.min(op.transfer.length - op.transfer.issued),
-    );
-    if credit::request(tx.rx, peer, cost(length)) != Some(true) {
-        return Step::Blocked;
-    }
-    if let Some(step) = gpu::stage_next(tx.rx, id) {
-        return step;
-    }
-    let mut parts = Parts::new();
-    tx.rx.ops[id].buffer.lend(issued, length, &mut parts);
-    let frame = match tx.rx.ops[id].transfer.length {
-        0 => Frame::StreamEnd { channel },
-        _ => Frame::Stream { channel },
-    };
-    if !tx.post(lane, id, (frame, &parts), batching, cost(parts.len())) {
-        return Step::Blocked;
-    }
-    let transfer = &mut tx.rx.ops[id].transfer;
-    transfer.issued += parts.len();
-    if transfer.issued < transfer.length {
-        return Step::Advanced;
-    }
-    tx.rx.finish(id, Ok(()));
-    Step::Left
 }
 
 /// Charges a frame, and finds its endpoint unless that was closed here.
@@ -641,11 +491,9 @@ fn put_back(rx: &mut Rx, id: EndpointId, bytes: Block, mut offset: u64) -> Resul
     rx.pool.give(bytes);
     for chunk in chunks {
         let end = chunk.offset + chunk.bytes.len() as u64;
-        rx.streams.of(id).gaps.skipped.remove(&end);
+        rx.streams.of(id).gaps.unread(end);
         keep(rx, id, chunk);
     }
-    // Reading starts afresh, so that where it goes next is no gap.
-    rx.streams.of(id).gaps.next = u64::MAX;
     Ok(())
 }
 

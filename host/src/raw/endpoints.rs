@@ -81,7 +81,7 @@ impl Engine {
     /// payloads wait for their receives.
     #[inline]
     pub fn flush(&mut self, endpoint: EndpointId, cookie: u64) -> Started {
-        self.at_once(
+        self.first_step(
             #[inline(always)]
             |worker| flush::try_flush(&mut worker.tx(), endpoint, cookie),
         )

@@ -19,7 +19,7 @@ impl Engine {
     /// One copy serves every caller, and its result fits a register.
     #[inline(never)]
     fn send_at_once(&mut self, endpoint: EndpointId, tag: u64, buffer: &Buffer) -> bool {
-        self.at_once(
+        self.first_step(
             #[inline(always)]
             |worker| tag::try_send(&mut worker.tx(), endpoint, tag, buffer),
         )
@@ -49,7 +49,7 @@ impl Engine {
         buffer: Buffer,
         cookie: u64,
     ) -> Started {
-        self.at_once(
+        self.first_step(
             #[inline(always)]
             |worker| tag::try_send_sync(&mut worker.tx(), endpoint, tag, &buffer, cookie),
         )
@@ -94,9 +94,10 @@ impl Engine {
     /// As [`send_at_once`](Self::send_at_once). Gives the receive's place in the order of posting.
     #[inline(never)]
     fn post_at_once(&mut self, tag: u64, mask: u64, buffer: &Buffer, cookie: u64) -> Option<u64> {
-        self.at_once(
+        self.look(
             #[inline(always)]
             |worker| tag::try_post(&mut worker.rx, [tag, mask], buffer, cookie),
+            |_| None,
         )
     }
 
@@ -230,7 +231,7 @@ impl Engine {
         options: ActiveOptions,
         cookie: u64,
     ) -> Started {
-        let sent = self.at_once(
+        let sent = self.first_step(
             #[inline(always)]
             |worker| am::try_send(&mut worker.tx(), endpoint, (id, options), (header, &buffer)),
         );
@@ -287,7 +288,7 @@ impl Engine {
     /// Appends to the endpoint's stream. Streams pair the nth endpoint that each side made to the other.
     #[inline]
     pub fn send_stream(&mut self, endpoint: EndpointId, buffer: Buffer, cookie: u64) -> Started {
-        match self.at_once(
+        match self.first_step(
             #[inline(always)]
             |worker| stream::try_send(&mut worker.tx(), endpoint, &buffer),
         ) {
@@ -342,7 +343,7 @@ impl Engine {
         unit: usize,
         cookie: u64,
     ) -> Started {
-        let posted = self.at_once(
+        let posted = self.first_step(
             #[inline(always)]
             |worker| {
                 (unit == 1).then_some(())?;

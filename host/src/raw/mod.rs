@@ -87,7 +87,7 @@ impl Engine {
         )
     }
 
-    /// The one way to the worker. After a panic, `failed` gives the result.
+    /// The way to the worker for all but the `try_` calls. After a panic, `failed` gives the result.
     #[inline(always)]
     fn visit<R>(
         &self,
@@ -131,6 +131,12 @@ impl Engine {
     ///
     /// Each caller writes its own closure. The compiler inlines a `catch_unwind` only where it has
     /// one use, and one that is left as a call doubles the time of a short send.
+    #[inline(always)]
+    fn first_step<R>(&mut self, run: impl FnOnce(&mut Worker) -> Option<R>) -> Option<R> {
+        self.enter(run, |_| None)
+    }
+
+    /// The same for a `try_` call, which declines where the way in would need a call.
     #[inline(always)]
     fn at_once<R>(&mut self, run: impl FnOnce(&mut Worker) -> Option<R>) -> Option<R> {
         // SAFETY: as in `visit`.

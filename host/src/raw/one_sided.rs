@@ -28,7 +28,7 @@ impl Engine {
         key: &RemoteKey,
         cookie: u64,
     ) -> Started {
-        match self.at_once(
+        match self.first_step(
             #[inline(always)]
             |worker| rma::try_put(&mut worker.tx(), endpoint, &buffer, address, key),
         ) {
@@ -65,7 +65,7 @@ impl Engine {
         key: &RemoteKey,
         cookie: u64,
     ) -> Started {
-        self.at_once(
+        self.first_step(
             #[inline(always)]
             |worker| rma::try_get(&mut worker.tx(), endpoint, &buffer, (key, address), cookie),
         )
@@ -105,7 +105,7 @@ impl Engine {
         cookie: u64,
     ) -> Started {
         let (how, there) = ((atomic, fetch), (key, address));
-        self.at_once(
+        self.first_step(
             #[inline(always)]
             |worker| atomic::try_start(&mut worker.tx(), endpoint, how, there, cookie),
         )

@@ -4,6 +4,7 @@
 mod rig;
 
 mod active;
+mod answers;
 mod broken;
 mod budget;
 mod closing;

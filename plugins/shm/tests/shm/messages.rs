@@ -198,3 +198,23 @@ fn sleeping_threads_lose_no_wake_up_whichever_has_membarrier() {
         });
     }
 }
+
+#[test]
+fn long_payloads_come_by_the_short_table_and_their_room_is_returned_before_a_sleep() {
+    let (mut sender, mut receiver) = (Worker::new(), Worker::new());
+    let (id, _) = sender.join(&mut receiver);
+    let payload = vec![7; 32 << 10];
+    let sent = (0..)
+        .take_while(|_| sender.send_short(id, &payload).unwrap())
+        .count();
+    while receiver.heard.messages.len() < sent {
+        assert!(receiver.take());
+    }
+    // The last run's bytes were still lent, so their room is owed.
+    assert!(!receiver.interface().arm().unwrap());
+    receiver.progress(false);
+    let again = (0..)
+        .take_while(|_| sender.send_short(id, &payload).unwrap())
+        .count();
+    assert!(again >= sent, "{again} after {sent}");
+}

@@ -132,11 +132,8 @@ fn short_puts_and_gets_register_nothing_and_puts_end_in_their_calls() {
             for round in 0..PUTS as usize / 32 {
                 for (seed, length) in (round..).zip([1000, 8].repeat(16)) {
                     let source = lend(pattern(seed, length));
-                    assert!(
-                        pair.near
-                            .engine
-                            .try_put(pair.to_far, &source, key.address(), &key)
-                    );
+                    let put = (pair.near.engine).put(pair.to_far, source, key.address(), &key, 0);
+                    assert!(matches!(put, polyrail::raw::Started::Ended(it) if it.error.is_none()));
                 }
                 pair.complete(|it, far| it.flush(far, 0));
                 memory.read(0, &mut local.bytes()[..8]).unwrap();

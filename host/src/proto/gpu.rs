@@ -204,6 +204,12 @@ pub(super) fn share(rx: &Rx, id: OpId) -> Option<Share> {
     Some(share.flatten().unwrap_or_else(|| staged.mention(host)))
 }
 
+/// Whether peers' puts wait to be copied as one batch, at the end of this progress call.
+#[inline(always)]
+pub(crate) fn has_open_batch(rx: &Rx) -> bool {
+    !rx.gpus.requests.is_empty()
+}
+
 /// Acts on the copies that have ended, and says whether any has.
 #[inline(never)]
 pub(super) fn poll_copies(rx: &mut Rx) -> bool {

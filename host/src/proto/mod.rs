@@ -14,7 +14,7 @@ mod credit;
 pub(crate) mod eager;
 pub(crate) mod failure;
 pub(crate) mod flush;
-mod gpu;
+pub(crate) mod gpu;
 mod held;
 pub(crate) mod inbound;
 pub(crate) mod landing;

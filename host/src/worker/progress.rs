@@ -63,7 +63,7 @@ impl Worker {
     }
 
     #[inline(never)]
-    fn poll_primary(&mut self) -> bool {
+    pub(super) fn poll_primary(&mut self) -> bool {
         self.poll(self.ifaces.primary(), false)
     }
 

@@ -7,7 +7,7 @@ use super::{Sink, Worker};
 use crate::event::Taker;
 use crate::hint::{unlikely, usually};
 use crate::ids::ConnectionId;
-use crate::proto::{Rx, answers, failure, inbound, tag};
+use crate::proto::{Rx, answers, failure, gpu, inbound, tag};
 use crate::wire::{Frame, Kind};
 use polyrail_loader::abi::SHORT_HEADER;
 use polyrail_loader::driver::{Arrival, Run, RunLength};
@@ -53,6 +53,7 @@ impl Worker {
             self.appetite = Some(RunLength::MAX);
         } else {
             self.appetite = Some(RunLength::MAX);
+            let mut wants_more = false;
             if !lone.is_some_and(
                 #[inline(always)]
                 |it| deliver_other(rx, (primary, run.connection()), it, taker),
@@ -61,9 +62,14 @@ impl Worker {
                 if deliver_run(&mut sink, run, taker) {
                     self.appetite = None;
                 }
+                // A run can be very short, and each batch of GPU copies costs calls to the driver.
+                wants_more = gpu::has_open_batch(&self.rx);
             }
             if !self.rx.answers.is_empty() {
                 answers::send(&mut self.rx, &mut self.ifaces);
+            }
+            if wants_more {
+                self.poll_primary();
             }
         }
         self.ifaces.schedule.note_movement();

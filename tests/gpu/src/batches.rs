@@ -86,7 +86,8 @@ fn list(module: &str, ipc: &str) {
 fn gets_and_puts(module: &str) {
     const PAGE: usize = 32 << 10;
     let application = Application::start(module);
-    let mut side = Side::in_process(module, "shm", &[]);
+    // A background thread would take puts as they come, in batches that depend on timing.
+    let mut side = Side::in_process(module, "shm", &[("progress.background", "false")]);
     for is_put in [false, true] {
         let is_source = side.leads() == is_put;
         let ours = pages(&application, PAGE, (!is_source).into());

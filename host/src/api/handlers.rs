@@ -56,6 +56,16 @@ pub(super) fn contain<T>(what: &str, run: impl FnOnce() -> T) -> Option<T> {
 }
 
 impl<M: Mode> Handle<M> {
+    /// Runs the handlers of what has already arrived. A receive can find its bytes with no progress
+    /// call, and its result must not overtake an active message that was sent before them.
+    #[inline(always)]
+    pub fn catch_up(&self) {
+        if self.enter(|core| core.engine.has_events() || core.handlers.are_due()) {
+            self.with(Core::take_events);
+            self.run_handlers();
+        }
+    }
+
     #[inline(never)]
     pub fn run_handlers(&self) {
         let mut next = self.with(|core| self.next_call(core));

@@ -305,6 +305,9 @@ impl<B: Send + 'static, M: Mode> Request<B, M> {
 
     #[inline(always)]
     fn take(&mut self) -> Result<Done<B>, Failed<B>> {
+        if let Some(core) = &self.core {
+            core.catch_up();
+        }
         let (Stage::Ended(ended), Some(buffer)) = (&mut self.stage, self.buffer.take()) else {
             panic!("a request was polled after it gave its result");
         };

@@ -157,7 +157,9 @@ impl<M: Mode> Handle<M> {
         start: impl FnOnce(&mut Engine, Buffer, u64) -> Started,
     ) -> Result<Received> {
         // SAFETY: as in `run_from`.
-        self.run(unsafe { host(bytes.as_mut_ptr(), bytes.len()) }, start)
+        let received = self.run(unsafe { host(bytes.as_mut_ptr(), bytes.len()) }, start);
+        self.catch_up();
+        received
     }
 
     /// Borrowed bytes cannot be leaked. So if a broken plugin keeps them, the worker is stopped,

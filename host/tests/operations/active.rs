@@ -120,6 +120,24 @@ fn a_message_with_no_handler_is_counted(fabric: Fabric) {
     assert_eq!(counters.unexpected_bytes, 0);
 }
 
+#[test]
+fn a_receive_does_not_overtake_the_handler_of_an_earlier_message() {
+    let rig = Rig::new(Fabric::Shm);
+    let inbox = Inbox::new(rig.far(), 1, 1);
+    rig.round_trip();
+    for is_blocking in [false, true] {
+        rig.ok(rig.out.send_active(1, b"", "", ActiveOptions::default()));
+        rig.ok(rig.out.send(7, "after"));
+        // The background thread takes both, so the receive ends with no progress call.
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        let length = match is_blocking {
+            true => (rig.far().receive_blocking(7, !0, &mut [0; 8]).unwrap()).length,
+            false => rig.far().receive(7, !0, vec![0; 8]).wait().unwrap().length,
+        };
+        assert_eq!((length, inbox.0.take().len()), (5, 1));
+    }
+}
+
 fn an_unwanted_payload_ends_its_send(fabric: Fabric) {
     let rig = Rig::new(fabric);
     rig.far().on_message(1, 1, drop).unwrap();

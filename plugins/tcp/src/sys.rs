@@ -46,6 +46,10 @@ pub fn tcp_info(socket: BorrowedFd) -> io::Result<TcpInfo> {
     let (socket, data) = (socket.as_raw_fd(), (&raw mut info).cast());
     // SAFETY: the kernel writes at most `length` bytes at `data`.
     check(unsafe { libc::getsockopt(socket, libc::SOL_TCP, libc::TCP_INFO, data, &mut length) })?;
+    // qemu-user gives only the first word, and the zeros after it would read as a silent peer.
+    if length as usize <= size_of::<c_int>() {
+        return Err(io::ErrorKind::Unsupported.into());
+    }
     Ok(TcpInfo {
         unanswered: info.tcpi_retransmits.max(info.tcpi_probes),
         segments_received: info.tcpi_segs_in,

@@ -178,7 +178,7 @@ fn an_impossible_record_fails_only_its_connection() {
         u64::MAX,
     ] {
         let (id, _socket, segment) = impostor(&mut worker);
-        pwrite(&segment, &word.to_le_bytes(), FIRST_RECORD).unwrap();
+        pwrite(&segment, &word.to_ne_bytes(), FIRST_RECORD).unwrap();
         assert!(await_loss(&mut worker, id).contains("garbage"));
         assert_eq!(worker.heard.messages, []);
     }
@@ -190,7 +190,7 @@ fn an_impossible_report_fails_the_send() {
     let mut worker = Worker::new();
     let (id, _socket, segment) = impostor(&mut worker);
     worker.fill(id, b"");
-    pwrite(&segment, &1000u64.to_le_bytes(), ACCEPTORS_DIRECTION).unwrap();
+    pwrite(&segment, &1000u64.to_ne_bytes(), ACCEPTORS_DIRECTION).unwrap();
     assert!(worker.send(id, b"h", b"").is_err());
     assert!(await_loss(&mut worker, id).contains("garbage"));
 }
@@ -216,7 +216,7 @@ fn random_segments_do_no_harm() {
             let longest = [500, 33_000][random.usize(..2)];
             let header = [16, random.u64(..66)][random.usize(..2)];
             let lengths = header << 24 | random.u64(..longest);
-            (1 << 32 | u64::from(random.u8(..20) == 0) << 31 | lengths).to_le_bytes()
+            (1 << 32 | u64::from(random.u8(..20) == 0) << 31 | lengths).to_ne_bytes()
         });
         pwrite(&segment, &Vec::from_iter(words), 0).unwrap();
         while worker.take() {}

@@ -319,6 +319,21 @@ impl<W: Wire> Link<W> {
         (self.countdown, self.wait) = (FIRST_WAIT, FIRST_WAIT);
     }
 
+    /// How many of the next ticks would only count down a wait that has grown.
+    pub fn idle_ticks(&self) -> u32 {
+        match self.wait > FIRST_WAIT && self.told == (self.expected, self.consumed) {
+            true => self.countdown - 1,
+            false => 0,
+        }
+    }
+
+    /// A timer that was started again meanwhile has not waited them.
+    pub fn skip_ticks(&mut self, count: u32) {
+        if self.wait > FIRST_WAIT {
+            self.countdown -= count.min(self.countdown - 1);
+        }
+    }
+
     /// Acknowledges and retries as due. Says whether there will be more to do.
     pub fn tick(&mut self, wire: &mut W) -> bool {
         if self.phase == Phase::Ended {

@@ -417,6 +417,23 @@ impl<W: Wire> Protocol<W> {
         self.congested || !self.ticking.is_empty()
     }
 
+    /// How many of the next ticks have no work, unless a packet or a call comes first. A plugin may
+    /// sleep through them, so that a wait for a peer that computes costs little.
+    pub fn idle_ticks(&self) -> u32 {
+        let links = self.ticking.iter().map(|name| self.links.get(name));
+        let least = links.map(|it| it.map_or(0, Link::idle_ticks)).min();
+        least.filter(|_| !self.congested).unwrap_or(0)
+    }
+
+    /// Counts [idle ticks](Self::idle_ticks) that were slept through.
+    pub fn skip_ticks(&mut self, count: u32) {
+        for name in &self.ticking {
+            if let Some(link) = self.links.get_mut(name) {
+                link.skip_ticks(count);
+            }
+        }
+    }
+
     /// Whether [`sweep`](Self::sweep) has work.
     pub fn needs_sweeps(&self) -> bool {
         !self.links.is_empty()

@@ -297,6 +297,32 @@ fn a_silent_peer_is_lost() {
 }
 
 #[test]
+fn sleeping_through_idle_ticks_changes_no_retry() {
+    let [awake, asleep] = [false, true].map(|sleeps| {
+        let mut network = Network::new(3, 0., 0., 1);
+        network.run(1);
+        let side = &mut network.sides[0];
+        side.send_up_to(network.name, 2);
+        let (mut retries, mut wakings, mut now) = (Vec::new(), 0, 0);
+        while retries.len() < 12 {
+            let idle = if sleeps {
+                side.protocol.idle_ticks()
+            } else {
+                0
+            };
+            side.protocol.skip_ticks(idle);
+            side.protocol.wire.outbox.clear();
+            side.protocol.tick();
+            (now, wakings) = (now + idle + 1, wakings + 1);
+            retries.extend(side.protocol.wire.outbox.iter().map(|_| now));
+        }
+        (retries, wakings)
+    });
+    assert_eq!(awake.0, asleep.0);
+    assert!(awake.1 > 1000 && asleep.1 < 20, "{awake:?}, {asleep:?}");
+}
+
+#[test]
 fn an_open_meant_for_an_earlier_interface_is_ignored() {
     let mut network = Network::new(4, 0., 0., 7);
     network.run(1);

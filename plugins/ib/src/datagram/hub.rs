@@ -80,6 +80,8 @@ struct State {
     inbox: Inbox,
     service: Option<Box<dyn Service>>,
     next_tick: Instant,
+    /// How many ticks from that one the helper may sleep through.
+    idle_ticks: u32,
     next_sweep: Instant,
     faults: Vec<Fault>,
     /// The application has handled traffic since the helper's last visit.
@@ -106,6 +108,7 @@ impl Hub {
                 inbox,
                 service,
                 next_tick: Instant::now(),
+                idle_ticks: 0,
                 next_sweep: Instant::now(),
                 faults: Vec::new(),
                 attended: false,
@@ -340,7 +343,13 @@ impl Shared {
                 state.protocol.wire.broken = Some(error);
                 true
             });
-        if now >= state.next_tick {
+        let (is_tick, idle_ticks) = (
+            now >= state.next_tick,
+            std::mem::take(&mut state.idle_ticks),
+        );
+        if is_tick {
+            let missed = (now - state.next_tick).div_duration_f32(TICK) as u32;
+            state.protocol.skip_ticks(missed.min(idle_ticks));
             state.next_tick = now + TICK;
             if let Err(error) = state.restart_if_halted() {
                 state.protocol.wire.broken.get_or_insert(error);
@@ -361,11 +370,18 @@ impl Shared {
             self.bell.ring();
         }
         let nic = &state.protocol.wire;
-        let is_timed = state.protocol.needs_ticks() || (nic.is_halted && nic.broken.is_none());
-        state.parked = !std::mem::take(&mut state.attended) && !is_timed;
+        let is_busy =
+            std::mem::take(&mut state.attended) || (nic.is_halted && nic.broken.is_none());
+        if is_tick && !is_busy {
+            state.idle_ticks = state.protocol.idle_ticks();
+        }
+        state.parked = !is_busy && (state.idle_ticks > 0 || !state.protocol.needs_ticks());
         match (emptied, state.parked) {
             (false, _) => Some(now),
             (true, false) => Some(state.next_tick),
+            (true, true) if state.idle_ticks > 0 => {
+                Some((state.next_tick + TICK * state.idle_ticks).min(state.next_sweep))
+            }
             (true, true) => state.protocol.needs_sweeps().then_some(state.next_sweep),
         }
     }

@@ -9,7 +9,7 @@ use anyhow::Result;
 
 use crate::bench::find_or_fetch;
 use crate::gpu_bundle::{copy, files, strip};
-use crate::install::Build;
+use crate::install::{Build, Built};
 use crate::process::Checked;
 use crate::workspace::{Workspace, root};
 
@@ -56,15 +56,19 @@ pub fn check(workspace: &Workspace) -> Result<()> {
         cat /tmp/first
         exit $((first | second))"#;
     let mut guest = Command::new(root().join("tests/rdma-vm"));
-    guest.env("RDMA_VM_TIMEOUT", "7200");
+    guest.envs([("RDMA_VM_TIMEOUT", "7200"), ("RDMA_VM_STEADY", "1")]);
     guest.args(["sh", "-c", script]).arg(make(workspace)?).run()
+}
+
+/// Makes the release build of what the bundle holds, which the guest's long tests use too.
+pub fn build(workspace: &Workspace) -> Result<Built> {
+    let parts = ["core", "shm", "tcp", "ucx", "ib"];
+    Build::of(&parts, "release").run(workspace, "lib".as_ref())
 }
 
 fn make(workspace: &Workspace) -> Result<PathBuf> {
     let ucx = find_or_fetch(&workspace.target_directory, None, "ucx", "ucx=1.22")?;
-    let parts = ["core", "shm", "tcp", "ucx", "ib"];
-    let built = Build::of(&parts, "release").run(workspace, "lib".as_ref())?;
-    let bundle = built.install_in_target(workspace, "ib-bundle")?;
+    let bundle = build(workspace)?.install_in_target(workspace, "ib-bundle")?;
 
     let own = root().join("plugins/ib/bundle");
     copy(&own.join("run"), &bundle.join("run"))?;

@@ -147,7 +147,7 @@ pub const SUITES: &[Suite] = &[
     Suite::new("licences", &[Command(&["tests/licences"])]).needs(&[CONDA]),
     Suite::new("oldest-rust", &[Command(&["tests/oldest-rust"])]).needs(&[CONDA]),
 
-    Suite::new("rdma-jobs", &[Ignored("plugins/ib", "vm::the_long")]).needs(vm![MPICH, OPEN_MPI, PIP, MPI4PY, NUMPY]).builds(LIBUCP).long(),
+    Suite::new("rdma-jobs", &[Call(|it| crate::ib_bundle::build(it).map(drop)), Ignored("plugins/ib", "vm::the_long")]).needs(vm![MPICH, OPEN_MPI, PIP, MPI4PY, NUMPY]).builds(LIBUCP).long(),
     Suite::new("topology-vm", &[Ignored("host/topology", "vm::")]).needs(vm![Program("lstopo-no-graphics", "hwloc-nox")]).long(),
     Suite::new("ucx-clients", &[Ignored("compat", "long::")])
         .needs(&[ROOT, IP, MPICH, OPEN_MPI, PIP, MPI4PY, NUMPY, Debian("hpcc"), Debian("netpipe-mpich2"), Need::Tool("micromamba")]).builds(LIBUCP).long(),

@@ -29,6 +29,15 @@ pub struct Prefix(TempDir);
 impl Prefix {
     /// With shm, tcp and these further modules.
     pub fn with(modules: &[&str]) -> Self {
+        Self::from(built, modules)
+    }
+
+    /// The same from the release build, which the suite must have made.
+    pub fn optimised(modules: &[&str]) -> Self {
+        Self::from(|name| built(&format!("../release/{name}")), modules)
+    }
+
+    fn from(built: impl Fn(&str) -> PathBuf, modules: &[&str]) -> Self {
         let prefix = Self(tempfile::tempdir().unwrap());
         fs::set_permissions(prefix.0.path(), fs::Permissions::from_mode(0o755)).unwrap();
         prefix.install(&built("polyrail"), "bin/polyrail");

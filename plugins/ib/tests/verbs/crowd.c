@@ -13,7 +13,7 @@ static int rank, ranks;
 
 static int word(int from, int to, int index) { return (index * ranks + from) * ranks + to; }
 
-/* The ranks share two emulated CPUs, so one that spins starves the one that it waits for. */
+/* The ranks share one emulated CPU, so one that spins starves the one that it waits for. */
 static void await(MPI_Request *request, MPI_Status *status)
 {
     for (int is_done = 0, tries = 1; MPI_Test(request, &is_done, status), !is_done; tries++)

@@ -22,18 +22,30 @@ fn the_guests_tests_pass() {
     let second = format!("--skip=guest::long:: --skip={}", first.join(" --skip="));
     // A guest's CPUs spin for each other, which is very slow when the machine has none to spare.
     let one_cpu = ("RDMA_VM_CPUS", "1".as_ref());
-    boot(&[&first.join(" "), &second], &[one_cpu], 1500);
+    boot(
+        Prefix::with(&["ib"]),
+        &[&first.join(" "), &second],
+        &[one_cpu],
+        1500,
+    );
 }
 
 #[test]
 #[ignore = "long: cargo xtask test rdma-jobs"]
 fn the_long_tests_pass() {
     let tests = polyrail_testkit::mpi4py_tests(env!("CARGO_TARGET_TMPDIR").as_ref(), "3.1.4");
-    boot(&["guest::long::"], &[(MPI4PY, tests.as_ref())], 10_000);
+    // A debug build of 32 ranks takes many times as long to start under emulation.
+    boot(
+        Prefix::optimised(&["ib"]),
+        &["guest::long::"],
+        // On the host's clock, the timers of 32 ranks alone would fill the emulated CPU.
+        &[(MPI4PY, tests.as_ref()), ("RDMA_VM_STEADY", "1".as_ref())],
+        10_000,
+    );
 }
 
 /// Runs a guest for each of `shares`, which are arguments that choose tests.
-fn boot(shares: &[&str], variables: &[(&str, &OsStr)], seconds: u32) {
+fn boot(prefix: Prefix, shares: &[&str], variables: &[(&str, &OsStr)], seconds: u32) {
     let here = Path::new(env!("CARGO_MANIFEST_DIR"));
     let scratch = tempfile::tempdir().unwrap();
     let spy = scratch.path().join("spy.so");
@@ -52,9 +64,7 @@ fn boot(shares: &[&str], variables: &[(&str, &OsStr)], seconds: u32) {
     // In a folder of its own, so that the host finds no other plugin.
     std::fs::copy(crate::library(), scratch.path().join("libpolyrail_ib.so")).unwrap();
 
-    let prefix = Prefix::with(&["ib"]);
     prefix.compile("mpicc.mpich", "compat/tests/c/mpi_job.c");
-
     prefix.compile("mpicc.mpich", "plugins/ib/tests/verbs/crowd.c");
 
     let guest = |share: &str| {

@@ -54,7 +54,7 @@ fn crowd(transport: &str, pattern: &str, variables: &[(&str, &str)]) -> String {
     );
     job.arg(super::mpi::prefix().join("crowd")).arg(pattern);
     job.envs([("MPIR_CVAR_NOLOCAL", "1"), ("POLYRAIL_TEST_REPORT", "1")]);
-    // Each rank has a sixteenth of an emulated CPU.
+    // Each rank has a small share of one emulated CPU.
     job.envs([
         ("POLYRAIL_IB_TIMEOUT", "600s"),
         ("UCX_NET_DEVICES", "rxe0:1"),

@@ -26,6 +26,7 @@ mod note;
 pub mod optional;
 mod pasted;
 mod recall;
+mod receipts;
 pub mod report;
 mod room;
 mod settings;

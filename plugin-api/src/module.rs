@@ -3,8 +3,8 @@
 use crate::abi::{Bytes, ModuleTable, Table, TableId, TableRef};
 use crate::device_memory::{DeviceMemory, DevicePools};
 use crate::optional::{
-    Atomics, Buffered, Delivery, Encryption, Flows, Manager, OneSided, Recall, Registrar, Sharing,
-    Short, Stalls, Wakeup,
+    Atomics, Buffered, Delivery, Encryption, Flows, Manager, OneSided, Recall, Receipts, Registrar,
+    Sharing, Short, Stalls, Wakeup,
 };
 use crate::report::{Checks, Counters};
 use crate::{Setting, Transport, shim};
@@ -120,6 +120,14 @@ impl<T: Transport> Offer<T> {
         T: Buffered,
     {
         self.with(shim::buffered::table::<T>())
+    }
+
+    /// Adds [`Receipts`].
+    pub fn receipts(self) -> Self
+    where
+        T: Receipts,
+    {
+        self.with(shim::receipts::table::<T>())
     }
 
     /// Adds [`Stalls`].

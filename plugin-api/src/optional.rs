@@ -8,9 +8,10 @@ use std::{net::SocketAddr, os::fd::BorrowedFd, ptr::NonNull, sync::atomic::Atomi
 pub use crate::buffered::{Buffered, Flush, Stalls};
 pub use crate::network::{Encryption, FlowState, Flows, Pressure};
 pub use crate::recall::Search;
+pub use crate::receipts::Receipts;
 pub use abi::{
-    Access, AtomicInfo, AtomicOps, BufferedInfo, MAX_KEY, MemoryKind, OneSidedFlags, OneSidedInfo,
-    Position, Region, SHORT_HEADER,
+    Access, AtomicInfo, AtomicOps, BufferedInfo, Doubt, MAX_KEY, MemoryKind, NOT_SENT,
+    OneSidedFlags, OneSidedInfo, Position, Question, Region, SHORT_HEADER,
 };
 
 /// Lets a worker sleep until the interface has work.

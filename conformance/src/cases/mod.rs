@@ -13,6 +13,7 @@ mod messages;
 mod network;
 mod one_sided;
 mod recall;
+mod receipts;
 mod report;
 mod sharing;
 mod short;
@@ -41,6 +42,7 @@ pub fn cases() -> impl Iterator<Item = &'static Case> {
         network::CASES,
         one_sided::CASES,
         buffered::CASES,
+        receipts::CASES,
         atomics::CASES,
         sharing::CASES,
         report::CASES,

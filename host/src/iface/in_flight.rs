@@ -25,9 +25,10 @@ pub(crate) enum Purpose {
     Piece(OpId),
     /// The same, with bytes that the caller packed.
     Packed(OpId, Block),
-    /// A device's put or get.
+    /// A device's put or get, at an address of the peer's.
     Transfer {
         op: OpId,
+        address: u64,
         length: usize,
     },
     /// A device's atomic.

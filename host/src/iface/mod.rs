@@ -192,6 +192,14 @@ impl Ifaces {
         self.list[index].plugin.as_mut()?.delivery(id)
     }
 
+    pub fn doubts(
+        &mut self,
+        index: usize,
+        id: ConnectionId,
+    ) -> Option<(abi::Question, Vec<abi::Doubt>)> {
+        self.list[index].plugin.as_mut()?.doubts(id)
+    }
+
     pub fn reach(&mut self, index: usize, address: &[u8]) -> driver::Result<Reach> {
         self.plugin(index)?.reach(address)
     }

@@ -352,7 +352,11 @@ impl Wire<'_> {
             }
         };
         let length = span.length;
-        let sent = self.lend(id, start, || Purpose::Transfer { op, length })?;
+        let sent = self.lend(id, start, || Purpose::Transfer {
+            op,
+            address,
+            length,
+        })?;
         if sent != Sent::Blocked {
             self.connections[id].meter.count_transfer(is_put, length);
         }

@@ -5,11 +5,11 @@
 
 use super::op::State;
 use super::outbox::Queue;
-use super::{Rx, Step, Tx, abort, failure, gpu, landing, pieces, rma, rndv};
+use super::{Rx, Step, Tx, abort, doubt, failure, gpu, landing, pieces, rma, rndv};
 use crate::failover::Rate;
 use crate::ids::{ConnectionId, OpId, PeerId};
 use crate::iface::{Batching, Sent};
-use crate::memory::{Lease, Parts, RemoteKey};
+use crate::memory::{Lease, Parts, RemoteKey, Use};
 use crate::wire::{DeviceKey, Frame, Offer, Refusal};
 use crate::{Error, ErrorKind};
 use polyrail_loader::abi::{Access, Capabilities, Status};
@@ -56,7 +56,7 @@ pub(super) enum Remote {
 /// What to do once no device has the buffer of a transfer that went wrong.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Retry {
-    /// A rail was lost with a piece.
+    /// A rail was lost with a piece of a get or a rendezvous, whose buffer nobody looks at yet.
     Again,
     /// The device was denied access.
     ByFrames,
@@ -450,7 +450,7 @@ fn step_device(tx: &mut Tx, rail: ConnectionId, id: OpId, limit: usize) -> Step 
             Step::Left
         }
         Some(Err(cause)) => {
-            on_device_failed(tx.rx, rail, id, &cause);
+            on_device_failed(tx.rx, rail, id, None, &cause);
             retry_if_due(tx.rx, id);
             // If its rail is lost and that is not known yet, the next try must wait until it is.
             let is_retried = tx
@@ -475,9 +475,16 @@ fn fall_back(rx: &mut Rx, id: OpId, denied: bool) {
     }
 }
 
-/// A device's put or get failed, which need not have broken its connection.
+/// A device's put or get failed, which need not have broken its connection. `taken` has the peer's
+/// address and the length of a piece that the device had begun.
 #[cold]
-pub(super) fn on_device_failed(rx: &mut Rx, rail: ConnectionId, id: OpId, cause: &driver::Error) {
+pub(super) fn on_device_failed(
+    rx: &mut Rx,
+    rail: ConnectionId,
+    id: OpId,
+    taken: Option<(u64, usize)>,
+    cause: &driver::Error,
+) {
     let is_denied = cause.status() == Status::DENIED;
     let may_fail_over = !is_denied && failure::may_fail_over(rx, rail);
     if may_fail_over {
@@ -486,7 +493,19 @@ pub(super) fn on_device_failed(rx: &mut Rx, rail: ConnectionId, id: OpId, cause:
     let Some(op) = rx.ops.get_mut(id).filter(|op| !op.is_finished()) else {
         return;
     };
-    if may_fail_over {
+    if may_fail_over && matches!(op.state, State::Rma(rma::State::Moving(Use::Write))) {
+        if let Some((address, length)) = taken {
+            doubt::strand(
+                rx,
+                rail,
+                doubt::Piece {
+                    op: id,
+                    address,
+                    length,
+                },
+            );
+        }
+    } else if may_fail_over {
         op.transfer.retry.get_or_insert(Retry::Again);
     } else if is_denied
         && (op.transfer.method == Method::Read || matches!(op.state, State::Rndv(_)))

@@ -1,5 +1,6 @@
 //! What the loss of a connection, and the end of a peer, mean for all that depends on them.
 
+use super::doubt::Testimony;
 use super::op::State;
 use super::order::Order;
 use super::{Deferred, Fault, Rx, credit, flush, landing, message, stream};
@@ -160,7 +161,12 @@ pub(crate) fn unprotect(rx: &mut Rx, peer: PeerId, id: ConnectionId) {
 }
 
 /// Settles the accounts of a connection that has been disconnected.
-pub(crate) fn on_disconnected(rx: &mut Rx, id: ConnectionId, connection: Connection) {
+pub(crate) fn on_disconnected(
+    rx: &mut Rx,
+    id: ConnectionId,
+    connection: Connection,
+    testimony: Option<Testimony>,
+) {
     let (name, settled) = (
         connection.name,
         connection.ledger.is_settled() && !connection.owes_unsent(),
@@ -219,7 +225,7 @@ pub(crate) fn on_disconnected(rx: &mut Rx, id: ConnectionId, connection: Connect
             tell(rx, survivor, report, false);
         }
     }
-    landing::on_disconnected(rx, peer_id, id);
+    landing::on_disconnected(rx, peer_id, (id, name), testimony);
     rx.deferred.push_back(Deferred::Route(peer_id));
 }
 

@@ -293,7 +293,7 @@ pub(super) fn stage_whole(rx: &mut Rx, id: OpId) -> Option<Step> {
 }
 
 #[cold]
-fn stage(rx: &mut Rx, id: OpId, needed: Range<usize>) -> Option<Step> {
+pub(super) fn stage(rx: &mut Rx, id: OpId, needed: Range<usize>) -> Option<Step> {
     let op = &rx.ops[id];
     let staged = op.buffer.staged()?;
     let is_ready = staged.load(needed, op.transfer.length);

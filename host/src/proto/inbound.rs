@@ -3,13 +3,13 @@
 use super::held::{Heading, Source};
 use super::op::State;
 use super::{
-    Deferred, Fault, Rx, am, atomic, bulk, credit, eager, flush, gpu, message, rma, rndv, stream,
-    tag,
+    Deferred, Fault, Rx, am, atomic, bulk, credit, doubt, eager, flush, gpu, message, rma, rndv,
+    stream, tag,
 };
 use crate::event::{Outcome, Taker};
 use crate::ids::{ConnectionId, PeerId};
 use crate::iface::{Placing, Purpose};
-use crate::memory::{Atomic, Span};
+use crate::memory::{Atomic, Span, Use};
 use crate::wire::{Frame, Header, Refusal};
 
 /// Handles a frame whose payload is all here.
@@ -83,6 +83,17 @@ pub(crate) fn on_frame(
         } => gpu::on_copy(rx, peer, (region, address, length), op, payload)?,
         Frame::GpuGrant { op } => gpu::on_grant(rx, peer, op, payload)?,
         Frame::GpuRail { senders, receivers } => gpu::on_rail(rx, peer, senders, receivers),
+        Frame::Inquiry {
+            name,
+            first,
+            second,
+            resource,
+        } => (rx.deferred).push_back(Deferred::Inquiry(peer, (name, resource), [first, second])),
+        Frame::Receipt {
+            name,
+            position,
+            known,
+        } => doubt::on_receipt(rx, peer, name, known.then_some(position)),
         Frame::Flush { writes } => rx.answer(peer, Frame::Flushed { writes }),
         Frame::Flushed { writes } => flush::on_flushed(rx, peer, writes, taker),
         Frame::WantCredit { need } => credit::on_want_credit(rx, peer, need),
@@ -240,7 +251,7 @@ fn on_other_fin(rx: &mut Rx, peer: PeerId, op: u64, value: u64) -> Result<(), Fa
         State::Eager(eager::State::Unmatched) => rx.finish(id, Ok(())),
         State::Atomic(atomic::State::Asked) => atomic::on_result(rx, id, value),
         State::Rndv(state) if rndv::awaits_fin(state) => rx.finish(id, Ok(())),
-        State::Rma(_) if op.transfer.method() == bulk::Method::Puts => {
+        State::Rma(rma::State::Moving(Use::Write)) => {
             bulk::land(rx, id, usize::try_from(value).unwrap_or(usize::MAX))
         }
         &State::Rma(rma::State::Copying(access)) => {

@@ -5,10 +5,11 @@
 //! carried them are flushed, but only when something waits for that: a flush, or an operation that
 //! must not overtake them.
 
-use super::{Rx, Step, Tx, failure, rma, rndv};
+use super::doubt::{self, Copied, Doubts, Testimony};
+use super::{Rx, Step, Tx, failure, rndv};
 use crate::ids::{ConnectionId, OpId, PeerId};
 use crate::iface::Sent;
-use crate::memory::{Block, RemoteKey, Span};
+use crate::memory::{RemoteKey, Span};
 use crate::wire::{DeviceKey, Frame};
 use polyrail_loader::abi::Status;
 use std::collections::VecDeque;
@@ -32,8 +33,9 @@ pub(super) struct Landing {
     dirty: Vec<ConnectionId>,
     unasked: Vec<ConnectionId>,
     awaited: Vec<ConnectionId>,
-    /// The buffered puts on connections whose loss is survivable, as the frames that would redo them.
-    kept: VecDeque<(u64, ConnectionId, Frame, Block)>,
+    /// The buffered puts on connections whose loss is survivable.
+    kept: VecDeque<(u64, ConnectionId, Copied)>,
+    pub doubts: Doubts,
     /// Sends by rendezvous, whose `Fin` waits for their bytes.
     sends: VecDeque<(u64, OpId)>,
     /// A connection has gone with puts that cannot be redone.
@@ -59,7 +61,12 @@ impl Landing {
 
     /// Whether [`progress`] has something to do that no token will announce.
     pub fn has_work(&self) -> bool {
-        let is_due = self.awaited.is_empty() && self.landed < self.wanted;
+        self.has_flushing() || self.doubts.has_missing()
+    }
+
+    fn has_flushing(&self) -> bool {
+        let is_due =
+            self.awaited.is_empty() && self.landed < self.wanted && !self.doubts.awaits_receipt();
         !self.has_lost && (is_due || !self.unasked.is_empty())
     }
 
@@ -117,11 +124,13 @@ pub(crate) fn confirm_all(rx: &mut Rx, peer: PeerId) -> bool {
 /// Flushes connections as far as that is wanted, and says whether any put is now known to have landed.
 #[inline(never)]
 pub(super) fn progress(tx: &mut Tx, id: PeerId) -> bool {
-    let mut moved = false;
+    let landing = tx.rx.peers[id].order.landing();
+    let mut moved =
+        landing.is_some_and(|it| it.doubts.has_missing()) && doubt::send_missing(tx, id);
     while let Some(landing) = tx.rx.peers[id]
         .order
         .landing_if_any()
-        .filter(|it| it.has_work())
+        .filter(|it| it.has_flushing())
     {
         if let Some(&connection) = landing.unasked.last() {
             // After a failure, the connection's loss is reported.
@@ -152,7 +161,7 @@ fn end_round(rx: &mut Rx, id: PeerId) {
     landing
         .kept
         .drain(..count)
-        .for_each(|it| rx.pool.give(it.3));
+        .for_each(|it| rx.pool.give(it.2.bytes));
     let count = landing.sends.partition_point(|it| it.0 <= landing.landed);
     let sends = Vec::from_iter(landing.sends.drain(..count));
     peer.order.on_landed();
@@ -205,8 +214,13 @@ pub(super) fn holds_back(rx: &mut Rx, id: OpId) -> bool {
     must_wait
 }
 
-/// A peer's connection has been disconnected. Puts that may not have landed are redone as frames.
-pub(super) fn on_disconnected(rx: &mut Rx, id: PeerId, connection: ConnectionId) {
+/// A peer's connection has been disconnected. What its puts had yet to write goes as frames.
+pub(super) fn on_disconnected(
+    rx: &mut Rx,
+    id: PeerId,
+    (connection, name): (ConnectionId, u64),
+    testimony: Option<Testimony>,
+) {
     let Some(landing) = rx.peers[id].order.landing_if_any() else {
         return;
     };
@@ -219,18 +233,37 @@ pub(super) fn on_disconnected(rx: &mut Rx, id: PeerId, connection: ConnectionId)
         had_puts |= list.extract_if(.., |it| *it == connection).count() > 0;
     }
     if had_puts && landing.unkept > landing.landed {
-        landing.has_lost = true;
-        return failure::fail_peer(rx, id, "a connection was lost before its puts had landed");
+        return give_up(rx, id);
     }
     landing.wanted = landing.started;
     let kept = std::mem::take(&mut landing.kept).into_iter();
     let (lost, kept): (VecDeque<_>, _) = kept.partition(|it| it.1 == connection);
     landing.kept = kept;
-    for (_, _, frame, bytes) in lost {
-        rx.peers[id].order.count_redone_write();
-        rx.peers.tell_with(id, frame, bytes);
+    let copies = Vec::from_iter(lost.into_iter().map(|it| it.2));
+    doubt::inquire(rx, id, (connection, name), copies, testimony);
+}
+
+/// Sends the rest of a buffered put, of which a lost connection had `landed` so many bytes.
+pub(super) fn finish_copy(rx: &mut Rx, id: PeerId, mut copy: Copied, landed: usize) {
+    let rest = copy.bytes.len() - landed;
+    if rest == 0 {
+        return rx.pool.give(copy.bytes);
     }
-    rx.peers.wake(id);
+    copy.bytes.copy_within(landed.., 0);
+    copy.bytes.truncate(rest);
+    let frame = Frame::LongPut {
+        op: 0,
+        region: copy.region,
+        address: copy.address + landed as u64,
+    };
+    rx.peers[id].order.count_redone_write();
+    rx.peers.tell_with(id, frame, copy.bytes);
+}
+
+/// A put that was reported complete may not have landed, and cannot be finished.
+pub(super) fn give_up(rx: &mut Rx, id: PeerId) {
+    rx.peers[id].order.landing_mut().has_lost = true;
+    failure::fail_peer(rx, id, "a connection was lost before its puts had landed");
 }
 
 /// The longest buffered put that a lane can make to a key's memory; 0 if it can make none.
@@ -266,6 +299,10 @@ pub(super) fn put(
     (key, address): (&RemoteKey, u64),
 ) -> Option<Step> {
     let there = (address, device_key(tx.rx, id, lane, key)?);
+    // The rest of a lost connection's puts comes first.
+    if (tx.rx.peers[id].order.landing()).is_some_and(|it| it.doubts.awaits_receipt()) {
+        return Some(Step::Blocked);
+    }
     let is_kept = tx.rx.connections[lane].retransmit().is_some();
     let copy = match tx.wire().put_buffered(lane, bytes, there, is_kept) {
         Ok(Some(copy)) => copy,
@@ -279,14 +316,18 @@ pub(super) fn put(
     let landing = peer.order.landing_mut();
     landing.note(lane, is_stray);
     if is_kept {
-        let frame = rma::put_frame(key, address);
-        landing.kept.push_back((landing.started, lane, frame, copy));
+        let copy = Copied {
+            region: key.region_id(),
+            address,
+            bytes: copy,
+        };
+        landing.kept.push_back((landing.started, lane, copy));
     } else {
         landing.unkept = landing.started;
     }
     peer.outbox.set_writing(peer.order.is_writing());
     if is_kept {
-        // The target may change these bytes once it has seen them, so the copy must not linger.
+        // Only a flush frees the copy.
         confirm_all(tx.rx, id);
     }
     Some(Step::Advanced)

@@ -11,6 +11,7 @@ pub(crate) mod answers;
 pub(crate) mod atomic;
 mod bulk;
 mod credit;
+pub(crate) mod doubt;
 pub(crate) mod eager;
 pub(crate) mod failure;
 pub(crate) mod flush;
@@ -71,6 +72,8 @@ pub(crate) enum Deferred {
     Flow(PeerId),
     /// The peer asks for so many.
     DialFlows(PeerId, u16),
+    /// The peer has made an `Inquiry`: the connection's name and device, and the question.
+    Inquiry(PeerId, (u64, u16), [u64; 2]),
     /// The connection is broken.
     Disconnect(ConnectionId),
     /// A client has sent its whole address.

@@ -40,6 +40,10 @@ pub(crate) fn on_token(
         message::set_placing(rx, rx.connections[id].peer().unwrap_or_default(), false);
     }
     match result {
+        // The program may have seen these bytes, so the peer must hear that they came.
+        Ok(value) if matches!(purpose, Purpose::Put { .. }) => {
+            _ = on_success(rx, id, purpose, value)
+        }
         // The peer hears what the connection got, and this is not among it.
         Ok(_) if purpose.is_placement() && rx.connections[id].is_broken() => recycle(rx, purpose),
         Ok(value) => whole = on_success(rx, id, purpose, value),
@@ -77,7 +81,7 @@ fn on_success(
             send,
             Completion::new(send.cookie, Outcome::default(), None),
         ),
-        Purpose::Transfer { op, length } => bulk::on_transferred(rx, id, op, length),
+        Purpose::Transfer { op, length, .. } => bulk::on_transferred(rx, id, op, length),
         Purpose::Data { op, length, .. } => bulk::land(rx, op, length),
         Purpose::Landing => landing::on_flushed(rx, id),
         Purpose::Atomic(op) => atomic::on_result(rx, op, value),
@@ -109,7 +113,11 @@ fn recycle(rx: &mut Rx, purpose: Purpose) {
 fn on_failure(rx: &mut Rx, id: ConnectionId, purpose: Purpose, cause: &driver::Error) {
     let is_survivable = cause.status() != Status::DENIED && failure::may_fail_over(rx, id);
     match purpose {
-        Purpose::Transfer { op, .. } => bulk::on_device_failed(rx, id, op, cause),
+        Purpose::Transfer {
+            op,
+            address,
+            length,
+        } => bulk::on_device_failed(rx, id, op, Some((address, length)), cause),
         Purpose::Landing => failure::lose_unless_reported(rx, id, cause),
         // Nobody can tell whether it was applied.
         Purpose::Atomic(op) => {

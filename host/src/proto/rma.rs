@@ -64,7 +64,7 @@ fn catch_up(rx: &mut Rx, id: PeerId) -> bool {
 }
 
 #[inline(always)]
-pub(super) fn put_frame(key: &RemoteKey, address: u64) -> Frame {
+fn put_frame(key: &RemoteKey, address: u64) -> Frame {
     let region = key.region_id();
     match address < PACKED_LIMIT {
         true => Frame::Put { address, region },
@@ -523,8 +523,9 @@ pub(super) fn fall_back(rx: &mut Rx, id: OpId) {
             op.transfer.restart();
         }
         _ => {
+            // What a device has written must not be written again.
             op.state = Any::Rma(State::Moving(Use::Write));
-            bulk::restart(rx, id, Method::Puts);
+            bulk::start(rx, id, Method::Puts);
         }
     }
 }

@@ -302,6 +302,11 @@ frames! {
         43 => GpuRail { senders: u16, receivers: u16 },
         /// No more bytes follow on a stream in this direction.
         44 => StreamEnd { channel: u64 },
+        /// Asks how far the puts of the lost connection `name` got. The two words are a question for
+        /// the plugin of the receiver's `resource`.
+        45 => Inquiry { name: u64, first: u64, second: u64, resource: u16 },
+        /// Answers `Inquiry` with that plugin's receipt, if it is `known`.
+        46 => Receipt { name: u64, position: u64, known: bool },
     }
 }
 
@@ -362,7 +367,18 @@ impl Frame {
         header.len() == SHORT_HEADER
             && matches!(
                 Kind::of(header[0].into()),
-                Some(Eager | Rts | Cts | Withdraw | LongPut | Get | Atomic | GpuCopy)
+                Some(
+                    Eager
+                        | Rts
+                        | Cts
+                        | Withdraw
+                        | LongPut
+                        | Get
+                        | Atomic
+                        | GpuCopy
+                        | Inquiry
+                        | Receipt
+                )
             )
     }
 }

@@ -3,7 +3,7 @@
 use super::Worker;
 use crate::ids::{ConnectionId, PeerId};
 use crate::lanes::Protocols;
-use crate::proto::{Deferred, failure, pending, report, returned};
+use crate::proto::{Deferred, doubt, failure, pending, report, returned};
 use crate::wire::{Control, PROTOCOL_VERSION};
 use crate::wireup::{Action, Ending, RouteEvent};
 use crate::{Error, ErrorKind};
@@ -31,6 +31,9 @@ impl Worker {
                     self.disconnect(id)
                 }
                 Deferred::Disconnect(_) => {}
+                Deferred::Inquiry(id, about, question) => {
+                    doubt::answer(&mut self.rx, id, about, question)
+                }
                 Deferred::Announce(id) => self.announce(id),
                 Deferred::Connect(id)
                 | Deferred::Route(id)
@@ -230,6 +233,7 @@ impl Worker {
         self.tx().wire().observe(id);
         self.rx.connections[id].abandon();
         let iface = self.rx.connections[id].iface();
+        let testimony = doubt::take_testimony(&mut self.tx(), id);
         self.listening(iface, |ifaces, sink| ifaces.disconnect(iface, id, sink));
         returned::write_off(&mut self.rx, id);
         if self.lobby.remove(id) {
@@ -240,7 +244,7 @@ impl Worker {
             .report
             .meter
             .retire(connection.device, &connection.meter);
-        failure::on_disconnected(&mut self.rx, id, connection);
+        failure::on_disconnected(&mut self.rx, id, connection, testimony);
     }
 
     /// Sends what the peer is still owed and then `Goodbye`, and says whether there was a way to.

@@ -57,6 +57,8 @@ impl TableId {
     pub const BUFFERED: TableId = TableId(70);
     /// [`StallsTable`](crate::StallsTable).
     pub const STALLS: TableId = TableId(71);
+    /// [`ReceiptsTable`](crate::ReceiptsTable).
+    pub const RECEIPTS: TableId = TableId(72);
     /// [`LogTable`](crate::LogTable); offered by the host.
     pub const LOG: TableId = TableId(0x1001);
 }

@@ -34,6 +34,9 @@
 /** The type of the note that lists a module's transports. */
 #define POLYRAIL_NOTE_TRANSPORTS 1
 
+/** The `start` of a put whose remaining bytes never left, so that it needs no receipt. */
+#define POLYRAIL_NOT_SENT UINT64_MAX
+
 /** The most counters of one transport. */
 #define POLYRAIL_MAX_COUNTERS 32
 
@@ -389,6 +392,8 @@ typedef uint32_t PolyrailTableId;
 #define POLYRAIL_TABLE_ID_BUFFERED 70
 /** PolyrailStallsTable. */
 #define POLYRAIL_TABLE_ID_STALLS 71
+/** PolyrailReceiptsTable. */
+#define POLYRAIL_TABLE_ID_RECEIPTS 72
 /** PolyrailLogTable; offered by the host. */
 #define POLYRAIL_TABLE_ID_LOG 4097
 
@@ -749,6 +754,23 @@ typedef struct PolyrailDevicePoolsTable {
                                       struct PolyrailErrorText *error);
 } PolyrailDevicePoolsTable;
 
+/**
+ * A put that is not known to have landed. For each unit by which the receipt exceeds `start`,
+ * `unit` more of its bytes have, from the front.
+ */
+typedef struct PolyrailDoubt {
+  /** The address of the put's local memory, or 0 if it was buffered. */
+  size_t local;
+  /** Its address in the peer's process. */
+  uint64_t remote_address;
+  /** How many of its first bytes have landed whatever the receipt says. */
+  size_t landed;
+  /** Where the others begin, in the receipt's units; or POLYRAIL_NOT_SENT. */
+  uint64_t start;
+  /** The bytes in a unit. */
+  size_t unit;
+} PolyrailDoubt;
+
 /** What a peer has proved about itself. Both parts are empty if it proved nothing. */
 typedef struct PolyrailPeerIdentity {
   /** Text that names it, such as a certificate's subject. */
@@ -1056,6 +1078,12 @@ typedef uint32_t PolyrailProgressFlags;
  */
 #define POLYRAIL_PROGRESS_FLAGS_HOUSEKEEPING 1
 
+/** Names a connection's puts to the peer's plugin. The hosts carry it there by another rail. */
+typedef struct PolyrailQuestion {
+  /** The plugin's own. */
+  uint64_t words[2];
+} PolyrailQuestion;
+
 /** How likely an address is to be reachable. */
 typedef uint32_t PolyrailReach;
 /** Perhaps, through a router. */
@@ -1086,6 +1114,36 @@ typedef struct PolyrailRecallTable {
                            PolyrailToken token,
                            uint8_t *target);
 } PolyrailRecallTable;
+
+/**
+ * Lets the host finish a lost connection's puts on another rail, and write no byte twice. Without
+ * it, they fail.
+ */
+typedef struct PolyrailReceiptsTable {
+  /**
+   * Comes just before `disconnect`, for a lost connection too, and reports no events. It writes
+   * the question, up to `room` doubts and how many there are; a second call gives the same.
+   *
+   * It lists each put whose token has failed with the connection or may yet, and in their order
+   * the buffered puts from the first that may not have landed.
+   */
+  PolyrailStatus (*doubts)(struct PolyrailInterfaceState *interface,
+                           PolyrailConnectionId connection,
+                           struct PolyrailQuestion *question,
+                           struct PolyrailDoubt *doubts,
+                           size_t room,
+                           size_t *count);
+  /**
+   * Answers a peer's question, which is untrusted, about a connection to `device`, whether or not
+   * this end has disconnected it. Nothing more of those puts lands after `OK`, so the call may
+   * break that connection. It fails if it cannot tell.
+   */
+  PolyrailStatus (*receipt)(struct PolyrailTransportState *transport,
+                            uint32_t device,
+                            const struct PolyrailQuestion *question,
+                            uint64_t *receipt,
+                            struct PolyrailErrorText *error);
+} PolyrailReceiptsTable;
 
 /** Memory to register. */
 typedef struct PolyrailRegion {

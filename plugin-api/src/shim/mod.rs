@@ -10,6 +10,7 @@ pub(crate) mod interface;
 pub(crate) mod memory;
 pub(crate) mod network;
 pub(crate) mod one_sided;
+pub(crate) mod receipts;
 pub(crate) mod report;
 pub(crate) mod short;
 pub(crate) mod transport;

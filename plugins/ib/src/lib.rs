@@ -22,7 +22,9 @@ use rdma::{Rdma, Verbs};
 
 fn offer<I: Rdma + Wakeup + Delivery + Stalls + Counters>(name: &'static str) -> Offer<Verbs<I>> {
     let offer = Offer::new(name).wakeup().delivery().stalls().counters();
-    (offer.capabilities().one_sided().buffered().atomics()).registration()
+    (offer.capabilities().one_sided().buffered().receipts())
+        .atomics()
+        .registration()
 }
 
 fn module() -> Module {

@@ -1,7 +1,7 @@
 //! The tables for puts, gets, atomics and registration, which `rc` and `ud` have alike.
 
 use crate::port::{Port, Ports, has_peer_memory};
-use crate::reliable::{Engine, LinkId, MAX_PAYLOAD, Registered};
+use crate::reliable::{self, Doubts, Engine, LinkId, MAX_PAYLOAD, Registered};
 use crate::verbs::MemoryRegion;
 use ibverbs_sys::{IBV_ATOMIC_GLOB, IBV_ATOMIC_NONE};
 use polyrail_plugin_api::optional::*;
@@ -42,6 +42,9 @@ pub trait Rdma: Interface {
         need: Need,
         start: impl FnOnce(&mut Engine, LinkId) -> Result<Sent>,
     ) -> Result<Sent>;
+
+    /// The puts that a connection would leave in doubt.
+    fn doubts(&mut self, connection: ConnectionId) -> Result<Doubts>;
 }
 
 /// The transport whose interfaces are `I`.
@@ -137,6 +140,16 @@ impl<I: Rdma> Buffered for Verbs<I> {
         interface.access(id, Need::None, |engine, link| {
             engine.flush(link, Some(flush))
         })
+    }
+}
+
+impl<I: Rdma> Receipts for Verbs<I> {
+    fn doubts(interface: &mut I, id: ConnectionId) -> Result<Doubts> {
+        interface.doubts(id)
+    }
+
+    fn receipt(&self, device: usize, question: Question) -> Result<u64> {
+        reliable::receipt(&self.0.get(device)?.domain, question)
     }
 }
 

@@ -15,6 +15,7 @@ mod dmabuf;
 mod interface;
 mod memory;
 mod network;
+mod receipts;
 mod transport;
 
 pub use network::{Counters, Network};
@@ -47,6 +48,7 @@ const ONE_SIDED_SETTINGS: &[Setting] = &[
     Setting::bool("orders_messages", "false", "Whether a message waits for the buffered puts before it."),
     Setting::integer("decline", "0", "The percentage of buffered puts and gets that are declined."),
     Setting::bool("tells_stalls", "false", "Whether the connections of a stalled device are listed as such."),
+    Setting::bool("gives_receipts", "true", "Whether a device can tell a peer which of a lost connection's puts have landed."),
     Setting::bool("dmabuf", "false", "Whether GPU memory can be registered, by a dma-buf that the CPU can map."),
     Setting::size("dmabuf_limit", "1024 TiB", "The longest range of GPU memory that can be registered."),
     Setting::text("bus_ids", "", "The devices' PCI bus ids, separated by commas."),
@@ -77,6 +79,7 @@ pub fn one_sided_module() -> Module {
                 .registration()
                 .one_sided()
                 .buffered()
+                .receipts()
                 .stalls()
                 .atomics(),
         )

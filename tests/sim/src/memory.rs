@@ -137,6 +137,28 @@ impl Request {
         Ok(0)
     }
 
+    /// Does at most the first `most` bytes, unless the whole is forbidden, and says how many.
+    pub fn perform_front(&mut self, state: &mut State, most: usize) -> usize {
+        let (whole, front) = (self.length, self.length.min(most));
+        if front == 0 || self.check(&lock(&state.grants)).is_err() {
+            return 0;
+        }
+        self.length = front;
+        let done = self.perform(state).map_or(0, |_| front);
+        self.length = whole;
+        done
+    }
+
+    /// A put's local address, which is 0 if it is buffered, and its remote one.
+    pub fn put_source(&self) -> Option<(usize, u64)> {
+        let local = match &self.action {
+            Action::Put(local) => local.address,
+            Action::BufferedPut(_) => 0,
+            _ => return None,
+        };
+        Some((local, self.remote.address as u64))
+    }
+
     fn update(&self, address: usize, change: impl Fn(u64) -> u64) -> u64 {
         let earlier = if self.length == 4 {
             // SAFETY: the word is aligned, and registered for atomics.

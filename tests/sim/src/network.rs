@@ -120,6 +120,8 @@ pub(crate) struct State {
     pub grants: Grants,
     pub down: BTreeSet<usize>,
     pub stalled: BTreeSet<usize>,
+    /// The answer to each question that may be asked.
+    pub receipts: BTreeMap<[u64; 2], u64>,
     counters: BTreeMap<usize, Counters>,
 }
 

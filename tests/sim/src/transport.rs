@@ -24,6 +24,7 @@ pub(crate) struct Behaviour {
     pub buffered: BufferedInfo,
     pub decline: u64,
     pub tells_stalls: bool,
+    pub gives_receipts: bool,
 }
 
 pub(crate) struct Sim<const ONE_SIDED: bool> {
@@ -63,6 +64,7 @@ impl<const ONE_SIDED: bool> Transport for Sim<ONE_SIDED> {
             buffered: BufferedInfo::default(),
             decline: 0,
             tells_stalls: false,
+            gives_receipts: ONE_SIDED && settings.bool("gives_receipts"),
         };
         if ONE_SIDED {
             behaviour.buffered = BufferedInfo {

@@ -7,6 +7,7 @@ mod interface;
 mod memory;
 mod network;
 mod plugin;
+mod receipts;
 mod report;
 mod short;
 mod table;

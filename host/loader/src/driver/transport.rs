@@ -63,6 +63,7 @@ pub struct Transport {
     pub(super) one_sided: Option<&'static OneSidedTable>,
     pub(super) buffered: Option<&'static crate::abi::BufferedTable>,
     pub(super) stalls: Option<&'static crate::abi::StallsTable>,
+    pub(super) receipts: Option<&'static crate::abi::ReceiptsTable>,
     pub(super) atomic: Option<&'static AtomicTable>,
     pub(super) registration: Option<&'static RegistrationTable>,
     pub(super) sharing: Option<&'static SharingTable>,
@@ -89,6 +90,7 @@ impl Transport {
         let (delivery, recall) = (plugin.table(index)?, plugin.table(index)?);
         let (flows, encryption) = (plugin.table(index)?, plugin.table(index)?);
         let (buffered, stalls) = (plugin.table(index)?, plugin.table(index)?);
+        let receipts = plugin.table(index)?;
         let mut state = std::ptr::null_mut();
         // SAFETY: the table was checked, and the pointers outlive the call.
         checked(|error| unsafe { (base.start)(startup, &raw mut state, error) })?;
@@ -109,6 +111,7 @@ impl Transport {
             one_sided,
             buffered,
             stalls,
+            receipts,
             atomic,
             registration,
             sharing,

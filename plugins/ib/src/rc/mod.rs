@@ -5,7 +5,7 @@ mod sessions;
 use crate::datagram::{Hub, Sizes};
 use crate::port::{Address, Port};
 use crate::rdma::{LATENCY_NS, Need, Rdma};
-use crate::reliable::{Engine, LinkId, MAX_PAYLOAD, Notice, PINNED_BYTES, Role};
+use crate::reliable::{Doubts, Engine, LinkId, MAX_PAYLOAD, Notice, PINNED_BYTES, Role};
 use crate::verbs::{Growth, check_memlock};
 use polyrail_plugin_api::optional::{Delivery, Position, Stalls, Wakeup};
 use polyrail_plugin_api::report::{Counter, Counters};
@@ -146,6 +146,11 @@ impl Rdma for Rc {
     ) -> Result<Sent> {
         let (engine, link) = self.link(connection)?;
         start(engine, link)
+    }
+
+    fn doubts(&mut self, connection: ConnectionId) -> Result<Doubts> {
+        let (engine, link) = self.link(connection)?;
+        Ok(engine.doubts(link))
     }
 }
 

@@ -111,6 +111,7 @@ impl Card {
             rnr_retry: BUSY_RETRIES,
             ..Default::default()
         };
+        pair.enrol(self.first_packet);
         let home = Mask::IBV_QP_PORT | Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_ACCESS_FLAGS;
         pair.modify(state(IBV_QPS_INIT), home)?;
         let path = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN;

@@ -72,6 +72,11 @@ impl Engine {
             self.outbox.recover(link, link.posted);
             return (self.notices).extend(link.tag.map(|tag| (tag, Notice::NeedsPair)));
         };
+        match (link.owner, link.tag) {
+            (Owner::Host(_), _) => link.last_doubts = Some(link.doubts().into()),
+            (Owner::Borrower, Some(tag)) => drop(self.bequests.insert(tag, link.doubts())),
+            _ => {}
+        }
         self.outbox.fail_all(link, &error, events);
         if let Some(tag) = link.tag.take() {
             self.by_tag.remove(&tag);

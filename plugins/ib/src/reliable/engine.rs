@@ -2,7 +2,7 @@
 
 use super::link::{CREDITS, Frame, Link, Owner, Phase};
 use super::outbox::Outbox;
-use super::{BUFFER, FIRST_RECEIVES};
+use super::{BUFFER, Doubts, FIRST_RECEIVES};
 use crate::options::Options;
 use crate::verbs::{self, Beacon, Channel, Domain, Fault, Growth, Inbox};
 use crate::verbs::{QueuePair, Scope, Shape, SharedQueue};
@@ -56,6 +56,8 @@ pub struct Engine {
     pub(super) outbox: Outbox,
     pub beacon: Beacon,
     pub notices: VecDeque<(u64, Notice)>,
+    /// By tag, what the borrowers' links that broke have left in doubt. Its user takes them out.
+    pub bequests: FxHashMap<u64, Doubts>,
     channel: Arc<Channel>,
     alarm: Alarm,
     next_probe: Instant,
@@ -90,6 +92,7 @@ impl Engine {
             outbox: Outbox::new(&channel, &options, depth)?,
             beacon: Beacon::new(domain)?,
             notices: VecDeque::new(),
+            bequests: FxHashMap::default(),
             channel,
             alarm,
             next_probe: Instant::now(),

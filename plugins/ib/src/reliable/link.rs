@@ -1,8 +1,9 @@
 //! The state of one RC connection.
 
+use super::Doubts;
 use super::mending::Past;
 use super::request::Request;
-use crate::verbs::{QueuePair, Remote};
+use crate::verbs::{PairName, QueuePair, Remote};
 use polyrail_plugin_api::optional::Position;
 use polyrail_plugin_api::{ConnectionId, Error, MAX_HEADER};
 use std::collections::VecDeque;
@@ -70,6 +71,7 @@ pub enum Phase {
 pub struct Far {
     /// The identity of its protection domain.
     pub domain: u64,
+    pub pair: PairName,
     pub beacon: Remote,
     pub mtu_shift: u32,
 }
@@ -118,6 +120,8 @@ pub struct Link {
     pub cut_short: usize,
     /// How many queue pairs in a row have given up without finishing anything.
     pub failures: u32,
+    /// What its queue left in doubt when it broke.
+    pub last_doubts: Option<Box<Doubts>>,
 }
 
 impl Link {
@@ -147,6 +151,7 @@ impl Link {
             past: Past::default(),
             cut_short: 0,
             failures: 0,
+            last_doubts: None,
         }
     }
 

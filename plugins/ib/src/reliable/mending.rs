@@ -15,7 +15,7 @@ use polyrail_plugin_api::{Error, Events, Result};
 /// So many queue pairs in a row may fail. Datagrams then pass where their packets do not, as when a
 /// switch has a smaller MTU.
 const MOST_FAILURES: u32 = 8;
-const PACKET_MASK: u32 = 0xff_ffff;
+pub const PACKET_MASK: u32 = 0xff_ffff;
 
 /// What one end of a link has accepted.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -64,7 +64,7 @@ impl Engine {
         events: &mut Events<'_>,
     ) -> Result<()> {
         let link = &mut self.links[id.0];
-        let posted = link.queue.iter().take(std::mem::take(&mut link.cut_short));
+        let posted = link.queue.iter().take(link.cut_short);
         let posted = Vec::from_iter(posted.map(|it| Step::of(it, link.far.mtu_shift)));
         let packets =
             (peer.past.next_packet).map(|next| next.wrapping_sub(link.packet) & PACKET_MASK);
@@ -75,6 +75,14 @@ impl Engine {
                 "the path was down, and the peer's device does not tell what it had done",
             )
         })?;
+        let whole = posted[..done].iter().map(|it| it.packets).sum();
+        let begun = packets.and_then(|packets| packets.checked_sub(whole));
+        if let Some((step, begun)) = posted.get(done).zip(begun)
+            && begun < step.packets
+        {
+            (self.outbox).shorten(&mut link.queue[done], begun << link.far.mtu_shift);
+        }
+        link.cut_short = 0;
         for (place, request) in std::mem::take(&mut link.queue).into_iter().enumerate() {
             match request.kind {
                 // A peer may halt before it acknowledges the goodbye, so the marker before that stays.
@@ -95,6 +103,7 @@ impl Engine {
         (link.owed, link.repaid, link.packet) = (0, link.confirmed, own.first_packet);
         link.far = Far {
             domain: peer.address.nonce,
+            pair: (peer.address.pair, peer.first_packet),
             beacon: peer.beacon,
             mtu_shift: own.mtu_with(peer).ilog2(),
         };

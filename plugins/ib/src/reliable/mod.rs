@@ -4,6 +4,7 @@
 //! brings up another when one has given up during an outage.
 
 mod card;
+mod doubts;
 mod ending;
 mod engine;
 mod keys;
@@ -14,6 +15,7 @@ mod outbox;
 mod request;
 
 pub use card::{BUSY_RETRIES, Card, RECEIVER_BUSY_WAIT, RETRIES};
+pub use doubts::{Doubts, receipt};
 pub use engine::{Engine, LinkId, Notice, Role};
 pub use keys::Registered;
 pub use link::Owner;

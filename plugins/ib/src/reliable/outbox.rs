@@ -119,6 +119,26 @@ impl Outbox {
         }
     }
 
+    /// Takes the first bytes, which the peer has, out of a write.
+    pub fn shorten(&mut self, request: &mut Request, by: u32) {
+        let Kind::Access(RemoteOp::Write, remote) = &mut request.kind else {
+            return;
+        };
+        remote.address += u64::from(by);
+        request.landed += by;
+        let whole = request.bytes;
+        match &mut request.bytes {
+            Bytes::None => {}
+            Bytes::Lent(piece) => {
+                (piece.addr, piece.length) = (piece.addr + u64::from(by), piece.length - by);
+            }
+            Bytes::Inline(_, length) | Bytes::Buffer(_, length) => {
+                self.own(whole).copy_within(by as usize.., 0);
+                *length -= by;
+            }
+        }
+    }
+
     #[inline(always)]
     pub fn send(&mut self, link: &mut Link, message: Message<'_>) -> Result<Sent> {
         let is_held = !self.admits(link)?;

@@ -62,6 +62,8 @@ pub struct Request {
     pub target: Option<usize>,
     /// The host has given it up. It stays for the count of packets, and is never posted again.
     pub is_void: bool,
+    /// The bytes that an earlier queue pair wrote, and that are no longer part of it.
+    pub landed: u32,
 }
 
 impl Request {
@@ -73,6 +75,7 @@ impl Request {
             completion,
             target: None,
             is_void: false,
+            landed: 0,
         }
     }
 

@@ -8,7 +8,7 @@ use super::seats::Seats;
 use crate::datagram::{Heard, Hub, Name};
 use crate::port::{Address, Port};
 use crate::rdma::Need;
-use crate::reliable::{Card, Engine, LinkId, Notice, Owner, Role};
+use crate::reliable::{Card, Doubts, Engine, LinkId, Notice, Owner, Role};
 use polyrail_plugin_api::{ConnectionId, Error, Events, Result, Sent};
 use polyrail_plugin_kit::Poller;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -68,6 +68,18 @@ impl Borrower {
 
     fn link_of(&self, id: ConnectionId) -> Option<LinkId> {
         self.engine.find(self.loans.get(&id)?.channel?)
+    }
+
+    /// The puts that a connection would leave in doubt if it were released now.
+    pub fn doubts(&self, id: ConnectionId) -> Doubts {
+        let bequest = || {
+            self.engine
+                .bequests
+                .get(&self.loans.get(&id)?.channel?)
+                .cloned()
+        };
+        let current = self.link_of(id).map(|link| self.engine.doubts(link));
+        current.or_else(bequest).unwrap_or_default()
     }
 
     /// Starts an operation, or sees to it that the connection gets a pair. `name` is its own link.
@@ -204,6 +216,7 @@ impl Borrower {
         };
         if let Some(channel) = loan.channel {
             self.channels.remove(&channel);
+            self.engine.bequests.remove(&channel);
             hub.close(channel);
         }
         self.leaving.retain(|&other| other != id);

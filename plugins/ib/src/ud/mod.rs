@@ -10,7 +10,7 @@ mod seats;
 use crate::datagram::{Event, FIRST_WINDOW, HEADER, Hub, Name, Sizes, WINDOW, is_aside};
 use crate::port::{Address, Port};
 use crate::rdma::{LATENCY_NS, Need, Rdma};
-use crate::reliable::{Engine, LinkId};
+use crate::reliable::{Doubts, Engine, LinkId};
 use crate::verbs::{Growth, check_memlock};
 use borrower::Borrower;
 use lender::Lender;
@@ -52,6 +52,8 @@ pub struct Ud {
     /// With the position that the hub last gave, since it forgets a link some time after its end.
     names: Connections<(Name, Position)>,
     connections: FxHashMap<Name, ConnectionId>,
+    /// What the connections whose queue pairs have failed left in doubt.
+    broken: FxHashMap<ConnectionId, Doubts>,
 }
 
 impl Ud {
@@ -61,6 +63,7 @@ impl Ud {
         while let Some(borrower) = &mut self.borrower
             && let Some((connection, error)) = borrower.failures.pop()
         {
+            (self.broken.entry(connection)).or_insert_with(|| borrower.doubts(connection));
             borrower.release(&self.hub, connection, events);
             if let Ok(&mut (name, _)) = self.names.get(connection) {
                 self.hub.attend(|links| links.end(name, error.message()));
@@ -83,6 +86,7 @@ impl Rdma for Ud {
             port: port.clone(),
             names: Connections::default(),
             connections: FxHashMap::default(),
+            broken: FxHashMap::default(),
         })
     }
 
@@ -126,6 +130,11 @@ impl Rdma for Ud {
         };
         borrower.access(&self.hub, (connection, name), need, start)
     }
+
+    fn doubts(&mut self, connection: ConnectionId) -> Result<Doubts> {
+        let current = || Some(self.borrower.as_ref()?.doubts(connection));
+        Ok((self.broken.get(&connection).cloned().or_else(current)).unwrap_or_default())
+    }
 }
 
 impl Interface for Ud {
@@ -158,6 +167,7 @@ impl Interface for Ud {
         if let Some(borrower) = &mut self.borrower {
             borrower.release(&self.hub, connection, events);
         }
+        self.broken.remove(&connection);
         if let Some((name, _)) = self.names.remove(connection) {
             self.connections.remove(&name);
             self.hub.close(name);

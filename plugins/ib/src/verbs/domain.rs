@@ -1,5 +1,6 @@
 //! An open device with its protection domain.
 
+use super::receipts::Receipts;
 use super::{Raw, checked, newer, nonce, text};
 use ibverbs_sys::*;
 use polyrail_plugin_api::{Context, Error, Result};
@@ -17,6 +18,7 @@ pub struct Domain {
     /// Tells this domain's keys from those of every other.
     pub identity: u64,
     pub limits: ibv_device_attr,
+    pub receipts: Receipts,
 }
 
 /// Something that a device has reported.
@@ -122,6 +124,7 @@ impl Domain {
                 path: text((*device).ibdev_path.as_ptr()).into(),
                 identity,
                 limits,
+                receipts: Receipts::default(),
             })
         }
     }

@@ -7,6 +7,7 @@ mod inbox;
 mod memory;
 mod newer;
 mod pair;
+mod receipts;
 mod work;
 
 pub use buffers::{Beacon, Buffers};
@@ -16,6 +17,7 @@ pub use inbox::{Growth, Inbox, ReceiveQueue, SharedQueue};
 pub use memory::{MemoryRegion, check_memlock};
 pub use pair::{AddressHandle, QueuePair, Shape};
 pub use polyrail_plugin_kit::nonce;
+pub use receipts::PairName;
 pub use work::{Operation, Remote, RemoteOp, Work, piece};
 
 use std::ffi::{CStr, c_char, c_int};

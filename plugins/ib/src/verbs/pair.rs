@@ -5,7 +5,8 @@ use super::work::QUEUE_KEY;
 use super::{CompletionQueue, Domain, Raw, ReceiveQueue, SharedQueue, checked};
 use ibverbs_sys::{ibv_qp_attr_mask as Mask, ibv_qp_state::*, ibv_qp_type::*, *};
 use polyrail_plugin_api::{Context, Result};
-use std::{ffi::c_int, ptr::null_mut, sync::Arc};
+use std::sync::{Arc, OnceLock};
+use std::{ffi::c_int, ptr::null_mut};
 
 /// The limits on inline data that devices are known to have, longest first.
 const INLINE_LIMITS: [u32; 9] = [512, 216, 128, 101, 96, 64, 48, 32, 0];
@@ -28,7 +29,9 @@ pub struct QueuePair {
     pub number: u32,
     /// The most bytes that a work request may carry inline.
     pub inline: usize,
-    _parts: ([Arc<Queue>; 2], Option<Arc<SharedQueue>>),
+    /// Set once it is [enrolled](Self::enrol).
+    nonce: OnceLock<u32>,
+    parts: ([Arc<Queue>; 2], Option<Arc<SharedQueue>>),
 }
 
 impl QueuePair {
@@ -69,7 +72,8 @@ impl QueuePair {
             post: post.expect("every provider sends"),
             number,
             inline: capacity.max_inline_data as usize,
-            _parts: (queues, shape.shared.cloned()),
+            nonce: OnceLock::new(),
+            parts: (queues, shape.shared.cloned()),
         })
     }
 
@@ -111,23 +115,50 @@ impl QueuePair {
 
     /// The sequence number of the first packet that it has not accepted, if the device tells.
     pub fn next_packet(&self) -> Option<u32> {
-        let (mut found, mut made_with) = (ibv_qp_attr::default(), ibv_qp_init_attr::default());
-        let mask = Mask::IBV_QP_RQ_PSN.0 as c_int;
-        // SAFETY: the queue pair is live and both results outlive the call.
-        let asked =
-            unsafe { ibv_query_qp(self.raw.get(), &raw mut found, mask, &raw mut made_with) };
-        checked(asked).ok().map(|()| found.rq_psn & 0xff_ffff)
+        // SAFETY: the queue pair is live.
+        unsafe { next_packet(&self.raw) }
     }
 
     /// Stops all traffic. What was outstanding completes with an error.
     pub fn halt(&self) {
-        let halted = ibv_qp_attr {
-            qp_state: IBV_QPS_ERR,
-            ..Default::default()
-        };
-        // It fails only if the device has, which stops the traffic too.
-        let _ = self.modify(halted, Mask(0));
+        // SAFETY: the queue pair is live.
+        unsafe { halt(&self.raw) }
     }
+
+    /// Lets a peer that knows `nonce` have it halted and learn what it accepted, even once it is gone.
+    pub fn enrol(&self, nonce: u32) {
+        if self.nonce.set(nonce).is_ok() {
+            // SAFETY: `drop` retires it.
+            unsafe { (self.domain().receipts).enrol((self.number, nonce), Raw(self.raw.0)) };
+        }
+    }
+
+    fn domain(&self) -> &Domain {
+        &self.parts.0[0].channel.domain
+    }
+}
+
+/// # Safety
+/// `pair` must be live.
+pub(super) unsafe fn next_packet(pair: &Raw<ibv_qp>) -> Option<u32> {
+    let (mut found, mut made_with) = (ibv_qp_attr::default(), ibv_qp_init_attr::default());
+    let mask = Mask::IBV_QP_RQ_PSN.0 as c_int;
+    // SAFETY: the caller's promise, and both results outlive the call.
+    let asked = unsafe { ibv_query_qp(pair.get(), &raw mut found, mask, &raw mut made_with) };
+    checked(asked).ok().map(|()| found.rq_psn & 0xff_ffff)
+}
+
+/// It fails only if the device has, which stops the traffic too.
+///
+/// # Safety
+/// `pair` must be live.
+pub(super) unsafe fn halt(pair: &Raw<ibv_qp>) {
+    let mut halted = ibv_qp_attr {
+        qp_state: IBV_QPS_ERR,
+        ..Default::default()
+    };
+    // SAFETY: the caller's promise, and the attributes outlive the call.
+    unsafe { ibv_modify_qp(pair.get(), &raw mut halted, Mask::IBV_QP_STATE.0 as c_int) };
 }
 
 impl ReceiveQueue for QueuePair {
@@ -142,6 +173,10 @@ impl ReceiveQueue for QueuePair {
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
+        if let Some(&nonce) = self.nonce.get() {
+            self.halt();
+            (self.domain().receipts).retire((self.number, nonce), self.next_packet());
+        }
         // SAFETY: the queue pair is live.
         unsafe { ibv_destroy_qp(self.raw.get()) };
     }

@@ -6,6 +6,7 @@ mod short;
 use crate::memory::Request;
 use crate::network::{Packet, Port, Shared, State, Wire, lock, unique};
 use crate::transport::Behaviour;
+use polyrail_plugin_api::optional::Doubt;
 use polyrail_plugin_api::{
     Completion, ConnectionId, Connections, Error, Events, Flow, Held, Interface, MAX_HEADER,
     Message, Placement, Reach, Result, Sent,
@@ -34,12 +35,14 @@ impl From<Deferred> for Completion {
 #[derive(Default)]
 pub(crate) struct Connection {
     pub wire: u64,
-    side: usize,
+    pub side: usize,
     sends: VecDeque<Deferred>,
     /// Finished in a random order, as nothing orders them.
     pub accesses: Vec<Deferred>,
     /// Buffered puts that have yet to land, in order.
     pub landing: VecDeque<Request>,
+    /// The puts that were unfinished when it ended.
+    pub doubts: Option<Vec<Doubt>>,
     placing: Option<(Placement, Vec<u8>)>,
     /// Progress calls to sit out.
     pause: u64,
@@ -51,6 +54,10 @@ pub(crate) struct Dice(fastrand::Rng);
 impl Dice {
     pub fn hit(&mut self, percent: u64) -> bool {
         self.0.u64(..100) < percent
+    }
+
+    pub fn up_to(&mut self, most: usize) -> usize {
+        self.0.usize(..=most)
     }
 }
 
@@ -206,6 +213,12 @@ impl Interface for SimInterface {
             }
             // A delay counts as movement, so that a worker does not sleep through it.
             moved = true;
+            // The target has a turn to see those bytes before the loss is reported.
+            if state.wires[&connection.wire].ended.is_some()
+                && connection.land_unheard(state, &mut self.dice)
+            {
+                continue;
+            }
             if connection.pause > 0 {
                 connection.pause -= 1;
                 continue;
@@ -246,8 +259,13 @@ impl Connection {
 
     /// Lands some of the buffered puts. One that is refused breaks the connection, as on a device.
     pub fn land(&mut self, state: &mut State, most: usize) {
-        for request in self.landing.drain(..most.min(self.landing.len())) {
-            if state.wires[&self.wire].ended.is_none() && request.perform(state).is_err() {
+        for _ in 0..most.min(self.landing.len()) {
+            if state.wires[&self.wire].ended.is_some() {
+                break;
+            }
+            if self.landing[0].perform(state).is_ok() {
+                self.landing.pop_front();
+            } else {
                 let wire = state.wires.get_mut(&self.wire).expect("it is held");
                 wire.ended = Some("a put was refused");
             }
@@ -279,7 +297,10 @@ impl Connection {
                 self.land(state, usize::MAX);
             }
             if let Some(reason) = state.wires[&self.wire].ended {
-                events.fail(deferred, &Error::unreachable(reason));
+                match deferred {
+                    Deferred::OneSided(..) => self.accesses.push(deferred),
+                    _ => events.fail(deferred, &Error::unreachable(reason)),
+                }
                 continue;
             }
             match deferred {

@@ -51,6 +51,16 @@ fn buffered_puts_conform_whether_or_not_messages_wait_for_them() {
 }
 
 #[test]
+fn receipts_conform_whatever_has_landed() {
+    for seed in 0..8 {
+        let suite = Suite::linked(entry!(one_sided_module)).set("max_buffered", "2k");
+        let suite = suite.set("defer", 100).set("seed", seed);
+        let findings = suite.only("receipts.").assert().findings;
+        assert!(findings.len() == 3 && findings.iter().all(|it| it.outcome == Outcome::Passed));
+    }
+}
+
+#[test]
 fn simrdma_conforms_and_counts() {
     let network = Network::new();
     let suite = Suite::linked(entry!(one_sided_module)).set("network", network.name());

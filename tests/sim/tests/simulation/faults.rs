@@ -67,7 +67,7 @@ impl World {
         assert!(self.is_broken(pair), "for no reason, {pair:?}: {error}");
     }
 
-    fn sever(&mut self, (a, b): Pair) {
+    pub fn sever(&mut self, (a, b): Pair) {
         self.faults.broken.extend([(a, b), (b, a)]);
         self.faults.lossy.extend([(a, b), (b, a)]);
     }

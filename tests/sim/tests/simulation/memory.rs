@@ -7,6 +7,7 @@ use super::world::{BYTES, Node, Pair, Pending, What, World};
 use polyrail::raw::Completion;
 use polyrail::{Atomic, AtomicOp, Memory, Permissions, RemoteKey};
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 /// The last is long enough to be striped.
 const SLOTS: [usize; 5] = [8, 8, 4096, 40_000, 600_000];
@@ -204,6 +205,10 @@ impl World {
         }
     }
 
+    pub fn has_failed_access(&self, pair: Pair) -> bool {
+        self.memories.areas[&pair].spoilt
+    }
+
     /// How often each slot has been used.
     pub fn uses_of(&self, pair: Pair) -> Vec<usize> {
         Vec::from_iter(
@@ -232,6 +237,37 @@ impl World {
                 assert!(slot.versions.last() == Some(&found), "{complaint}");
             }
         }
+    }
+
+    /// Plays a target that clears each byte as soon as it sees it written, while the workers take so
+    /// many turns. No byte may be written twice. `seen` keeps them.
+    pub fn consume_puts(&mut self, node: usize, turns: usize, seen: &mut Vec<u8>) {
+        const NOTHING: [u8; 512] = [0; 512];
+        let mut found = vec![0; self.memories.targets[node].memory.len()];
+        seen.resize(found.len(), 0);
+        for turn in 0..turns {
+            self.progress(turn % self.nodes.len());
+            super::clock::advance(Duration::from_micros(300));
+            let memory = &self.memories.targets[node].memory;
+            memory.read(0, &mut found).unwrap();
+            for start in (COUNTER_LENGTH..found.len()).step_by(NOTHING.len()) {
+                let range = start..found.len().min(start + NOTHING.len());
+                let nothing = &NOTHING[..range.len()];
+                if found[range.clone()] != *nothing {
+                    memory.write(start, nothing).unwrap();
+                    for at in range.filter(|&at| found[at] != 0) {
+                        assert_eq!(seen[at], 0, "byte {at} was written twice");
+                        seen[at] = found[at];
+                    }
+                }
+            }
+        }
+    }
+
+    /// Writes back what [`consume_puts`](Self::consume_puts) has cleared.
+    pub fn restore_puts(&mut self, node: usize, seen: &[u8]) {
+        let memory = &self.memories.targets[node].memory;
+        (memory.write(COUNTER_LENGTH, &seen[COUNTER_LENGTH..])).unwrap();
     }
 
     pub fn flush(&mut self, pair: Pair) -> u64 {

@@ -92,6 +92,66 @@ fn either_rail_can_be_cut_at_any_moment() {
     }
 }
 
+/// Loses a rail at some moment amid puts of every kind, whose target clears what it sees.
+fn lose_a_rail_amid_puts(
+    (transport, network): (&'static str, &[(&'static str, &'static str)]),
+    (rail, moment): (usize, usize),
+    lose: fn(&mut World, usize),
+) -> World {
+    let mut setup = Setup::calm(transport, 2);
+    setup.seed = moment as u64;
+    setup.network = [
+        &[("max_payload", "8k"), ("place", "50"), ("defer", "100")],
+        network,
+    ]
+    .concat();
+    let (mut world, mut seen) = (World::new(setup), Vec::new());
+    world.open_rails();
+    for (slot, length) in [8, 8, 4096, 40_000, LONG].into_iter().enumerate() {
+        world.put(OUT, slot, length);
+    }
+    world.consume_puts(1, moment, &mut seen);
+    let device = world.devices_of(OUT)[rail];
+    lose(&mut world, device);
+    world.consume_puts(1, 300, &mut seen);
+    assert!(world.pending.is_empty());
+    world.restore_puts(1, &seen);
+    world
+}
+
+#[test]
+fn no_byte_of_a_put_is_written_twice_when_its_rail_is_lost() {
+    let buffered = [("max_buffered", "8k"), ("tells_stalls", "true")];
+    for when in (0..2).flat_map(|rail| (0..8).map(move |moment| (rail, moment))) {
+        for (network, lose) in [
+            (("sim", &[][..]), World::cut as fn(&mut World, usize)),
+            (("simrdma", &[]), World::cut),
+            (("simrdma", &buffered), World::cut),
+            (("simrdma", &buffered), World::stall),
+        ] {
+            let world = lose_a_rail_amid_puts(network, when, lose);
+            assert!(!world.is_broken(OUT));
+            world.finish();
+        }
+    }
+}
+
+#[test]
+fn with_no_receipt_a_put_in_doubt_fails_and_is_not_repeated() {
+    for (longest, endpoint_fails) in [("0", false), ("8k", true)] {
+        let network = [("max_buffered", longest), ("gives_receipts", "false")];
+        let mut world = lose_a_rail_amid_puts(("simrdma", &network), (0, 0), |world, device| {
+            world.cut(device);
+            world.sever(OUT);
+        });
+        world.settle(Duration::from_secs(1));
+        assert!(world.has_failed_access(OUT));
+        assert_eq!(world.ends[world.first_end(OUT)].failed, endpoint_fails);
+        world.heal();
+        world.finish();
+    }
+}
+
 #[test]
 fn a_rail_that_returns_is_used_again_and_can_then_stand_alone() {
     for transport in ["sim", "simrdma"] {

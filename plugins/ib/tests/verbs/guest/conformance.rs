@@ -66,7 +66,13 @@ fn ud() {
 #[test]
 #[ignore = "runs in the VM"]
 fn rdmacm() {
-    let lacking = ["buffered.", "stalls.", "capabilities.", "counters."];
+    let lacking = [
+        "buffered.",
+        "receipts.",
+        "stalls.",
+        "capabilities.",
+        "counters.",
+    ];
     let absent = [&ONE_SIDED[..], &["address.", "connect.gone"], &lacking].concat();
     passes(suite("rdmacm").listen_on([192, 0, 2, 2].into()), &absent);
 }

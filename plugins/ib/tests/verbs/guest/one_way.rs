@@ -1,6 +1,7 @@
 //! Outages that lose the answers first, so that a sender cannot tell what its peer has done.
 
-use super::faults::cut_the_wire;
+use super::faults::{cut_at, cut_the_wire};
+use super::outages::{far_end_of_lane, on_two_rails, second_wire};
 use super::rig::*;
 use super::spy::{self, Count};
 use super::traffic::window;
@@ -9,12 +10,17 @@ use polyrail::raw::Engine;
 use polyrail::{Atomic, AtomicOp};
 use std::time::Duration;
 
-/// Has rxe1 send to a hardware address that nobody has.
-fn lose_answers() -> Change {
+/// Has a device send to a hardware address that nobody has.
+fn lose_packets_of(device: u32) -> Change {
+    let peer = ["192.0.2.2", "192.0.2.1", "198.51.100.3", "198.51.100.2"][device as usize];
     Change::new(
-        "ip neighbour replace 192.0.2.1 lladdr 02:00:00:00:00:01 dev eth1",
-        "ip neighbour flush dev eth1 nud all",
+        &format!("ip neighbour replace {peer} lladdr 02:00:00:00:00:01 dev eth{device}"),
+        &format!("ip neighbour flush dev eth{device} nud all"),
     )
+}
+
+fn lose_answers() -> Change {
+    lose_packets_of(1)
 }
 
 fn pair(transport: &str) -> Pair {
@@ -47,9 +53,11 @@ fn an_atomic_is_applied_once_and_fails_alone_if_its_result_is_lost() {
             let answers = lose_answers();
             pair.near.start(|it| add(it, 10));
             pair.run("the addition", |_| memory.load(0).unwrap() == 11);
+            // Or the kernel could keep the next one until the wire is back, waiting for an address.
+            let requests = lose_packets_of(0);
             let wire = cut_the_wire();
             pair.near.start(|it| add(it, 100));
-            (answers, wire)
+            (answers, requests, wire)
         });
         let error = pair.near.next_end().error.unwrap();
         assert!(error.to_string().contains("was applied"), "{error}");
@@ -87,4 +95,54 @@ fn a_close_after_an_outage_needs_no_call_by_the_peers_program() {
         target.assert_holds(pattern(tag as usize, 100));
     }
     assert!(far.engine.probe(0, 0, false).is_none());
+}
+
+#[test]
+#[ignore = "runs in the VM"]
+fn a_put_that_its_target_has_seen_is_not_repeated_on_another_rail() {
+    const LENGTHS: [usize; 2] = [8, 20_000];
+    const STRIDE: usize = 32 << 10;
+    let _second = second_wire();
+    for transport in ["rc", "ud"] {
+        let settings = [UNCHECKED, &[("ib.retry", "600s")]].concat();
+        let mut pair = on_two_rails(transport, &settings);
+        let ((memory, key), far) = (window(&pair, 4 * STRIDE), pair.to_far);
+        let far_end = far_end_of_lane(&pair, transport);
+        let mut source = Pages::holding(&[1; LENGTHS[1]]);
+        let mut put = |pair: &mut Pair, place: usize| {
+            let address = key.address() + (place * STRIDE) as u64;
+            let bytes = if place.is_multiple_of(2) {
+                lend(&[1; LENGTHS[0]])
+            } else {
+                source.lend()
+            };
+            pair.near.start(|it| it.put(far, bytes, address, &key, 0));
+        };
+        let count_written = |place: usize| {
+            let mut found = vec![0; STRIDE];
+            memory.read(place * STRIDE, &mut found).unwrap();
+            found.iter().filter(|&&byte| byte != 0).count()
+        };
+        let flush = |pair: &mut Pair, puts: usize| {
+            pair.near.start(|it| it.flush(far, 0));
+            pair.run("the flush", |pair| pair.near.ended.len() > puts);
+            pair.near.ended.drain(..).for_each(|it| _ = succeeded(it));
+        };
+        // Opens the queue pairs of `ud`.
+        (0..2).for_each(|place| put(&mut pair, place));
+        flush(&mut pair, 2);
+        memory.write(0, &[0; 2 * STRIDE]).unwrap();
+
+        let _answers = lose_packets_of(far_end);
+        (0..2).for_each(|place| put(&mut pair, place));
+        pair.run("the puts", |_| [0, 1].map(count_written) == LENGTHS);
+        memory.write(0, &[0; 2 * STRIDE]).unwrap();
+        let _wire = cut_at(far_end);
+        (2..4).for_each(|place| put(&mut pair, place));
+        flush(&mut pair, 4);
+        assert_eq!([0, 1].map(count_written), [0; 2], "a put was done twice");
+        assert_eq!([2, 3].map(count_written), LENGTHS);
+        assert_eq!(pair.lanes().len(), 1);
+        assert!(pair.near.events.is_empty(), "{:?}", pair.near.events);
+    }
 }

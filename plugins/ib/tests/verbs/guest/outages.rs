@@ -152,7 +152,7 @@ fn an_outage_that_outlasts_the_devices_retries_loses_nothing() {
 }
 
 /// Joins two more devices, rxe2 and rxe3, by a wire of their own.
-fn second_wire() -> Change {
+pub fn second_wire() -> Change {
     let script = "ip link add eth2 type veth peer name eth3
         for i in 2 3; do ip address add 198.51.100.$i/24 dev eth$i; ip link set eth$i mtu 9000 up; done
         for i in 2 3; do rdma link add rxe$i type rxe netdev eth$i; done
@@ -163,7 +163,23 @@ fn second_wire() -> Change {
     )
 }
 
-fn on_two_rails(transport: &str, settings: &[(&str, &str)]) -> Pair {
+/// The number of the far device that has the messages. Either may, since a slow handshake is raced
+/// against the other's.
+pub fn far_end_of_lane(pair: &Pair, transport: &str) -> u32 {
+    let lanes = pair.lanes();
+    let place = |device| {
+        lanes
+            .iter()
+            .position(|it| *it == format!("{transport}/{device}"))
+    };
+    match ["rxe0:1", "rxe2:1"].map(place) {
+        [Some(0), Some(1)] => 1,
+        [Some(1), Some(0)] => 3,
+        _ => panic!("{lanes:?}"),
+    }
+}
+
+pub fn on_two_rails(transport: &str, settings: &[(&str, &str)]) -> Pair {
     let on = |devices| [&[("transports", transport), ("devices", devices)], settings].concat();
     let mut pair = Pair::of(
         Side::new(&on("rxe0:1,rxe2:1")),
@@ -182,18 +198,10 @@ fn two_rails() {
         // No timeout could do this within the test's time.
         let settings = [UNCHECKED, &[("ib.retry", "600s")]].concat();
         let mut traffic = Traffic::new(on_two_rails(transport, &settings));
-        // Either may carry the messages, since a slow handshake is raced against the other's.
-        let lanes = traffic.pair.lanes();
-        let place = |device| {
-            lanes
-                .iter()
-                .position(|it| *it == format!("{transport}/{device}"))
-        };
-        let far_end = match ["rxe0:1", "rxe2:1"].map(place) {
-            [Some(0), Some(1)] => 1,
-            [Some(1), Some(0)] => 3,
-            _ => panic!("{lanes:?}"),
-        };
+        let (lanes, far_end) = (
+            traffic.pair.lanes(),
+            far_end_of_lane(&traffic.pair, transport),
+        );
         a_fence_waits_for_the_other_rails_writes_to_land(&mut traffic);
         traffic.start();
         let _cut = cut_at(far_end);

@@ -56,7 +56,7 @@ pub fn check(workspace: &Workspace) -> Result<()> {
         cat /tmp/first
         exit $((first | second))"#;
     let mut guest = Command::new(root().join("tests/rdma-vm"));
-    guest.envs([("RDMA_VM_TIMEOUT", "7200"), ("RDMA_VM_STEADY", "1")]);
+    guest.env("RDMA_VM_TIMEOUT", "7200");
     guest.args(["sh", "-c", script]).arg(make(workspace)?).run()
 }
 

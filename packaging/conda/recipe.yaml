@@ -22,8 +22,9 @@ outputs:
         - ${{ compiler('c') }}
         - ${{ compiler('rust') }}
         - ${{ stdlib('c') }}
-        - clang
-        - libclang
+        # From 22 on, the bindgen that ibverbs-sys uses takes the structures of verbs.h for empty.
+        - clang <22
+        - libclang <22
       host:
         - rdma-core
         - if: rocm == "true"
@@ -38,6 +39,8 @@ outputs:
         content: |
           export HIP_PATH=$PREFIX LIBCLANG_PATH=$BUILD_PREFIX/lib
           export BINDGEN_EXTRA_CLANG_ARGS="--sysroot=$CONDA_BUILD_SYSROOT -I$PREFIX/include"
+          # conda's Rust gives the linker an RPATH into the prefix, but no search path for rdma-core.
+          export CARGO_BUILD_RUSTFLAGS="$CARGO_BUILD_RUSTFLAGS -L native=$PREFIX/lib"
           # xtask itself runs on the build machine.
           target=$CARGO_BUILD_TARGET
           unset CARGO_BUILD_TARGET

@@ -47,7 +47,7 @@ class Polyrail(Package):  # type: ignore[misc]
 
     depends_on("c", type="build")
     depends_on("rust@1.88:", type="build")
-    depends_on("llvm+clang", type="build", when="+ib")
+    depends_on("llvm@:21+clang", type="build", when="+ib")
     depends_on("rdma-core", when="+ib")
     depends_on("libfabric@1.17:", when="+ofi")
     depends_on("hip", when="+rocm")

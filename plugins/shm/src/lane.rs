@@ -10,6 +10,7 @@ use crate::mapping::Mapping;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+pub use crate::bypass::CAN_BYPASS;
 pub use polyrail_plugin_api::MAX_HEADER;
 
 /// The unit of the ring. Any size is correct; that of a cache line is fastest.
@@ -28,12 +29,12 @@ pub const INLINE_MAX: usize = 1536;
 const FEW: usize = 128;
 /// The longest payload.
 pub const MAX_PAYLOAD: usize = 32 << 10;
-/// The most that can be in flight to one peer.
-pub const WINDOW: usize = 2 << 20;
-/// What a connection gets of it when the pool cannot pay for all.
-pub const MIDDLE_WINDOW: usize = 512 << 10;
-/// The part of the window that a connection may always use.
-pub const NARROW_WINDOW: usize = 64 << 10;
+/// The window is handed out in chunks of this size. No payload lies in two.
+pub const CHUNK: usize = MAX_PAYLOAD;
+/// The chunks of a window, and those that a connection may always use.
+pub const CHUNKS: usize = 66;
+pub const FREE_CHUNKS: usize = 2;
+const WINDOW: usize = CHUNKS * CHUNK;
 /// The offset within a lane at which the window starts. The ring starts at 0.
 pub const WINDOW_START: usize = WINDOWS;
 /// The size of a segment.
@@ -49,6 +50,7 @@ const WINDOWS: usize = 64 << 10;
 const RING: usize = DIRECTION - CONTROL;
 
 const _: () = assert!((LINES - 1) * LINE + 8 + MAX_HEADER + INLINE_MAX <= RING);
+const _: () = assert!(WINDOW.is_multiple_of(WINDOWS));
 
 /// One direction of a segment.
 pub struct Lane {
@@ -84,12 +86,6 @@ impl Lane {
     #[inline(always)]
     pub fn consumed(&self) -> &AtomicU64 {
         self.atomic(0)
-    }
-
-    /// The consumer's count of window bytes read.
-    #[inline(always)]
-    pub fn freed(&self) -> &AtomicU64 {
-        self.atomic(8)
     }
 
     /// Where the consumer asks to be told of a message.
@@ -150,6 +146,12 @@ impl Lane {
     pub fn write(&mut self, offset: usize, bytes: &[u8]) {
         // SAFETY: the range is inside the mapping, and `bytes` is not borrowed from this lane.
         unsafe { copy(bytes.as_ptr(), self.range(offset, bytes.len()), bytes.len()) }
+    }
+
+    /// The same by stores that leave the caches out.
+    pub fn write_past_cache(&mut self, offset: usize, bytes: &[u8]) {
+        // SAFETY: as in `write`.
+        unsafe { crate::bypass::copy(bytes, self.range(offset, bytes.len())) }
     }
 
     #[inline(always)]

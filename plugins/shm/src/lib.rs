@@ -8,6 +8,7 @@
 
 mod address;
 mod barrier;
+mod bypass;
 mod cma;
 mod dial;
 mod doorbell;

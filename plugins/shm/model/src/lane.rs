@@ -14,13 +14,15 @@ pub const PATIENCE: usize = 1;
 pub const MAX_HEADER: usize = 8;
 pub const INLINE_MAX: usize = 16;
 pub const MAX_PAYLOAD: usize = 2 * LINE;
-pub const WINDOW: usize = 3 * LINE;
-pub const MIDDLE_WINDOW: usize = WINDOW;
-pub const NARROW_WINDOW: usize = WINDOW;
+pub const CHUNK: usize = MAX_PAYLOAD;
+pub const CHUNKS: usize = 2;
+pub const FREE_CHUNKS: usize = CHUNKS;
+pub const CAN_BYPASS: bool = false;
+const WINDOW: usize = CHUNKS * CHUNK;
 pub const WINDOW_START: usize = (LINES + 1) * LINE;
 
 struct Memory {
-    control: [AtomicU64; 4],
+    control: [AtomicU64; 3],
     words: [AtomicU64; LINES],
     /// Plain bytes, on which a race fails the model.
     bytes: Vec<UnsafeCell<u8>>,
@@ -47,16 +49,12 @@ impl Lane {
         &self.0.control[0]
     }
 
-    pub fn freed(&self) -> &AtomicU64 {
+    pub fn data_watch(&self) -> &AtomicU64 {
         &self.0.control[1]
     }
 
-    pub fn data_watch(&self) -> &AtomicU64 {
-        &self.0.control[2]
-    }
-
     pub fn room_watch(&self) -> &AtomicU64 {
-        &self.0.control[3]
+        &self.0.control[2]
     }
 
     pub fn word(&self, line: usize) -> &AtomicU64 {
@@ -80,6 +78,10 @@ impl Lane {
                 self.word(place / LINE).store(word, Relaxed);
             }
         }
+    }
+
+    pub fn write_past_cache(&mut self, offset: usize, bytes: &[u8]) {
+        self.write(offset, bytes);
     }
 
     pub fn read(&self, offset: usize, bytes: &mut [u8]) {

@@ -37,9 +37,8 @@ impl Pool {
         length: usize,
         parts: impl Iterator<Item = &'a [u8]>,
     ) -> Result<Pushed, Corrupt> {
-        let filled = link.producer.filled();
         let pushed = (link.producer).push(header, length, parts, |bytes| self.widen(bytes));
-        if link.window_use.is_none() && link.producer.filled() != filled {
+        if link.window_use.is_none() && link.producer.filled() != 0 {
             link.window_use = Some(Lull::new());
             self.holders.push(id);
         }

@@ -6,15 +6,15 @@ use crate::watch::{Call, Departure, Notifier, Watcher};
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 /// A report is also due after this much of the window, and when the next record does not use it.
-const REPORT_BYTES: u64 = NARROW_WINDOW as u64 / 2;
+const REPORT_BYTES: usize = CHUNK / 2;
 
 /// A record with a short header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Record {
     line: usize,
     length: usize,
-    /// Where its payload starts in the window, counted over all laps, if it is there.
-    in_window: Option<u64>,
+    /// Where its payload starts in the window, if it is there.
+    in_window: Option<usize>,
 }
 
 /// The front of a ring.
@@ -32,16 +32,6 @@ pub enum Front {
 /// A header and a payload.
 type View<'a> = ([u8; SHORT_HEADER], &'a [u8]);
 
-/// Where the window's next payload starts after `freed` bytes, counted over all laps.
-fn locate(freed: u64, word: u64, length: usize) -> Result<u64, Corrupt> {
-    let start = match word & RESTART {
-        0 => freed,
-        _ => freed.next_multiple_of(WINDOW as u64),
-    };
-    let fits = length <= MAX_PAYLOAD && (start % WINDOW as u64) as usize + length <= WINDOW;
-    fits.then_some(start).ok_or(Corrupt)
-}
-
 /// How far the consumer has read.
 struct Cursor {
     position: u64,
@@ -51,20 +41,21 @@ struct Cursor {
     /// These are good until then, as each lap starts with a report.
     short_word: u64,
     lap_start: u64,
-    /// The bytes of the window that have been read, and those that have been reported.
-    freed: u64,
-    reported_freed: u64,
+    /// Where the last payload in the window ended within its chunk.
+    in_chunk: usize,
+    /// The bytes of the window that have been read since the last report.
+    unreported: usize,
 }
 
 impl Cursor {
-    fn at(position: u64, freed: u64) -> Self {
+    fn at(position: u64, in_chunk: usize) -> Self {
         let report_at = (position + 1).next_multiple_of(REPORT_EVERY);
         Self {
             position,
             report_at,
             latest_report_at: report_at,
-            freed,
-            reported_freed: freed,
+            in_chunk,
+            unreported: 0,
             short_word: short_word(position),
             lap_start: position - line_of(position) as u64,
         }
@@ -97,22 +88,39 @@ impl Cursor {
     /// The next record, if its payload is in the window and no report must come first.
     #[inline(never)]
     fn front_in_window(&self, lane: &Lane) -> Option<Record> {
-        let (line, unreported) = (line_of(self.position), self.freed - self.reported_freed);
-        (self.position < self.latest_report_at && unreported < REPORT_BYTES).then_some(())?;
+        (self.position < self.latest_report_at && self.unreported < REPORT_BYTES).then_some(())?;
+        let line = line_of(self.position);
         let word = lane.word(line).load(Acquire);
-        let length = payload_len_of(word);
-        (word & !RESTART == self.short_word | IN_WINDOW | length as u64).then_some(())?;
+        (word & !(RESTART | (IN_WINDOW - 1)) == self.short_word | IN_WINDOW).then_some(())?;
+        let (start, length) = self.locate(word).ok()?;
         Some(Record {
             line,
             length,
-            in_window: Some(locate(self.freed, word, length).ok()?),
+            in_window: Some(start),
         })
     }
 
+    /// The start and the length of a record's payload in the window.
+    #[inline(always)]
+    fn locate(&self, word: u64) -> Result<(usize, usize), Corrupt> {
+        let field = payload_len_of(word);
+        let (chunk, length) = (field >> CHUNK_SHIFT, field % (1 << CHUNK_SHIFT));
+        let offset = if word & RESTART == 0 {
+            self.in_chunk
+        } else {
+            0
+        };
+        let fits = length > 0 && chunk < CHUNKS && offset + length <= CHUNK;
+        fits.then_some((chunk * CHUNK + offset, length))
+            .ok_or(Corrupt)
+    }
+
     /// Counts a payload in the window as read, and gives its offset in the lane.
-    fn free(&mut self, start: u64, length: usize) -> usize {
-        self.freed = start + length.next_multiple_of(LINE) as u64;
-        WINDOW_START + (start % WINDOW as u64) as usize
+    #[inline(always)]
+    fn free(&mut self, start: usize, length: usize) -> usize {
+        self.in_chunk = start % CHUNK + length.next_multiple_of(LINE);
+        self.unreported += length;
+        WINDOW_START + start
     }
 
     /// The lines of a `lone` record are fetched together, where a run's would crowd each other out.
@@ -198,7 +206,7 @@ impl Consumer {
     /// Whether the producer has yet to hear of room in the window. A run leaves that to the next call.
     #[inline(always)]
     pub fn owes_room(&self) -> bool {
-        self.cursor.freed != self.cursor.reported_freed
+        self.cursor.unreported != 0
     }
 
     /// Takes the record at the [`front`](Self::front), and gives a way to take the short ones after
@@ -237,7 +245,6 @@ impl Consumer {
             return Ok(None);
         };
         let header_len = (word >> 24 & 0x7f) as usize;
-        let payload_len = payload_len_of(word);
         if (word >> 32) as u32 != stamp_of(self.cursor.position)
             || !(1..=MAX_HEADER).contains(&header_len)
         {
@@ -245,12 +252,12 @@ impl Consumer {
         }
         let line = line_of(self.cursor.position);
         let start = payload_start(header_len);
-        let (offset, length) = match payload_len {
+        let (offset, payload_len, length) = match payload_len_of(word) {
             _ if word & IN_WINDOW != 0 => {
-                let in_window = locate(self.cursor.freed, word, payload_len)?;
-                (self.cursor.free(in_window, payload_len), start)
+                let (in_window, length) = self.cursor.locate(word)?;
+                (self.cursor.free(in_window, length), length, start)
             }
-            ..=INLINE_MAX => (line * LINE + start, start + payload_len),
+            length @ ..=INLINE_MAX => (line * LINE + start, length, start + length),
             _ => return Err(Corrupt),
         };
         (1..span(line, length)).for_each(|later| self.lane.prepare_to_read(line + later));
@@ -267,7 +274,7 @@ impl Consumer {
 
         self.cursor.position += span(line, length) as u64;
         self.data.note(self.lane.data_watch(), 1);
-        let unreported = self.cursor.freed - self.cursor.reported_freed;
+        let unreported = self.cursor.unreported;
         let due = self.cursor.position >= self.cursor.report_at
             || (unreported != 0 && (unreported >= REPORT_BYTES || !self.has_long()));
         Ok(Some((result, if due { self.report() } else { None })))
@@ -281,9 +288,8 @@ impl Consumer {
     /// Returns the room of all that was read. Gives the call that the producer needs if it waits.
     #[inline(never)]
     pub fn report(&mut self) -> Option<Call> {
-        self.cursor = Cursor::at(self.cursor.position, self.cursor.freed);
+        self.cursor = Cursor::at(self.cursor.position, self.cursor.in_chunk);
         self.lane.consumed().store(self.cursor.position, Release);
-        self.lane.freed().store(self.cursor.freed, Release);
         self.notifier.published(self.lane.room_watch())
     }
 

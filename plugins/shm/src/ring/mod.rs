@@ -9,12 +9,14 @@
 
 pub mod consumer;
 mod producer;
+mod stores;
+mod window;
 
 pub use consumer::{Consumer, Front};
 pub use producer::{Producer, Pushed};
 
 use crate::lane::{
-    INLINE_MAX, LINE, LINES, MAX_HEADER, MAX_PAYLOAD, NARROW_WINDOW, REPORT_EVERY, WINDOW,
+    CHUNK, CHUNKS, FREE_CHUNKS, INLINE_MAX, LINE, LINES, MAX_HEADER, MAX_PAYLOAD, REPORT_EVERY,
 };
 
 const WORD: usize = 8;
@@ -26,14 +28,17 @@ pub const LINE_PAYLOAD: usize = LINE - payload_start(SHORT_HEADER);
 const AHEAD: u64 = 2;
 /// In a record's word: its payload is in the window.
 const IN_WINDOW: u64 = 1 << 23;
-/// In a record's word: its payload is at the start of the window, not after the one before.
+/// In such a word: the payload is at the start of its chunk, not after the one before.
 const RESTART: u64 = 1 << 31;
+/// Such a word has the payload's length below this bit, and the index of its chunk from there on.
+const CHUNK_SHIFT: u32 = 16;
 
 // A producer with no room must always have a report still to come, though the last may be owed.
 const _: () = assert!(
     REPORT_EVERY as usize + 2 * (payload_start(MAX_HEADER) + INLINE_MAX).div_ceil(LINE) <= LINES
 );
-const _: () = assert!(MAX_PAYLOAD <= NARROW_WINDOW && NARROW_WINDOW <= WINDOW);
+const _: () = assert!(MAX_PAYLOAD <= CHUNK && CHUNK < 1 << CHUNK_SHIFT);
+const _: () = assert!(FREE_CHUNKS <= CHUNKS && (CHUNKS as u64) << CHUNK_SHIFT <= IN_WINDOW);
 const _: () = assert!((LINES as u64).is_multiple_of(REPORT_EVERY));
 
 /// The shared memory holds something that no correct peer writes.

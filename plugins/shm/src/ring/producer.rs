@@ -1,16 +1,17 @@
 //! Writing records.
 
+use super::stores::Stores;
+use super::window::{Place, Window};
 use super::*;
-use crate::lane::{INLINE_LINES, Lane, MIDDLE_WINDOW, PATIENCE, WINDOW_START};
+use crate::lane::{INLINE_LINES, Lane, PATIENCE, WINDOW_START};
 use crate::watch::{Call, Departure, Notifier, Watcher};
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 /// The most of the window that is fetched for the next payload.
 const WINDOW_AHEAD: usize = 4 << 10;
-/// A window is widened after so many laps even if it never fills. Writing a line costs several
-/// times as much while the consumer's own cache still has it, which a long lap prevents.
-const BUSY_LAPS: u64 = 16;
+/// A new chunk costs more than a payload in the window does, so it is worth a longer wait.
+const CHUNK_PATIENCE: usize = 4 * PATIENCE;
 /// What a report that frees room counts for, where a message counts 1.
 const REPORT_ACTIVITY: u32 = 16;
 
@@ -29,15 +30,11 @@ pub struct Producer {
     /// Lines written, and the consumer's last report of those read.
     position: u64,
     consumed: u64,
-    /// The same for the window, in bytes.
-    filled: u64,
-    freed: u64,
-    /// How much of the window may be used.
-    width: usize,
-    /// How often the window's end was reached since it last gave its pages back.
-    laps: u64,
-    /// The consumer was waited for in vain, and has not caught up since.
+    window: Window,
+    stores: Stores,
+    /// The consumer was waited for in vain, and has not caught up since: in the ring, and in the window.
     is_spilling: bool,
+    is_overflowing: bool,
     notifier: Notifier,
     room: Watcher,
     awaiting_room: bool,
@@ -57,11 +54,10 @@ impl Producer {
             lane,
             position: 0,
             consumed: 0,
-            filled: 0,
-            freed: 0,
-            width: NARROW_WINDOW,
-            laps: 0,
+            window: Window::default(),
+            stores: Stores::default(),
             is_spilling: false,
+            is_overflowing: false,
             notifier: Notifier::new(membarrier),
             room: Watcher::new(membarrier),
             awaiting_room: false,
@@ -133,7 +129,7 @@ impl Producer {
         header: &[u8],
         payload_len: usize,
         parts: impl Iterator<Item = &'a [u8]>,
-        widen: impl FnMut(usize) -> bool,
+        widen: impl FnOnce(usize) -> bool,
     ) -> Result<Pushed, Corrupt> {
         let line = line_of(self.position);
         let start = payload_start(header.len());
@@ -149,23 +145,31 @@ impl Producer {
                 return Ok(Pushed::Full);
             }
         }
-        let (mut offset, flags) = if inline {
-            (line * LINE + start, 0)
-        } else {
-            match self.reserve(payload_len, widen)? {
-                Some(reserved) => reserved,
-                None => return Ok(Pushed::Full),
+        let end = self.position + span as u64;
+        let flags = if inline {
+            let mut offset = line * LINE + start;
+            for part in parts {
+                self.lane.write(offset, part);
+                offset += part.len();
             }
+            0
+        } else {
+            if !self.window.has_room(payload_len) && !self.change_chunk(widen)? {
+                return Ok(Pushed::Full);
+            }
+            let place = self.window.take(payload_len, end).ok_or(Corrupt)?;
+            let (mut offset, warm) = (WINDOW_START + offset_of(place), self.window.is_warm());
+            for part in parts {
+                self.stores.write(&mut self.lane, offset, part, warm);
+                offset += part.len();
+            }
+            let restart = if place.offset == 0 { RESTART } else { 0 };
+            IN_WINDOW | restart | (place.chunk as u64) << CHUNK_SHIFT
         };
-        for part in parts {
-            self.lane.write(offset, part);
-            offset += part.len();
-        }
         self.lane.write(line * LINE + WORD, header);
 
         let lengths = (header.len() << 24 | payload_len) as u64;
         let word = u64::from(stamp_of(self.position)) << 32 | flags | lengths;
-        let end = self.position + span as u64;
         self.publish(self.position..end, [line, line_of(end)], word);
         self.note_room();
         let call = self.notify();
@@ -199,86 +203,66 @@ impl Producer {
     /// slower is waited for a moment, since a payload in the window would slow it further.
     fn is_keeping_up(&mut self, lines: usize) -> Result<bool, Corrupt> {
         let fits = |this: &Self| this.position + lines as u64 - this.consumed <= INLINE_LINES;
-        for _ in 0..if self.is_spilling { 1 } else { PATIENCE } {
-            if fits(self) {
-                break;
-            }
-            std::hint::spin_loop();
-            self.refresh()?;
-        }
-        self.is_spilling = !fits(self);
+        self.is_spilling = !self.wait_for(fits, if self.is_spilling { 1 } else { PATIENCE })?;
         Ok(!self.is_spilling)
     }
 
-    /// Where the next payload starts in the window, and whether it fits there.
-    fn place(&self, length: usize) -> (u64, bool) {
-        let start = match (self.filled % WINDOW as u64) as usize + length > self.width {
-            true => self.filled.next_multiple_of(WINDOW as u64),
-            false => self.filled,
-        };
-        let end = start + length.next_multiple_of(LINE) as u64;
-        (
-            start,
-            end - self.freed <= WINDOW as u64 || self.freed == self.filled,
-        )
+    /// Reads up to so many reports until something `holds`, and says whether it does.
+    #[inline(always)]
+    fn wait_for(&mut self, holds: impl Fn(&Self) -> bool, looks: usize) -> Result<bool, Corrupt> {
+        for look in 0..looks {
+            if holds(self) {
+                break;
+            }
+            if look > 0 {
+                std::hint::spin_loop();
+            }
+            self.refresh()?;
+        }
+        Ok(holds(self))
     }
 
     /// Takes the lines for another payload of this length from the other cores, if they are free.
     fn prepare_window(&self, length: usize) {
-        let length = length.min(WINDOW_AHEAD);
-        if let (start, true) = self.place(length) {
-            self.lane
-                .prepare_window((start % WINDOW as u64) as usize, length);
+        if self.stores.are_ordinary(length)
+            && let Some(place) = self.window.next_place(length, self.consumed)
+        {
+            (self.lane).prepare_window(offset_of(place), length.min(WINDOW_AHEAD));
         }
     }
 
-    /// Takes room in the window. Gives its offset in the lane and the flags for the record.
-    fn reserve(
-        &mut self,
-        length: usize,
-        mut widen: impl FnMut(usize) -> bool,
-    ) -> Result<Option<(usize, u64)>, Corrupt> {
-        if self.place(length) != (self.filled, true) {
-            self.refresh()?;
-            self.laps += 1;
-            let is_behind = self.filled - self.freed > 2 * length as u64 || !self.place(length).1;
-            if is_behind || self.laps > BUSY_LAPS {
-                let mut widths = [WINDOW, MIDDLE_WINDOW].into_iter();
-                let width = widths.find(|&width| width > self.width && widen(width - self.width));
-                self.width = width.unwrap_or(self.width);
-            }
-        }
-        let (start, true) = self.place(length) else {
-            return Ok(None);
+    /// Goes on to an empty chunk of the window, and says whether there was one.
+    #[inline(never)]
+    fn change_chunk(&mut self, widen: impl FnOnce(usize) -> bool) -> Result<bool, Corrupt> {
+        let has_earned = self.window.has_earned_more();
+        let looks = match has_earned || self.is_overflowing {
+            true => 1,
+            false => CHUNK_PATIENCE,
         };
-        let flags = if start == self.filled { 0 } else { RESTART };
-        self.filled = start + length.next_multiple_of(LINE) as u64;
-        Ok(Some((
-            WINDOW_START + (start % WINDOW as u64) as usize,
-            IN_WINDOW | flags,
-        )))
+        let is_free = |this: &Self| this.window.oldest_if_free(this.consumed).is_some();
+        let is_free = self.wait_for(is_free, looks)?;
+        self.is_overflowing = !is_free && (self.is_overflowing || !has_earned);
+        let has_grown = (has_earned || !is_free) && self.window.grow(widen);
+        Ok(has_grown || self.window.reuse(self.consumed))
     }
 
     /// Reads the consumer's latest report.
     #[inline(never)]
     pub fn refresh(&mut self) -> Result<(), Corrupt> {
         let consumed = self.lane.consumed().load(Acquire);
-        let freed = self.lane.freed().load(Acquire);
-        if !(self.consumed..=self.position).contains(&consumed)
-            || !(self.freed..=self.filled).contains(&freed)
-        {
+        if !(self.consumed..=self.position).contains(&consumed) {
             return Err(Corrupt);
         }
         if consumed != self.consumed && !self.awaiting_room {
             self.room.note(self.lane.room_watch(), REPORT_ACTIVITY);
         }
-        (self.consumed, self.freed) = (consumed, freed);
+        self.consumed = consumed;
         Ok(())
     }
 
     /// Grows whenever [`refresh`](Self::refresh) finds more room.
     pub fn returned(&self) -> u64 {
-        self.consumed + self.freed
+        self.consumed
     }
 
     /// Asks for a call when room is returned. [`refresh`](Self::refresh) after the departure.
@@ -294,24 +278,30 @@ impl Producer {
         }
     }
 
-    /// Grows with each message that uses the window.
+    /// Grows with each message that uses the window, and is 0 while that has no pages.
+    #[inline(always)]
     pub fn filled(&self) -> u64 {
-        self.filled
+        self.window.needed_until()
     }
 
     /// The bytes that it was given leave to use.
     pub fn widening(&self) -> usize {
-        self.width - NARROW_WINDOW
+        self.window.paid()
     }
 
     /// If the consumer has read the whole window, narrows it and gives its pages back.
     pub fn trim(&mut self) -> Result<bool, Corrupt> {
         self.refresh()?;
-        let drained = self.freed == self.filled;
+        let drained = self.window.needed_until() <= self.consumed;
         if drained {
             self.lane.discard_window();
-            (self.width, self.laps) = (NARROW_WINDOW, 0);
+            self.window = Window::default();
         }
         Ok(drained)
     }
+}
+
+#[inline(always)]
+fn offset_of(place: Place) -> usize {
+    place.chunk * CHUNK + place.offset
 }

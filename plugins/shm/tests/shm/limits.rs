@@ -90,6 +90,24 @@ fn connection_memory() -> u64 {
 }
 
 #[test]
+fn a_window_grows_only_with_its_traffic_while_the_reader_keeps_up() {
+    alone(|| {
+        let (mut near, mut far) = (Worker::new(), Worker::new());
+        let (id, _) = near.join(&mut far);
+        let payload = pattern(7, 32 << 10);
+        let [early, later] = [40, 1000].map(|count| {
+            for _ in 0..count {
+                assert!(near.send(id, b"h", &payload).unwrap());
+                while far.progress(false) {}
+                assert!(far.heard.messages.pop().unwrap().2 == payload);
+            }
+            connection_memory()
+        });
+        assert!(early <= 128 && later > 512, "{early} and {later} KiB");
+    });
+}
+
+#[test]
 fn a_connection_shrinks_to_its_rings_once_traffic_stops() {
     alone(|| {
         let mut workers = [Worker::new(), Worker::new()];

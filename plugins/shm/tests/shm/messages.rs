@@ -73,7 +73,7 @@ fn peers_that_stop_reading_starve_nobody() {
         let id = sender.connect(&peer.address).unwrap();
         sender.fill(id, &payload) * payload.len() / 1024
     });
-    assert_eq!(Vec::from_iter(held), [512, 512, 64, 64, 64]);
+    assert_eq!(Vec::from_iter(held), [1024 + 64, 64, 64, 64, 64]);
 
     let mut reader = Worker::new();
     let (id, _) = sender.join(&mut reader);
@@ -81,6 +81,39 @@ fn peers_that_stop_reading_starve_nobody() {
         while !sender.send(id, b"h", &payload[..length]).unwrap() {
             assert!(reader.progress(false), "both sides are stuck");
         }
+    }
+}
+
+#[test]
+fn a_burst_has_its_room_wherever_in_the_window_it_starts() {
+    let (mut sender, mut receiver) = (Worker::new(), Worker::new());
+    let (id, _) = sender.join(&mut receiver);
+    let (payload, mut random) = (pattern(4, 8 << 10), fastrand::Rng::with_seed(1));
+    for _ in 0..20 {
+        for _ in 0..random.usize(..40) {
+            let length = random.usize(2000..payload.len());
+            assert!(sender.send(id, b"h", &payload[..length]).unwrap());
+            while receiver.progress(false) {}
+        }
+        let length = [random.usize(2000..payload.len()), payload.len()][random.usize(..2)];
+        assert!(sender.fill(id, &payload[..length]) >= 256);
+        while receiver.progress(false) {}
+        let mut heard = receiver.heard.messages.drain(..);
+        assert!(heard.all(|message| payload.starts_with(&message.2)));
+    }
+}
+
+#[test]
+fn a_copy_past_the_cache_moves_just_its_bytes_at_any_alignment() {
+    let source = pattern(5, 400);
+    for (start, length) in (0..64).flat_map(|it| [0, 1, 63, 64, 65, 300].map(|length| (it, length)))
+    {
+        let (mut target, bytes) = ([0; 400], &source[start % 7..][..length]);
+        let mut expected = target;
+        expected[start..][..length].copy_from_slice(bytes);
+        // SAFETY: the target has room, and is another array.
+        unsafe { crate::bypass::copy(bytes, target[start..].as_mut_ptr()) };
+        assert_eq!(target, expected);
     }
 }
 

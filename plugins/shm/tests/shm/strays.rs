@@ -16,7 +16,7 @@ use std::os::fd::{AsFd, OwnedFd};
 // The wire format, as a peer of another build would have it.
 const NAME: std::ops::Range<usize> = 2..10;
 const SECRET: std::ops::Range<usize> = 10..26;
-const SEGMENT: u64 = (64 + 2 * 2048) << 10;
+const SEGMENT: u64 = (64 + 2 * 2112) << 10;
 const FIRST_RECORD: u64 = 256;
 const ACCEPTORS_DIRECTION: u64 = 24 << 10;
 
@@ -175,6 +175,7 @@ fn an_impossible_record_fails_only_its_connection() {
         word(1, 65, 0),
         word(1, 1, 1537),
         word(1, 1, 1 << 23 | 32_769),
+        word(1, 1, 1 << 23 | 66 << 16 | 1),
         u64::MAX,
     ] {
         let (id, _socket, segment) = impostor(&mut worker);

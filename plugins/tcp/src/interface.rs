@@ -185,6 +185,7 @@ impl Interface for TcpInterface {
             ));
         }
         let connection = self.connections.get(id)?;
+        self.schedule.lull.end();
         if connection.flood.is_likely() && connection.follow_flood(&message) {
             self.schedule.flush_soon(id, connection);
             // If the flood ends and no call follows, this calls the host's background thread.

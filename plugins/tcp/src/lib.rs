@@ -17,6 +17,7 @@ mod interface;
 mod linger;
 mod listeners;
 mod liveness;
+mod lull;
 mod options;
 mod outbox;
 mod poller;

@@ -5,6 +5,7 @@
 
 use crate::connection::Connection;
 use crate::interface::TcpInterface;
+use crate::lull::Lull;
 use crate::poller::{Poller, Source};
 use crate::socket;
 use polyrail_plugin_api::{ConnectionId, Events, Flow, Result};
@@ -39,6 +40,7 @@ pub struct Schedule {
     hot: Vec<Hot>,
     /// Calls since epoll last told of a connection that is not hot.
     quiet_calls: u32,
+    pub lull: Lull,
 }
 
 impl Schedule {
@@ -87,9 +89,15 @@ impl Schedule {
     }
 
     #[inline]
+    fn has_work(&self) -> bool {
+        self.undelivered.is_some() || !self.flushes.is_empty() || !self.reads.is_empty()
+    }
+
+    #[inline]
     fn poll_is_due(&mut self) -> bool {
         self.quiet_calls = self.quiet_calls.wrapping_add(1);
         self.hot.is_empty()
+            || self.lull.is_long()
             || self.quiet_calls < 16 * CALLS_PER_POLL
             || self.quiet_calls.is_multiple_of(CALLS_PER_POLL)
     }
@@ -98,6 +106,19 @@ impl Schedule {
 impl TcpInterface {
     #[inline]
     pub(crate) fn advance(&mut self, events: &mut Events<'_>, housekeeping: bool) -> Result<bool> {
+        let schedule = &mut self.schedule;
+        if !(housekeeping || schedule.has_work() || schedule.lull.should_ask(Instant::now)) {
+            return Ok(false);
+        }
+        let moved = self.use_sockets(events, housekeeping)?;
+        if moved {
+            self.schedule.lull.end();
+        }
+        Ok(moved)
+    }
+
+    #[inline]
+    fn use_sockets(&mut self, events: &mut Events<'_>, housekeeping: bool) -> Result<bool> {
         let undelivered = self.schedule.undelivered.is_some();
         let mut moved = false;
         if housekeeping || (!undelivered && self.schedule.poll_is_due()) {

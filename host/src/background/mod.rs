@@ -6,6 +6,7 @@
 
 mod fork;
 mod seat;
+mod slice;
 
 pub(crate) use seat::{Call, Seat};
 
@@ -191,6 +192,7 @@ impl Station {
     }
 
     fn run(&self) {
+        slice::shorten();
         let (mut ready, mut seats) = (Vec::with_capacity(64), Vec::new());
         loop {
             ready.clear();

@@ -11,25 +11,43 @@ pub(crate) enum Way {
     Stream,
 }
 
-/// The transfers of a trial. The first is not counted, since it finds the caches as the other way
-/// left them.
-const TRIAL: u32 = 3;
+/// A way is judged by its last transfers, so many at a time, less the slowest.
+const ROUND: usize = 4;
+/// The transfers after a change that do not count. They find the caches, and the peer's own
+/// transfers, as the other way left them.
+const WARM_UP: usize = 2;
 /// The next trial of a slower way waits until it would cost about this share of the time.
 const TRIAL_SHARE: f32 = 0.02;
-/// The most transfers between two trials.
-const LONGEST_RUN: f32 = 1000.0;
-/// A read also slows the sender's next write of its buffer, which the receiver cannot time.
-const READ_HANDICAP: f32 = 1.1;
+/// The most transfers between two trials. It starts at the first and grows with each trial up to
+/// the second, since the early ones can be spoilt by pages that are touched for the first time.
+const LONGEST_RUNS: (usize, usize) = (8, 1024);
+/// A cost below this share of the lowest before means that the buffers or the cores have changed.
+const CHANGED: f32 = 0.8;
+/// A read also slows the sender's next write of its buffer. That shows in the time between two
+/// transfers, unless that is over so many times their own. The handicap then stands in for it.
+const LONGEST_CYCLE: f32 = 3.0;
+const READ_HANDICAP: f32 = 1.3;
+
+/// What a transfer took for each byte.
+#[derive(Clone, Copy)]
+pub(crate) struct Timing {
+    /// From its start, and from the end of the one before.
+    pub own: f32,
+    pub cycle: f32,
+}
 
 /// Judges the transfers of one peer that are of about one size.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Judge {
     way: Way,
-    /// The transfers that have gone this way in a row.
-    run: u32,
-    /// The time of a byte by this way, and by the other when it was last tried.
-    cost: f32,
+    /// The transfers that have gone this way in a row, and what the last of them cost.
+    run: usize,
+    costs: [f32; ROUND],
+    /// The cost of the other way when it was last in use.
     other: Option<f32>,
+    longest_run: usize,
+    /// The lowest cost in this run, in the last one, and in the one before that, which went this way.
+    lowest: [f32; 3],
 }
 
 impl Judge {
@@ -37,8 +55,10 @@ impl Judge {
         Self {
             way: guess,
             run: 0,
-            cost: 0.0,
+            costs: [0.0; ROUND],
             other: None,
+            longest_run: LONGEST_RUNS.0,
+            lowest: [f32::MAX, 0.0, 0.0],
         }
     }
 
@@ -46,34 +66,39 @@ impl Judge {
         self.way
     }
 
-    /// Takes the time for each byte of a transfer that has ended.
-    pub fn record(&mut self, way: Way, time: f32) {
+    pub fn record(&mut self, way: Way, Timing { own, cycle }: Timing) {
         if way != self.way {
             return;
         }
-        let time = time * if way == Way::Read { READ_HANDICAP } else { 1.0 };
-        self.run += 1;
-        self.cost = match self.run {
-            ..TRIAL => time,
-            TRIAL => time.min(self.cost),
-            // One interruption must not look like a change.
-            _ => (3.0 * self.cost + time.min(2.0 * self.cost)) / 4.0,
+        let (handicap, next) = match way {
+            Way::Read => (READ_HANDICAP, Way::Stream),
+            Way::Stream => (1.0, Way::Read),
         };
+        self.costs[self.run % ROUND] = cycle.min(LONGEST_CYCLE * handicap * own);
+        self.run += 1;
+        if self.run <= WARM_UP || !(self.run - WARM_UP).is_multiple_of(ROUND) {
+            return;
+        }
+        let cost = self.costs.iter().sum::<f32>() - self.costs.into_iter().fold(0.0, f32::max);
+        let [lowest, others, earlier] = self.lowest;
+        let earlier = if self.run > WARM_UP + ROUND {
+            earlier
+        } else {
+            0.0
+        };
+        self.lowest[0] = lowest.min(cost);
         let is_due = |other: f32| {
             // The two changes of way cost about one transfer each.
-            let patience = (TRIAL as f32 * (other / self.cost - 1.0) + 2.0) / TRIAL_SHARE;
-            other < self.cost || self.run as f32 >= patience.min(LONGEST_RUN)
+            let loss = (WARM_UP + ROUND) as f32 * (other / cost - 1.0) + 2.0;
+            let patience = self.longest_run.min((loss / TRIAL_SHARE) as usize);
+            other < cost || cost < CHANGED * earlier || self.run >= patience
         };
-        if self.run >= TRIAL && self.other.is_none_or(is_due) {
-            let next = if way == Way::Read {
-                Way::Stream
-            } else {
-                Way::Read
-            };
-            *self = Self {
-                other: Some(self.cost),
-                ..Self::new(next)
-            };
+        if self.other.is_none_or(is_due) {
+            if self.run >= self.longest_run {
+                self.longest_run = LONGEST_RUNS.1.min(4 * self.longest_run);
+            }
+            (self.way, self.run, self.other) = (next, 0, Some(cost));
+            self.lowest = [f32::MAX, self.lowest[0], others];
         }
     }
 }
@@ -82,43 +107,101 @@ impl Judge {
 mod tests {
     use super::*;
 
-    /// The mean time of 5,000 transfers. The first after a change of way takes twice as long.
-    fn mean(judge: &mut Judge, read: f32, stream: f32) -> f32 {
+    fn back_to_back(time: f32) -> Timing {
+        let (own, cycle) = (time, time);
+        Timing { own, cycle }
+    }
+
+    /// The share of 5,000 transfers that are read, once as many have passed. The first after a change
+    /// of way takes twice as long.
+    fn share_read(judge: &mut Judge, timing: impl Fn(Way, usize) -> Timing) -> f32 {
         let mut last = judge.way();
-        let times = (0..5000).map(|_| {
+        let ways = (0..10_000).map(|index| {
             let way = judge.way();
-            let time = if way == Way::Read { read } else { stream };
-            let time = time
-                * if std::mem::replace(&mut last, way) == way {
-                    1.0
-                } else {
-                    2.0
-                };
-            judge.record(way, time);
-            time
+            let factor = 1.0 + f32::from(std::mem::replace(&mut last, way) != way);
+            let Timing { own, cycle } = timing(way, index);
+            let (own, cycle) = (own * factor, cycle + own * (factor - 1.0));
+            judge.record(way, Timing { own, cycle });
+            way
         });
-        times.sum::<f32>() / 5000.0
+        let ways = Vec::from_iter(ways);
+        ways[5000..].iter().filter(|&&it| it == Way::Read).count() as f32 / 5000.0
     }
 
     #[test]
     fn it_stays_close_to_the_faster_way_and_follows_a_change() {
         for guess in [Way::Read, Way::Stream] {
             let mut judge = Judge::new(guess);
-            for (read, stream) in [(1.0, 5.0), (3.0, 1.0), (1.0, 1.5), (2.0, 1.0)] {
-                mean(&mut judge, read, stream);
-                let mean = mean(&mut judge, read, stream);
-                assert!(mean < 1.06, "{mean} with {read} and {stream}");
+            for (read, stream) in [(1.0, 5.0), (3.0, 1.0), (1.0, 1.5), (2.0, 1.0_f32)] {
+                let time = |way| if way == Way::Read { read } else { stream };
+                let share = share_read(&mut judge, |way, _| back_to_back(time(way)));
+                let mean = share * read + (1.0 - share) * stream;
+                assert!(mean < 1.04, "{mean} with {read} and {stream}");
             }
         }
     }
 
     #[test]
-    fn one_slow_transfer_changes_nothing() {
+    fn a_read_that_slows_what_follows_it_loses() {
+        let timing = |way, _| match way {
+            Way::Read => Timing {
+                own: 1.0,
+                cycle: 2.0,
+            },
+            Way::Stream => Timing {
+                own: 1.4,
+                cycle: 1.5,
+            },
+        };
+        assert!(share_read(&mut Judge::new(Way::Read), timing) < 0.05);
+    }
+
+    #[test]
+    fn pauses_between_pairs_of_transfers_hide_nothing() {
+        let timing = |way, index: usize| {
+            let own = if way == Way::Read { 1.0 } else { 2.0 };
+            let cycle = own + (index % 2 * 100) as f32;
+            Timing { own, cycle }
+        };
+        assert!(share_read(&mut Judge::new(Way::Stream), timing) > 0.95);
+    }
+
+    /// After one trial of each way, in which a stream took so long and a read took 2.
+    fn after_trials(stream: f32) -> Judge {
         let mut judge = Judge::new(Way::Read);
-        for (way, time) in [(Way::Read, 2.0), (Way::Stream, 1.0)] {
-            (0..TRIAL).for_each(|_| judge.record(way, time));
+        for (way, time) in [(Way::Read, 2.0), (Way::Stream, stream)] {
+            (0..WARM_UP + ROUND).for_each(|_| judge.record(way, back_to_back(time)));
         }
-        judge.record(Way::Stream, 1000.0);
+        judge
+    }
+
+    #[test]
+    fn a_spoilt_first_trial_is_soon_repeated() {
+        let mut judge = after_trials(50.0);
+        assert_eq!(judge.way(), Way::Read);
+        (0..LONGEST_RUNS.0 + ROUND).for_each(|_| judge.record(Way::Read, back_to_back(2.0)));
+        assert_eq!(judge.way(), Way::Stream);
+    }
+
+    #[test]
+    fn the_other_way_is_tried_soon_when_this_one_gets_much_faster() {
+        let mut judge = Judge::new(Way::Stream);
+        let timing = |way| back_to_back(if way == Way::Read { 5.0 } else { 1.0 });
+        share_read(&mut judge, |way, _| timing(way));
+        while (judge.way(), judge.run) != (Way::Stream, WARM_UP + ROUND) {
+            judge.record(judge.way(), timing(judge.way()));
+        }
+        (0..ROUND).for_each(|_| judge.record(Way::Stream, back_to_back(0.7)));
+        assert_eq!(judge.way(), Way::Read);
+    }
+
+    #[test]
+    fn one_slow_transfer_changes_nothing() {
+        let mut judge = after_trials(1.0);
+        judge.longest_run = LONGEST_RUNS.1;
+        for time in [1000.0, 1.0, 1.0, 1.0, 1.0] {
+            judge.record(Way::Stream, back_to_back(time));
+        }
         assert_eq!(judge.way(), Way::Stream);
     }
 }

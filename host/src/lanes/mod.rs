@@ -13,7 +13,7 @@ mod site;
 mod tuning;
 
 pub(crate) use explain::Inquiry;
-pub(crate) use judge::{Judge, Way};
+pub(crate) use judge::{Judge, Timing, Way};
 pub(crate) use local::Local;
 pub(crate) use protocols::{MAX_EAGER, MemoryClass, Protocols};
 pub use report::{Lane, Lanes, Protocol, ProtocolRange, Rejection, Role};

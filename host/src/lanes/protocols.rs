@@ -9,9 +9,6 @@ pub(crate) const MAX_EAGER: usize = 16 << 20;
 /// Costs never place the threshold outside this range. Programs rely on small sends not waiting,
 /// and the upper end is what a peer's credit always covers.
 const AUTOMATIC_EAGER: (usize, usize) = (8 << 10, 96 << 10);
-/// The upper end where a receiver can choose to read. Beyond it, one copy in place of two can gain
-/// more than a rendezvous costs.
-const ADAPTIVE_EAGER: usize = 32 << 10;
 /// A lane with so long a hop, which streams its payloads, sends at once
 /// while a rendezvous would add this share to a payload's time, up to this size.
 const DISTANT_EAGER: (u64, f64, usize) = (4_000, 0.15, 512 << 10);
@@ -22,8 +19,9 @@ const RENDEZVOUS_NS: u64 = 600;
 /// A rail's piece takes at least this many times its lane's overhead to send, within these sizes.
 const PIECE_OVERHEADS: f64 = 8.0;
 const LEAST_PIECE: (usize, usize) = (16 << 10, 128 << 10);
-/// A lone payload goes through shared memory in this many pieces, none shorter than the second.
-const OVERLAP_PIECES: usize = 8;
+/// A frame costs the two hosts about as much as copying so many bytes.
+const FRAME_BYTES: usize = 4 << 10;
+/// The shortest piece of a lone payload that goes through shared memory.
 const LEAST_OVERLAP_PIECE: usize = 8 << 10;
 
 /// Registering memory and letting it go again: nanoseconds, and bytes each second.
@@ -140,12 +138,7 @@ impl Protocols {
             && lane.can(
                 Capabilities::CPU_GET | Capabilities::NEVER_CUT | Capabilities::FREE_REGISTRATION,
             );
-        let most = if is_adaptive {
-            ADAPTIVE_EAGER
-        } else {
-            AUTOMATIC_EAGER.1
-        };
-        let automatic = by_cost.unwrap_or(usize::MAX).clamp(AUTOMATIC_EAGER.0, most);
+        let automatic = (by_cost.unwrap_or(usize::MAX)).clamp(AUTOMATIC_EAGER.0, AUTOMATIC_EAGER.1);
         // One more, so that a threshold that lands on a round size leaves that size eager.
         let rendezvous_from = tuning
             .rendezvous_threshold
@@ -239,11 +232,11 @@ impl Protocols {
         }
     }
 
-    /// The longest frame of a payload that has the lane to itself.
+    /// The longest frame of a payload that has the lane to itself. The receiver idles during the
+    /// first, so the best length is where that costs as much as all the frames do.
     pub fn lone_piece(&self, length: usize) -> usize {
-        (length / OVERLAP_PIECES)
-            .next_multiple_of(4096)
-            .max(self.overlap_piece)
+        let square = length.saturating_mul(FRAME_BYTES).max(1);
+        (1 << square.ilog2().div_ceil(2)).max(self.overlap_piece)
     }
 
     pub fn striped_from(&self) -> usize {

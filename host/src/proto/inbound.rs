@@ -250,7 +250,7 @@ fn on_other_fin(rx: &mut Rx, peer: PeerId, op: u64, value: u64) -> Result<(), Fa
     match &op.state {
         State::Eager(eager::State::Unmatched) => rx.finish(id, Ok(())),
         State::Atomic(atomic::State::Asked) => atomic::on_result(rx, id, value),
-        State::Rndv(state) if rndv::awaits_fin(state) => rx.finish(id, Ok(())),
+        State::Rndv(state) if rndv::awaits_fin(state) => rndv::on_fin(rx, peer, id),
         State::Rma(rma::State::Moving(Use::Write)) => {
             bulk::land(rx, id, usize::try_from(value).unwrap_or(usize::MAX))
         }

@@ -19,7 +19,7 @@ use super::{Fault, Rx, Step, Tx, credit, flush, gpu, pieces, tag};
 use crate::flow::cost;
 use crate::ids::{ConnectionId, OpId, PeerId};
 use crate::iface::Batching;
-use crate::lanes::{MAX_EAGER, Protocol};
+use crate::lanes::{MAX_EAGER, Protocol, Way};
 use crate::memory::{Block, Buffer, Lease};
 use crate::wire::{Class, DeviceKey, Frame, Offer, Refusal, Share};
 use polyrail_loader::abi::{Access, Capabilities};
@@ -371,6 +371,7 @@ pub(super) fn on_cts(
     // The receiver may yet read what a stream has not brought.
     op.leases
         .retain(|lease| offer.is_empty() && lease.is_revocable());
+    let could_read = !op.leases.is_empty();
     let method = match Offer::unpack(offer) {
         _ if op.pieces.is_some() => Method::Packed(receiver_op),
         Some(offer) if offset == 0 && last => {
@@ -379,8 +380,19 @@ pub(super) fn on_cts(
         }
         _ => Method::Data(receiver_op),
     };
+    if could_read {
+        adaptive::on_peers_choice(rx, peer, Way::Stream);
+    }
     bulk::start(rx, id, method);
     Ok(())
+}
+
+/// The peer says that a payload is in place.
+pub(super) fn on_fin(rx: &mut Rx, peer: PeerId, id: OpId) {
+    if let Any::Rndv(State::Offered { .. }) = rx.ops[id].state {
+        adaptive::on_peers_choice(rx, peer, Way::Read);
+    }
+    rx.finish(id, Ok(()));
 }
 
 /// Whether `Data` frames may come for an operation.

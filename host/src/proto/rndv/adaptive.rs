@@ -2,11 +2,14 @@
 //!
 //! It starts a peer's transfers a few at a time and all by one way, so that each can be timed. If a
 //! stream stops because its sender is elsewhere, it reads the rest itself.
+//!
+//! Where two workers send to each other at once, a stream waits while its sender reads, so neither
+//! could time it alone. The one with the lower id then chooses, and the other does the same.
 
 use super::{State, ask};
 use crate::ids::{OpId, PeerId};
 use crate::iface::Sent;
-use crate::lanes::{Judge, Way};
+use crate::lanes::{Judge, Timing, Way};
 use crate::proto::bulk::{self, Method};
 use crate::proto::op::State as Any;
 use crate::proto::{Rx, Tx};
@@ -18,6 +21,8 @@ use std::time::Instant;
 /// Two transfers may be under way, and up to this many while they have fewer than so many bytes.
 const MOST_STARTED: usize = 32;
 const PIPELINE_BYTES: usize = 512 << 10;
+/// For so many transfers, the peer's last choice stands in for this side's own.
+const FOLLOWED: u8 = 2;
 
 struct Started {
     id: OpId,
@@ -35,6 +40,8 @@ struct Transfers {
     last_end: Option<Instant>,
     /// By the logarithm of the size.
     judges: FxHashMap<u32, Judge>,
+    /// The way by which a peer that leads last took a payload, and for how many more that counts.
+    lead: Option<(Way, u8)>,
 }
 
 #[derive(Default)]
@@ -57,6 +64,15 @@ pub(super) fn admit(rx: &mut Rx, peer: PeerId, id: OpId) {
     start_next(rx, peer);
 }
 
+/// The peer has taken one of this side's payloads by that way.
+pub(super) fn on_peers_choice(rx: &mut Rx, peer: PeerId, way: Way) {
+    if rx.peers[peer].worker < rx.identity.worker
+        && let Some(transfers) = rx.adaptive.peers.get_mut(&peer)
+    {
+        transfers.lead = Some((way, FOLLOWED));
+    }
+}
+
 fn start_next(rx: &mut Rx, peer: PeerId) {
     while let Some(transfers) = rx.adaptive.peers.get_mut(&peer)
         && let Some(record) = rx.peers.get(peer).filter(|it| it.life.ending().is_none())
@@ -73,9 +89,10 @@ fn start_next(rx: &mut Rx, peer: PeerId) {
         };
         let judge = transfers.judges.entry(length.ilog2());
         let may_read = !record.order.is_get_denied();
-        let way = match may_read {
-            true => judge.or_insert(Judge::new(guess)).way(),
-            false => Way::Stream,
+        let way = match transfers.lead {
+            _ if !may_read => Way::Stream,
+            Some((way, 1..)) => way,
+            _ => judge.or_insert(Judge::new(guess)).way(),
         };
         let started = &mut transfers.started;
         let bytes = started.iter().map(|it| it.length).sum::<usize>();
@@ -89,6 +106,9 @@ fn start_next(rx: &mut Rx, peer: PeerId) {
             return;
         }
         transfers.waiting.pop_front();
+        if let Some((_, left)) = &mut transfers.lead {
+            *left = left.saturating_sub(1);
+        }
         started.extend(may_read.then(|| Started {
             id,
             way,
@@ -117,13 +137,12 @@ pub(in crate::proto) fn on_end(rx: &mut Rx, peer: PeerId, id: OpId, is_whole: bo
         return;
     };
     let now = Instant::now();
-    // Until the one before it ended, it was only waiting.
-    let start = (transfers.last_end.replace(now)).map_or(ended.at, |last| last.max(ended.at));
+    let last = transfers.last_end.replace(now).unwrap_or(ended.at);
     if is_whole && let Some(judge) = transfers.judges.get_mut(&ended.length.ilog2()) {
-        judge.record(
-            ended.way,
-            (now - start).as_secs_f32() * 1e9 / ended.length as f32,
-        );
+        let per_byte = |start: Instant| (now - start).as_secs_f32() * 1e9 / ended.length as f32;
+        // Until the one before it ended, it was only waiting.
+        let (own, cycle) = (per_byte(last.max(ended.at)), per_byte(last));
+        judge.record(ended.way, Timing { own, cycle });
     }
     start_next(rx, peer);
 }

@@ -72,6 +72,8 @@ fn settle(engine: &mut Engine) {
 fn pair() -> (Engine, Engine, EndpointId) {
     let mut config = Config::defaults();
     config.set("modules", "shm").unwrap();
+    // The thread would empty the queues that these tests look at.
+    config.set("progress.background", "false").unwrap();
     let context = Context::with_config(config).unwrap();
     let [mut a, mut b] = [(); 2].map(|()| Engine::new(&context).unwrap());
     let endpoint = a.connect(b.address()).unwrap();

@@ -65,6 +65,25 @@ pub trait Short: Interface {
 
     /// Stands in for a progress call without housekeeping, and may come at any time.
     fn take_short(&mut self) -> Next<impl Iterator<Item = Arrived<'_>>>;
+
+    /// The commonest case of [`send_short`](Self::send_short), which is called if this gives `None`.
+    /// Where this makes no call and cannot panic, it need not save registers.
+    #[inline(always)]
+    fn try_send_short(
+        &mut self,
+        _connection: ConnectionId,
+        _header: [u8; SHORT_HEADER],
+        _payload: &[u8],
+    ) -> Option<bool> {
+        None
+    }
+
+    /// The same for [`take_short`](Self::take_short), where that would find nothing or give one
+    /// message. If the host `wants_more`, it should leave a run of several to that.
+    #[inline(always)]
+    fn try_take_short(&mut self, _wants_more: bool) -> Option<Option<(ConnectionId, Arrived<'_>)>> {
+        None
+    }
 }
 
 /// The header and payload of a short message.

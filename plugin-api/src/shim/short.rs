@@ -19,6 +19,25 @@ unsafe extern "C" fn send<I: Short>(
     payload: Bytes,
 ) -> Status {
     // SAFETY: the state is live and the payload is valid during the call.
+    unsafe {
+        let bytes = std::slice::from_raw_parts(payload.data, payload.length);
+        let opened = &mut *state.cast::<Opened<I>>();
+        match opened.quietly(|it| it.try_send_short(connection, header.bytes, bytes)) {
+            Some(Some(true)) => Status::OK,
+            Some(None) => send_any::<I>(state, connection, header, payload),
+            _ => Status::WOULD_BLOCK,
+        }
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn send_any<I: Short>(
+    state: *mut InterfaceState,
+    connection: ConnectionId,
+    header: ShortHeader,
+    payload: Bytes,
+) -> Status {
+    // SAFETY: as in `send`.
     let (opened, payload) = unsafe {
         (
             &mut *state.cast::<Opened<I>>(),
@@ -39,7 +58,31 @@ unsafe extern "C" fn take<I: Short>(
     // SAFETY: the state is live.
     let opened = unsafe { &mut *state.cast::<Opened<I>>() };
     let taken = opened.quietly(|interface| {
-        let (connection, first, mut rest) = match interface.take_short() {
+        let Some((connection, message)) = interface.try_take_short(most > 1)? else {
+            return Some(Status::WOULD_BLOCK);
+        };
+        // SAFETY: the host gave a whole run.
+        unsafe {
+            (*run).connection = connection;
+            add(run, 0, message);
+        }
+        Some(Status::OK)
+    });
+    // SAFETY: the caller's promise.
+    (taken.unwrap_or(Some(Status::PENDING)))
+        .unwrap_or_else(|| unsafe { take_any::<I>(state, run, most) })
+}
+
+#[inline(never)]
+unsafe extern "C" fn take_any<I: Short>(
+    state: *mut InterfaceState,
+    run: *mut ShortRun,
+    most: u32,
+) -> Status {
+    // SAFETY: the state is live.
+    let opened = unsafe { &mut *state.cast::<Opened<I>>() };
+    let taken = opened.quietly(|interface| {
+        let (connection, first, rest) = match interface.take_short() {
             Next::Nothing => return Status::WOULD_BLOCK,
             Next::Other => return Status::PENDING,
             Next::Messages(connection, first, rest) => (connection, first, rest),
@@ -48,10 +91,9 @@ unsafe extern "C" fn take<I: Short>(
         unsafe {
             (*run).connection = connection;
             add(run, 0, first);
-            if let Some(second) = (most > 1).then(|| rest.next()).flatten() {
-                add(run, 1, second);
-                add_rest(run, most, rest);
-            }
+            (1..most)
+                .zip(rest)
+                .for_each(|(index, message)| add(run, index, message));
         }
         Status::OK
     });
@@ -68,18 +110,6 @@ unsafe fn add(run: *mut ShortRun, index: u32, (bytes, payload): Arrived<'_>) {
         let messages = (&raw mut (*run).messages).cast::<ShortMessage>();
         (messages.add(index as usize)).write(ShortMessage { header, payload });
         (*run).count = index + 1;
-    }
-}
-
-/// Adds to a run of two. It is a call, so that a lone message does not pay for the loop's registers.
-///
-/// # Safety
-/// `run` must be writable, with room for `most` messages.
-#[inline(never)]
-unsafe fn add_rest<'a>(run: *mut ShortRun, most: u32, rest: impl Iterator<Item = Arrived<'a>>) {
-    for (index, message) in (2..most).zip(rest) {
-        // SAFETY: the caller's promise.
-        unsafe { add(run, index, message) }
     }
 }
 

@@ -24,17 +24,19 @@ impl Doorbell {
     }
 
     pub fn ring(&self, bit: u8) {
-        self.0.word(0).fetch_or(1 << (bit as usize % BITS), Release);
+        self.0
+            .first_word()
+            .fetch_or(1 << (bit as usize % BITS), Release);
     }
 
     #[inline(always)]
     pub fn has_rung(&self) -> bool {
-        self.0.word(0).load(Relaxed) != 0
+        self.0.first_word().load(Relaxed) != 0
     }
 
     /// The bits rung since the last call.
     pub fn take(&self) -> impl Iterator<Item = usize> + use<> {
-        let mut bits = self.0.word(0).swap(0, Acquire);
+        let mut bits = self.0.first_word().swap(0, Acquire);
         std::iter::from_fn(move || {
             let lowest = (bits != 0).then(|| bits.trailing_zeros() as usize)?;
             bits &= bits - 1;

@@ -115,6 +115,7 @@ impl Link {
     /// Closes the socket. What is in the ring can still be read.
     pub fn end(&mut self, reason: impl std::fmt::Display) {
         if self.contact.is_ok() {
+            self.producer.halt();
             self.contact = Err(Error::unreachable(reason));
         }
     }
@@ -123,6 +124,7 @@ impl Link {
     pub fn end_as_corrupt(&mut self) -> Error {
         self.corrupt = true;
         self.consumer.halt();
+        self.producer.halt();
         self.contact = Err(Error::invalid(GARBAGE));
         Error::invalid(GARBAGE)
     }

@@ -99,6 +99,12 @@ impl Mapping {
         self.length
     }
 
+    #[inline(always)]
+    pub fn first_word(&self) -> &AtomicU64 {
+        // SAFETY: a mapping has at least one page, and outlives the reference.
+        unsafe { AtomicU64::from_ptr(self.start.as_ptr().cast()) }
+    }
+
     /// The word at `index`, counted in words.
     #[inline(always)]
     pub fn word(&self, index: usize) -> &AtomicU64 {

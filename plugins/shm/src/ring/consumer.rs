@@ -3,7 +3,7 @@
 use super::*;
 use crate::lane::{Lane, WINDOW_START};
 use crate::watch::{Call, Departure, Notifier, Watcher};
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 /// A report is also due after this much of the window, and when the next record does not use it.
 const REPORT_BYTES: usize = CHUNK / 2;
@@ -143,7 +143,7 @@ impl Cursor {
             unlikely();
             let lines = span(line, start + record.length);
             if lone {
-                (1..lines).for_each(|later| lane.prepare_to_read(line + later));
+                (line + 1..LINES.min(line + lines)).for_each(|later| lane.prepare_to_read(later));
             }
             self.position += lines as u64;
         }
@@ -193,7 +193,15 @@ impl Consumer {
         self.cursor.front(&self.lane)
     }
 
-    /// The same, where a record whose payload is in the window counts as short too.
+    /// Whether nothing has been published after the record at the front, or a report comes first.
+    #[inline(always)]
+    pub fn is_last(&self, record: Record) -> bool {
+        let next = record.line + (payload_start(SHORT_HEADER) + record.length).div_ceil(LINE);
+        next >= LINES || (self.lane.word(next).load(Relaxed) ^ self.cursor.short_word) >> 32 != 0
+    }
+
+    /// The same as [`front`](Self::front), where a record whose payload is in the window counts as short too.
+    #[inline(always)]
     pub fn front_of_any_length(&self) -> Front {
         match self.front() {
             Front::Other => {

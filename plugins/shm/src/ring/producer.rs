@@ -192,6 +192,11 @@ impl Producer {
         Ok(())
     }
 
+    /// Has [`push_short`](Self::push_short) take nothing, until any other way to send is used.
+    pub fn halt(&mut self) {
+        (self.clear_until, self.inline_until) = (0, 0);
+    }
+
     fn note_room(&mut self) {
         self.lap_start = self.position - line_of(self.position) as u64;
         self.clear_until = self.lap_start.min(self.consumed) + LINES as u64 - 1;

@@ -71,8 +71,9 @@ pub enum Started {
 }
 
 impl Started {
+    /// An operation that has succeeded in its call, with nothing to say.
     #[inline(always)]
-    pub(crate) fn done(cookie: u64) -> Self {
+    pub fn done(cookie: u64) -> Self {
         Self::with(cookie, Outcome::default())
     }
 

@@ -86,7 +86,17 @@ pub trait Readable {
     /// # Safety
     /// `self` must have been prepared. It must live, and not be used, until the buffer's operation
     /// ends. So must the claim.
-    unsafe fn lend(&mut self) -> Result<Buffer>;
+    unsafe fn lend(&mut self) -> Result<Buffer> {
+        let bytes = self.plain().unwrap_or_default();
+        // SAFETY: the caller keeps the owner, which keeps the bytes unchanged.
+        Ok(unsafe { host(bytes.as_ptr(), bytes.len()) })
+    }
+
+    /// Its bytes, if they are in one place in host memory and need no preparing.
+    #[inline(always)]
+    fn plain(&self) -> Option<&[u8]> {
+        None
+    }
 
     #[inline(always)]
     fn as_window(&self) -> Option<&Window> {
@@ -103,7 +113,17 @@ pub trait Writable {
 
     /// # Safety
     /// As for [`Readable::lend`].
-    unsafe fn lend_mut(&mut self) -> Result<Buffer>;
+    unsafe fn lend_mut(&mut self) -> Result<Buffer> {
+        let bytes = self.plain_mut().unwrap_or_default();
+        // SAFETY: the caller keeps the bytes' only owner.
+        Ok(unsafe { host(bytes.as_mut_ptr(), bytes.len()) })
+    }
+
+    /// As [`Readable::plain`].
+    #[inline(always)]
+    fn plain_mut(&mut self) -> Option<&mut [u8]> {
+        None
+    }
 
     #[inline(always)]
     fn filled(&mut self, _length: usize) {}
@@ -142,10 +162,9 @@ pub(super) unsafe fn host(data: *const u8, length: usize) -> Buffer {
 macro_rules! readable {
     ($($owner:ty),*) => {$(
         impl Readable for $owner {
-            #[inline]
-            unsafe fn lend(&mut self) -> Result<Buffer> {
-                // SAFETY: the caller keeps the owner, which keeps the bytes unchanged.
-                Ok(unsafe { host(self.as_ptr(), self.len()) })
+            #[inline(always)]
+            fn plain(&self) -> Option<&[u8]> {
+                Some(self[..].as_ref())
             }
         }
     )*};
@@ -154,11 +173,9 @@ macro_rules! readable {
 macro_rules! writable {
     ($($owner:ty),*) => {$(
         impl Writable for $owner {
-            #[inline]
-            unsafe fn lend_mut(&mut self) -> Result<Buffer> {
-                let length = self.len();
-                // SAFETY: the caller keeps the bytes' only owner.
-                Ok(unsafe { host(self.as_mut_ptr(), length) })
+            #[inline(always)]
+            fn plain_mut(&mut self) -> Option<&mut [u8]> {
+                Some(self)
             }
         }
     )*};
@@ -196,19 +213,16 @@ writable!(bytes::BytesMut);
 pub struct Plain<T>(pub Vec<T>);
 
 impl<T: bytemuck::Pod> Readable for Plain<T> {
-    #[inline]
-    unsafe fn lend(&mut self) -> Result<Buffer> {
-        // SAFETY: the caller's promise.
-        unsafe { self.lend_mut() }
+    #[inline(always)]
+    fn plain(&self) -> Option<&[u8]> {
+        Some(bytemuck::try_cast_slice(&self.0).unwrap_or_default())
     }
 }
 
 impl<T: bytemuck::Pod> Writable for Plain<T> {
-    #[inline]
-    unsafe fn lend_mut(&mut self) -> Result<Buffer> {
-        let length = size_of_val(&self.0[..]);
-        // SAFETY: the caller keeps the vector, whose values have no padding and may be any bytes.
-        Ok(unsafe { host(self.0.as_mut_ptr().cast(), length) })
+    #[inline(always)]
+    fn plain_mut(&mut self) -> Option<&mut [u8]> {
+        Some(bytemuck::try_cast_slice_mut(&mut self.0).unwrap_or_default())
     }
 }
 
@@ -409,7 +423,11 @@ impl<T: Pack> Readable for Packed<T> {
 
 impl<T: Unpack> Writable for Packed<T> {
     fn prepare_mut(&mut self) -> Result<Claim> {
-        crate::memory::resize(&mut self.bytes, self.value.capacity()).map(|()| Claim::Nothing)
+        let length = self.value.capacity();
+        let more = length.saturating_sub(self.bytes.len());
+        (self.bytes.try_reserve_exact(more)).map_err(|_| cannot_allocate(length))?;
+        self.bytes.resize(length, 0);
+        Ok(Claim::Nothing)
     }
 
     unsafe fn lend_mut(&mut self) -> Result<Buffer> {

@@ -3,18 +3,18 @@
 //! No user code runs while the core is borrowed, not even a waker or a destructor, so all of it
 //! may call back in.
 
+use super::copied::Copied;
 use super::handlers::Handlers;
 use super::mode::Mode;
 use super::pieces::Piecework;
-use super::slots::Slot;
+use super::slots::Slots;
 use super::watcher::{Wakers, Watcher};
 use crate::raw::{
-    Completion, EndpointId, Engine, Event, ListenerId, MessageId, Outcome, Progress, Taker,
+    Completion, EndpointId, Engine, Event, ListenerId, MessageId, Offered, Outcome, Progress, Taker,
 };
 use crate::{ConnectionRequest, Error, ErrorKind};
 use rustc_hash::FxHashMap;
-use slab::Slab;
-use std::{collections::VecDeque, marker::PhantomData, task::Waker};
+use std::{collections::VecDeque, task::Waker};
 
 /// The cookie of an operation that nobody waits for and that has no buffer.
 pub(super) const DETACHED: u64 = u64::MAX;
@@ -39,7 +39,8 @@ pub(super) enum Topic {
 
 pub struct Core<M: Mode> {
     pub(super) engine: Engine,
-    pub(super) slots: Slab<Slot>,
+    pub(super) slots: Slots,
+    pub(super) copied: Copied,
     /// The operations that go in pieces, by cookie.
     pub(super) piecework: FxHashMap<u64, Piecework>,
     pub(super) handlers: Handlers<M>,
@@ -66,19 +67,27 @@ pub(super) fn stopped() -> Error {
     Error::new(ErrorKind::Closed, "the worker was closed")
 }
 
-/// Ends operations with no event. Each mode has a type of its own, and so its own inlined progress call.
-struct Settling<'a, M> {
-    slots: &'a mut Slab<Slot>,
+/// Ends operations, and takes active messages, with no event.
+struct Settling<'a, M: Mode> {
+    slots: &'a mut Slots,
     later: &'a mut Vec<Later>,
-    mode: PhantomData<M>,
+    copied: &'a mut Copied,
+    handlers: &'a mut Handlers<M>,
 }
 
-impl<M> Taker for Settling<'_, M> {
+impl<M: Mode> Taker for Settling<'_, M> {
     #[inline(always)]
     fn succeeded(&mut self, cookie: u64, outcome: Outcome) -> bool {
-        let ended = Completion::new(cookie, outcome, None);
-        let slot = self.slots.get_mut(cookie as usize);
-        slot.is_some_and(|slot| slot.end(ended, self.later).is_none())
+        self.slots.succeed(cookie, outcome, self.later)
+    }
+
+    #[inline(always)]
+    fn active(&mut self, message: Offered) -> bool {
+        let is_taken = self.copied.has_room(&message) && self.handlers.call_first(message.id);
+        if is_taken {
+            self.copied.fill(message);
+        }
+        is_taken
     }
 }
 
@@ -88,7 +97,8 @@ impl<M: Mode> Core<M> {
         let found = self.engine.progress_taking(&mut Settling::<M> {
             slots: &mut self.slots,
             later: &mut self.later,
-            mode: PhantomData,
+            copied: &mut self.copied,
+            handlers: &mut self.handlers,
         });
         if found == Progress::Events {
             self.sort_events(Engine::next_event);
@@ -152,12 +162,23 @@ impl<M: Mode> Core<M> {
         false
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn note_move(&mut self) {
         self.moves += 1;
         if !self.curious.is_empty() {
-            self.later.extend(self.curious.drain().map(Later::Wake));
+            self.wake_the_curious();
         }
+    }
+
+    #[cold]
+    fn wake_the_curious(&mut self) {
+        self.later.extend(self.curious.drain().map(Later::Wake));
+    }
+
+    /// Whether something has arrived whose handler has yet to run.
+    #[inline(always)]
+    pub(super) fn is_behind(&self) -> bool {
+        self.engine.has_events() || self.handlers.are_due()
     }
 
     /// Has `waker` woken by the next news of `topic`.
@@ -179,11 +200,7 @@ impl<M: Mode> Core<M> {
         for (_, mut wakers) in self.subscribers.drain() {
             self.later.extend(wakers.drain().map(Later::Wake));
         }
-        for (_, slot) in &mut self.slots {
-            if let Slot::Waiting(waker, _) = slot {
-                self.later.extend(waker.take().map(Later::Wake));
-            }
-        }
+        self.later.extend(self.slots.wakers().map(Later::Wake));
     }
 
     /// Closes every interface, after which no plugin touches any buffer.
@@ -203,6 +220,7 @@ impl<M: Mode> Core<M> {
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn wake_sleepers(&mut self) {
         self.armed = false;
@@ -227,7 +245,8 @@ impl<M: Mode> Handle<M> {
     pub fn new(engine: Engine) -> Self {
         Self(M::wrap(Core {
             engine,
-            slots: Slab::new(),
+            slots: Slots::default(),
+            copied: Copied::default(),
             piecework: FxHashMap::default(),
             handlers: Handlers::default(),
             listeners: FxHashMap::default(),

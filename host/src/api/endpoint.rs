@@ -2,9 +2,11 @@
 
 use super::Request;
 use super::buffers::{Sink, Source};
+use super::calls::{
+    Apply, Flush, Get, Put, ReceiveStream, SendActive, SendStream, SendSync, SendTag, Target,
+};
 use super::core::{DETACHED, Handle, Topic};
 use super::mode::{Handler, Holds, Local, Mode};
-use super::slots::Origin;
 use crate::raw::{EndpointId, Engine, Event};
 use crate::{ActiveOptions, Atomic, Error, Lanes, RemoteKey, Result, StreamChunk};
 use std::{fmt, net::SocketAddr};
@@ -33,10 +35,6 @@ pub struct Endpoint<M: Mode = Local> {
     owned: bool,
 }
 
-fn remote_address(key: &RemoteKey, offset: usize) -> u64 {
-    key.address().wrapping_add(offset as u64)
-}
-
 impl<M: Mode> Endpoint<M> {
     pub(super) fn open(
         core: &Handle<M>,
@@ -60,6 +58,28 @@ impl<M: Mode> Endpoint<M> {
         }
     }
 
+    #[inline(always)]
+    fn target<'a>(&self, key: &'a RemoteKey, offset: usize) -> Target<'a> {
+        Target {
+            endpoint: self.id,
+            key,
+            address: key.address().wrapping_add(offset as u64),
+        }
+    }
+
+    #[inline(always)]
+    fn tagged(&self, tag: u64) -> SendTag {
+        let endpoint = self.id;
+        SendTag { endpoint, tag }
+    }
+
+    #[inline(always)]
+    fn read_stream<B: Sink>(&self, buffer: B, wait_all: bool) -> Request<B, M> {
+        let endpoint = self.id;
+        self.core
+            .start_into(buffer, ReceiveStream { endpoint, wait_all })
+    }
+
     /// A number that no other open endpoint of the worker has.
     pub fn id(&self) -> u64 {
         self.id.to_bits()
@@ -68,24 +88,19 @@ impl<M: Mode> Endpoint<M> {
     /// Sends a tagged message. It ends when the buffer may be used again.
     #[inline]
     pub fn send<B: Source>(&self, tag: u64, buffer: B) -> Request<B, M> {
-        self.core.start_from(buffer, |engine, buffer, cookie| {
-            engine.send(self.id, tag, buffer, cookie)
-        })
+        self.core.start_from(buffer, self.tagged(tag))
     }
 
     /// Sends a tagged message, and waits.
     #[inline]
     pub fn send_blocking(&self, tag: u64, bytes: &[u8]) -> Result<()> {
-        self.core.run_from(bytes, |engine, buffer, cookie| {
-            engine.send(self.id, tag, buffer, cookie)
-        })
+        self.core.run_from(bytes, self.tagged(tag))
     }
 
     /// Sends a tagged message, and ends only once a receive has matched it.
+    #[inline]
     pub fn send_sync<B: Source>(&self, tag: u64, buffer: B) -> Request<B, M> {
-        self.core.start_from(buffer, |engine, buffer, cookie| {
-            engine.send_sync(self.id, tag, buffer, cookie)
-        })
+        self.core.start_from(buffer, SendSync(self.tagged(tag)))
     }
 
     /// Sends an active message to the peer's handler for `id`. The header, of at most
@@ -98,38 +113,35 @@ impl<M: Mode> Endpoint<M> {
         buffer: B,
         options: ActiveOptions,
     ) -> Request<B, M> {
-        self.core.start_from(buffer, |engine, buffer, cookie| {
-            engine.send_active(self.id, id, header, buffer, options, cookie)
-        })
+        let endpoint = self.id;
+        self.core.start_from(
+            buffer,
+            SendActive {
+                endpoint,
+                id,
+                header,
+                options,
+            },
+        )
     }
 
     /// Appends to the stream. Streams pair the nth endpoint that each side made to the other.
     #[inline]
     pub fn send_stream<B: Source>(&self, buffer: B) -> Request<B, M> {
-        self.core.start_from(buffer, |engine, buffer, cookie| {
-            engine.send_stream(self.id, buffer, cookie)
-        })
+        self.core.start_from(buffer, SendStream(self.id))
     }
 
     /// Reads what the stream has, once that is at least a byte. After the last byte of a peer that
     /// has closed or shut its stream down, it fails with [`Closed`](crate::ErrorKind::Closed).
     #[inline]
     pub fn receive_stream<B: Sink>(&self, buffer: B) -> Request<B, M> {
-        self.core.start_into(
-            buffer,
-            Some(Origin::Stream(self.id)),
-            |engine, buffer, cookie| engine.receive_stream(self.id, buffer, false, 1, cookie),
-        )
+        self.read_stream(buffer, false)
     }
 
     /// Reads the stream until the buffer is full.
     #[inline]
     pub fn receive_stream_exact<B: Sink>(&self, buffer: B) -> Request<B, M> {
-        self.core.start_into(
-            buffer,
-            Some(Origin::Stream(self.id)),
-            |engine, buffer, cookie| engine.receive_stream(self.id, buffer, true, 1, cookie),
-        )
+        self.read_stream(buffer, true)
     }
 
     /// Takes the stream's next bytes without a copy, if any are here.
@@ -143,71 +155,46 @@ impl<M: Mode> Endpoint<M> {
     #[inline]
     pub fn put<B: Source>(&self, key: &RemoteKey, offset: usize, buffer: B) -> Request<B, M> {
         if let Some(Err(error)) = buffer.as_window().map(|it| it.check_apart(key, offset)) {
-            return Request::refused(buffer, error);
+            return self.core.refuse(buffer, error);
         }
-        self.core.start_from(buffer, |engine, buffer, cookie| {
-            engine.put(self.id, buffer, remote_address(key, offset), key, cookie)
-        })
+        self.core.start_from(buffer, Put(self.target(key, offset)))
     }
 
     /// As [`put`](Self::put), and waits.
     #[inline]
     pub fn put_blocking(&self, key: &RemoteKey, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.core.run_from(bytes, |engine, buffer, cookie| {
-            engine.put(self.id, buffer, remote_address(key, offset), key, cookie)
-        })
+        self.core.run_from(bytes, Put(self.target(key, offset)))
     }
 
     /// Fills the buffer from the peer's memory at `offset`.
     #[inline]
     pub fn get<B: Sink>(&self, key: &RemoteKey, offset: usize, buffer: B) -> Request<B, M> {
         if let Some(Err(error)) = buffer.as_window().map(|it| it.check_apart(key, offset)) {
-            return Request::refused(buffer, error);
+            return self.core.refuse(buffer, error);
         }
-        self.core
-            .start_into(buffer, None, |engine, buffer, cookie| {
-                engine.get(self.id, buffer, remote_address(key, offset), key, cookie)
-            })
+        self.core.start_into(buffer, Get(self.target(key, offset)))
     }
 
     /// As [`get`](Self::get), and waits.
     #[inline]
     pub fn get_blocking(&self, key: &RemoteKey, offset: usize, bytes: &mut [u8]) -> Result<()> {
         self.core
-            .run_into(bytes, |engine, buffer, cookie| {
-                engine.get(self.id, buffer, remote_address(key, offset), key, cookie)
-            })
+            .run_into(bytes, Get(self.target(key, offset)))
             .map(drop)
     }
 
     /// Applies an atomic to the peer's word at `offset`. Like a put, it may end before it is applied.
     #[inline]
     pub fn atomic(&self, key: &RemoteKey, offset: usize, atomic: Atomic) -> Request<(), M> {
-        self.core.start(|engine, cookie| {
-            engine.atomic(
-                self.id,
-                atomic,
-                false,
-                remote_address(key, offset),
-                key,
-                cookie,
-            )
-        })
+        self.core
+            .start(Apply::<false>(self.target(key, offset), atomic))
     }
 
     /// Applies an atomic, and gives the word's earlier value as the request's buffer.
     #[inline]
     pub fn fetch_atomic(&self, key: &RemoteKey, offset: usize, atomic: Atomic) -> Request<u64, M> {
-        self.core.start_fetch(|engine, cookie| {
-            engine.atomic(
-                self.id,
-                atomic,
-                true,
-                remote_address(key, offset),
-                key,
-                cookie,
-            )
-        })
+        self.core
+            .start_fetch(Apply::<true>(self.target(key, offset), atomic))
     }
 
     /// Ends when the endpoint is connected, all that was started here has ended, the peer's side has
@@ -215,8 +202,7 @@ impl<M: Mode> Endpoint<M> {
     /// wait for their receives.
     #[inline]
     pub fn flush(&self) -> Request<(), M> {
-        self.core
-            .start(|engine, cookie| engine.flush(self.id, cookie))
+        self.core.start(Flush(self.id))
     }
 
     /// Whether it can still be used, and if not, why.
@@ -266,7 +252,7 @@ impl<M: Mode> Endpoint<M> {
     pub fn close(mut self) -> Request<(), M> {
         self.disown();
         self.core
-            .start(|engine, cookie| engine.close(self.id, cookie))
+            .start_with(|engine, cookie| engine.close(self.id, cookie))
     }
 
     /// Closes it and cancels its operations at once. One whose buffer a device has, while other

@@ -17,6 +17,8 @@ pub(super) struct Handlers<M: Mode> {
     /// Every endpoint that the program owns, with its failure handler.
     pub endpoints: FxHashMap<EndpointId, Option<Handler<Error, M>>>,
     pub calls: VecDeque<Event>,
+    /// The handler of the [copied](super::copied) message, which comes before those.
+    first: Option<MessageHandler<M>>,
     running: bool,
 }
 
@@ -26,6 +28,7 @@ impl<M: Mode> Default for Handlers<M> {
             messages: FxHashMap::default(),
             endpoints: FxHashMap::default(),
             calls: VecDeque::new(),
+            first: None,
             running: false,
         }
     }
@@ -34,7 +37,17 @@ impl<M: Mode> Default for Handlers<M> {
 impl<M: Mode> Handlers<M> {
     #[inline]
     pub fn are_due(&self) -> bool {
-        !self.calls.is_empty() && !self.running
+        (self.first.is_some() || !self.calls.is_empty()) && !self.running
+    }
+
+    /// Makes the handler of an id due for the copied message, unless another comes before it.
+    #[inline(always)]
+    pub fn call_first(&mut self, id: u32) -> bool {
+        let is_first = !self.running && self.calls.is_empty() && self.first.is_none();
+        if is_first && let Some(place) = self.messages.get_mut(&id) {
+            std::mem::swap(&mut self.first, place);
+        }
+        is_first && self.first.is_some()
     }
 }
 
@@ -60,7 +73,7 @@ impl<M: Mode> Handle<M> {
     /// call, and its result must not overtake an active message that was sent before them.
     #[inline(always)]
     pub fn catch_up(&self) {
-        if self.enter(|core| core.engine.has_events() || core.handlers.are_due()) {
+        if self.enter(|core| core.is_behind()) {
             self.with(Core::take_events);
             self.run_handlers();
         }
@@ -68,9 +81,28 @@ impl<M: Mode> Handle<M> {
 
     #[inline(never)]
     pub fn run_handlers(&self) {
-        let mut next = self.with(|core| self.next_call(core));
-        while let Some(call) = next {
-            let mut used = match call {
+        let first = self.enter(|core| {
+            let handler = core.handlers.first.take()?;
+            core.handlers.running = true;
+            Some((handler, core.copied.id))
+        });
+        if let Some((mut handler, id)) = first {
+            contain(
+                "a handler of active messages",
+                #[inline(always)]
+                || handler.call(self.enter(|core| ActiveMessage::copied(self, &core.copied))),
+            );
+            if !self.end_call(Some((id, handler))) {
+                return;
+            }
+        }
+        self.run_queued_handlers();
+    }
+
+    #[inline(never)]
+    fn run_queued_handlers(&self) {
+        while let Some(call) = self.with(|core| self.next_call(core)) {
+            let used = match call {
                 Call::Message(mut handler, message) => {
                     let id = message.id();
                     contain("a handler of active messages", || handler.call(message));
@@ -81,7 +113,18 @@ impl<M: Mode> Handle<M> {
                     None
                 }
             };
-            next = self.with(|core| {
+            if !self.end_call(used) {
+                return;
+            }
+        }
+    }
+
+    /// Puts a handler back, and says whether more are due.
+    #[inline(always)]
+    fn end_call(&self, mut used: Option<(u32, MessageHandler<M>)>) -> bool {
+        let are_due = self.with(
+            #[inline(always)]
+            |core| {
                 // Otherwise it was replaced or removed meanwhile.
                 if let Some((id, _)) = &used
                     && let Some(place @ None) = core.handlers.messages.get_mut(id)
@@ -91,17 +134,23 @@ impl<M: Mode> Handle<M> {
                 core.handlers.running = false;
                 // Another thread may be waiting for what the handler did.
                 core.note_move();
-                self.next_call(core)
-            });
-            if let Some(removed) = used {
-                contain("a handler's destructor", || drop(removed));
-            }
+                core.handlers.are_due()
+            },
+        );
+        if let Some(removed) = used {
+            contain("a handler's destructor", || drop(removed));
         }
+        are_due
     }
 
     #[inline(always)]
     fn next_call(&self, core: &mut Core<M>) -> Option<Call<M>> {
         while core.handlers.are_due() {
+            if let Some(handler) = core.handlers.first.take() {
+                core.handlers.running = true;
+                let message = ActiveMessage::copied(self, &core.copied);
+                return Some(Call::Message(handler, message));
+            }
             let call = match core.handlers.calls.pop_front()? {
                 Event::Message(message) => {
                     let Some(id) = core.engine.held(message).map(|held| held.id) else {

@@ -1,11 +1,13 @@
 //! Messages that a worker holds for the program.
 
 use super::buffers::{Sink, zeroed};
+use super::calls::Call;
+use super::copied::Copied;
 use super::core::Handle;
 use super::mode::{Local, Mode};
 use super::slots::Origin;
 use super::{Endpoint, Received, Request};
-use crate::raw::{Engine, MessageId};
+use crate::raw::{Buffer, Engine, MessageId, Started};
 use crate::{Error, Result};
 use std::{fmt, ptr::NonNull};
 
@@ -29,57 +31,89 @@ unsafe impl Send for Span {}
 // SAFETY: as above.
 unsafe impl Sync for Span {}
 
-/// A message that the engine holds until this is fetched or dropped.
+impl Span {
+    #[inline(always)]
+    fn of(bytes: &[u8]) -> Self {
+        Self(NonNull::from(bytes))
+    }
+}
+
+/// Where a message is.
+#[derive(Clone, Copy)]
+enum Place {
+    Engine(MessageId),
+    /// In the core's [`Copied`], with its data.
+    Copied(Span),
+    Gone,
+}
+
+/// A message that stays in its place until this is fetched or dropped.
 struct Hold<M: Mode> {
     core: Handle<M>,
-    id: MessageId,
-    fetched: bool,
+    place: Place,
+}
+
+/// Receives the message in a place, and notes that the engine no longer holds it.
+struct Take<'a>(&'a mut Place);
+
+impl Call for Take<'_> {
+    fn origin(&self) -> Option<Origin> {
+        Some(Origin::Message)
+    }
+
+    fn start(self, engine: &mut Engine, buffer: Buffer, cookie: u64) -> Started {
+        match *self.0 {
+            Place::Engine(id) => {
+                *self.0 = Place::Gone;
+                engine.fetch(id, buffer, cookie)
+            }
+            // SAFETY: the bytes stay until the hold is dropped.
+            Place::Copied(data) => engine.receive_bytes(unsafe { data.0.as_ref() }, buffer, cookie),
+            Place::Gone => unreachable!("a hold is used once"),
+        }
+    }
 }
 
 impl<M: Mode> Hold<M> {
-    fn new(core: &Handle<M>, id: MessageId) -> Self {
-        Self {
-            core: core.clone(),
-            id,
-            fetched: false,
-        }
+    #[inline(always)]
+    fn new(core: &Handle<M>, place: Place) -> Self {
+        let core = core.clone();
+        Self { core, place }
     }
 
     fn receive<B: Sink>(mut self, buffer: B) -> Request<B, M> {
-        self.core
-            .start_into(buffer, Some(Origin::Message), |engine, buffer, cookie| {
-                self.fetched = true;
-                engine.fetch(self.id, buffer, cookie)
-            })
+        (self.core).start_into(buffer, Take(&mut self.place))
     }
 
-    fn refuse(mut self, status: i32) {
-        self.fetched = true;
-        self.core.with(|core| core.engine.refuse(self.id, status));
+    fn refuse(&mut self, status: i32) {
+        if let Place::Engine(id) = self.place {
+            self.place = Place::Gone;
+            self.core.with(|core| core.engine.refuse(id, status));
+        }
     }
 
-    fn receive_vec(self, length: usize, limit: usize) -> Request<Vec<u8>, M> {
+    fn receive_vec(mut self, length: usize, limit: usize) -> Request<Vec<u8>, M> {
         match vec_for(length, limit) {
             Ok(buffer) => self.receive(buffer),
             Err(error) => {
                 self.refuse(TOO_LONG);
-                Request::refused(Vec::new(), error)
+                self.core.refuse(Vec::new(), error)
             }
         }
     }
 
     fn receive_blocking(mut self, bytes: &mut [u8]) -> Result<Received> {
-        self.fetched = true;
-        self.core.run_into(bytes, |engine, buffer, cookie| {
-            engine.fetch(self.id, buffer, cookie)
-        })
+        self.core.run_into(bytes, Take(&mut self.place))
     }
 }
 
 impl<M: Mode> Drop for Hold<M> {
+    #[inline]
     fn drop(&mut self) {
-        if !self.fetched {
-            self.core.with(|core| core.engine.release(self.id));
+        match self.place {
+            Place::Engine(id) => self.core.with(|core| core.engine.release(id)),
+            Place::Copied(_) => self.core.enter(|core| core.copied.release()),
+            Place::Gone => {}
         }
     }
 }
@@ -108,7 +142,7 @@ pub struct Message<M: Mode = Local> {
 impl<M: Mode> Message<M> {
     pub(super) fn new(core: &Handle<M>, id: MessageId, info: Received) -> Self {
         Self {
-            hold: Hold::new(core, id),
+            hold: Hold::new(core, Place::Engine(id)),
             info,
         }
     }
@@ -162,16 +196,27 @@ pub struct ActiveMessage<M: Mode = Local> {
 impl<M: Mode> ActiveMessage<M> {
     #[inline]
     pub(super) fn new(core: &Handle<M>, engine: &mut Engine, message: MessageId) -> Option<Self> {
-        let span = |bytes: &[u8]| Span(NonNull::from(bytes));
         let held = engine.held(message)?;
-        let data = (!held.waits).then(|| span(held.data));
+        let data = (!held.waits).then(|| Span::of(held.data));
         Some(Self {
-            hold: Hold::new(core, message),
+            hold: Hold::new(core, Place::Engine(message)),
             id: held.id,
             length: held.length,
-            header: span(held.header),
+            header: Span::of(held.header),
             data,
         })
+    }
+
+    #[inline(always)]
+    pub(super) fn copied(core: &Handle<M>, copied: &Copied) -> Self {
+        let (data, header) = copied.parts();
+        Self {
+            hold: Hold::new(core, Place::Copied(Span::of(data))),
+            id: copied.id,
+            length: data.len(),
+            header: Span::of(header),
+            data: Some(Span::of(data)),
+        }
     }
 
     /// The id that it was sent to.
@@ -197,16 +242,16 @@ impl<M: Mode> ActiveMessage<M> {
 
     fn view(&self, span: Span) -> &[u8] {
         // SAFETY: a held message's bytes stay in place and unchanged until it is fetched or
-        // released, which takes `self`, and the hold keeps the engine alive.
+        // released, which takes `self`, and the hold keeps the core alive.
         unsafe { span.0.as_ref() }
     }
 
     /// An endpoint to the sender, if it asked for replies and is alive. Dropping that leaves it open.
     pub fn reply_endpoint(&self) -> Option<Endpoint<M>> {
-        let id = self
-            .hold
-            .core
-            .peek(|core| core.engine.reply_endpoint(self.hold.id))?;
+        let id = self.hold.core.peek(|core| match self.hold.place {
+            Place::Engine(id) => core.engine.reply_endpoint(id),
+            _ => core.copied.reply,
+        })?;
         Some(Endpoint::borrowed(&self.hold.core, id))
     }
 
@@ -223,7 +268,7 @@ impl<M: Mode> ActiveMessage<M> {
 
     /// Turns the payload down. If that waits at the sender, the send fails with `status` as its error's
     /// [`refusal`](Error::refusal). A send whose payload has come has ended already.
-    pub fn refuse(self, status: i32) {
+    pub fn refuse(mut self, status: i32) {
         self.hold.refuse(status);
     }
 

@@ -1,7 +1,9 @@
 //! The safe API: it owns buffers for the engine, runs handlers, and waits.
 
 mod buffers;
+mod calls;
 mod connecting;
+mod copied;
 mod core;
 mod drive;
 mod endpoint;

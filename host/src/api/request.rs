@@ -1,15 +1,15 @@
 //! An operation in flight, and its result.
 
-use super::buffers::{Reserved, Writable};
+use super::buffers::Writable;
 use super::core::{Core, Handle};
 use super::fairness::fairly;
 use super::mode::{Local, Mode};
-use super::slots::{Left, Origin, Orphan};
+use super::slots::Left;
 use super::waiting::{Patience, Poller};
 
-use crate::raw::{Buffer, Completion, Operation, Outcome};
+use crate::raw::{Buffer, Outcome};
 use crate::{Error, Result};
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Waker, ready};
 use std::{fmt, mem::MaybeUninit, pin::Pin, time::Duration};
 
 /// What a receive got.
@@ -155,17 +155,11 @@ impl<B: Writable> Writable for Abandoned<B> {
     }
 }
 
-pub(super) enum Stage {
-    /// With its slot.
-    Pending(usize, Operation),
-    Ended(Completion),
-}
-
 /// What a request that brings something in does with its buffer.
 pub(super) struct Intake<B> {
     pub fill: fn(&mut B, &mut Outcome),
     /// Only for a sink.
-    pub leave: Option<fn(Abandoned<B>, Origin) -> Left>,
+    pub leave: Option<fn(Abandoned<B>) -> Left>,
 }
 
 /// An operation in flight, which owns its buffer `B`. [`wait`](Self::wait) for it or await it.
@@ -189,35 +183,42 @@ pub(super) struct Intake<B> {
 /// Dropping a get cancels it. Anything else goes on unobserved, so a dropped send still arrives.
 #[must_use = "the buffer and the result are lost unless the request is waited for"]
 pub struct Request<B: Send + 'static = (), M: Mode = Local> {
-    /// Kept while it is pending, or has something to give back.
+    /// With its slot there, unless it succeeded in its call and has nothing to say.
     core: Option<Handle<M>>,
-    stage: Stage,
+    slot: usize,
     /// Until the result is taken.
     buffer: Option<Kept<B>>,
-    pub(super) intake: Option<&'static Intake<B>>,
-    pub(super) origin: Option<Origin>,
-    pub(super) is_window: bool,
-    /// For a window whose receive ended in its call, until the program knows of that.
-    pub(super) reserved: Option<Box<Reserved>>,
+    intake: Option<&'static Intake<B>>,
 }
 
 impl<B: Send + 'static, M: Mode> Request<B, M> {
     /// Whether it has ended. This does not progress the worker.
     #[inline]
     pub fn is_done(&mut self) -> bool {
-        self.advance(|core, slot| core.peek(|core| core.take_completion(slot, None)))
+        let slot = self.slot;
+        (self.core.as_ref()).is_none_or(|core| core.enter(|core| core.has_ended(slot, None)))
     }
 
     /// Progresses the worker until it ends or the time passes, and says whether it ended.
     pub fn wait_at_most(&mut self, timeout: Duration) -> bool {
-        self.block(Patience::limited(Some(timeout)))
+        let slot = self.slot;
+        let ended =
+            |core: &mut Core<M>, waker: Option<&Waker>| core.has_ended(slot, waker).then_some(());
+        let wait = |core: &Handle<M>| core.block(Patience::limited(Some(timeout)), ended);
+        self.core.as_ref().is_none_or(|core| wait(core).is_some())
     }
 
     /// Progresses the worker until it ends: spinning at first, then sleeping.
     #[inline(always)]
     pub fn wait(mut self) -> Result<Done<B>, Failed<B>> {
-        self.block(Patience::ENDLESS);
-        self.take()
+        loop {
+            if let Some(result) = self.take() {
+                return result;
+            }
+            if let Some(core) = &self.core {
+                core.await_end(self.slot);
+            }
+        }
     }
 
     /// Asks for an early end, with [`Cancelled`](crate::ErrorKind::Cancelled). The result says
@@ -228,135 +229,101 @@ impl<B: Send + 'static, M: Mode> Request<B, M> {
     /// One whose payload waits for its receive ends when the peer has answered, unless a receive or a probe had found it.
     /// Anything else goes on.
     pub fn cancel(&mut self) {
-        if let (Some(core), &Stage::Pending(_, operation)) = (&self.core, &self.stage) {
-            core.with(|core| core.cancel(operation));
+        if let Some(core) = &self.core {
+            core.with(|core| core.cancel(self.slot));
         }
     }
 
     #[inline(always)]
-    pub(super) fn new(core: Option<Handle<M>>, stage: Stage, buffer: Kept<B>) -> Self {
+    pub(super) fn new(
+        core: &Handle<M>,
+        slot: Option<usize>,
+        buffer: Kept<B>,
+        intake: Option<&'static Intake<B>>,
+    ) -> Self {
         Self {
-            core,
-            stage,
+            core: slot.map(|_| core.clone()),
+            slot: slot.unwrap_or_default(),
             buffer: Some(buffer),
-            intake: None,
-            origin: None,
-            is_window: false,
-            reserved: None,
+            intake,
         }
     }
 
-    /// One that could not start.
-    #[cold]
-    pub(super) fn refused(buffer: B, error: Error) -> Self {
-        let ended = Completion::failed(0, error);
-        Self::new(None, Stage::Ended(ended), Kept::new(buffer))
-    }
-
-    /// Its error, if it has been seen to fail.
+    /// Its error, if it has failed.
     #[cfg(feature = "tokio")]
-    pub(super) fn known_failure(&self) -> Option<&Error> {
-        match &self.stage {
-            Stage::Ended(ended) => ended.error.as_ref(),
-            Stage::Pending(..) => None,
-        }
-    }
-
-    #[inline(always)]
-    fn block(&mut self, patience: Patience) -> bool {
-        self.advance(|core, slot| {
-            core.block(patience, |core: &mut Core<M>, waker: Option<&Waker>| {
-                core.take_completion(slot, waker)
-            })
-        })
+    pub(super) fn known_failure(&self) -> Option<Error> {
+        (self.core.as_ref()?).enter(|core| core.slots.failure(self.slot))
     }
 
     /// Polls it, whatever the task has done before.
     #[inline]
     pub(super) fn poll_end(&mut self, context: &Context<'_>) -> Poll<Result<Done<B>, Failed<B>>> {
-        let has_ended = self.advance(|core, slot| {
-            let ended =
-                |core: &mut Core<M>, waker: Option<&Waker>| core.take_completion(slot, waker);
-            match core.poll(context.waker(), Poller::Request, ended) {
-                Poll::Ready(completion) => Some(completion),
-                Poll::Pending => None,
-            }
-        });
-        match has_ended {
-            true => Poll::Ready(self.take()),
-            false => Poll::Pending,
-        }
-    }
-
-    #[inline(always)]
-    fn advance(&mut self, check: impl FnOnce(&Handle<M>, usize) -> Option<Completion>) -> bool {
-        if let (&Stage::Pending(slot, _), Some(core)) = (&self.stage, &self.core) {
-            let Some(completion) = check(core, slot) else {
-                return false;
-            };
-            self.stage = Stage::Ended(completion);
-        }
-        if self.is_window {
-            // The program knows that it can read the window, so its message counts as delivered.
-            (self.origin, self.reserved) = (None, None);
-        }
-        true
-    }
-
-    #[inline(always)]
-    fn take(&mut self) -> Result<Done<B>, Failed<B>> {
+        let slot = self.slot;
+        let ended =
+            |core: &mut Core<M>, waker: Option<&Waker>| core.has_ended(slot, waker).then_some(());
         if let Some(core) = &self.core {
+            ready!(core.poll(context.waker(), Poller::Request, ended));
+        }
+        self.take().map_or(Poll::Pending, Poll::Ready)
+    }
+
+    /// Its result, if it has ended.
+    #[inline(always)]
+    fn take(&mut self) -> Option<Result<Done<B>, Failed<B>>> {
+        let (mut outcome, mut failure, mut is_behind) = (Outcome::default(), None, false);
+        if let Some(core) = &self.core {
+            core.enter(
+                #[inline(always)]
+                |core| {
+                    core.has_ended(self.slot, None).then(|| {
+                        (outcome, failure) = core.slots.take(self.slot);
+                        is_behind = core.is_behind();
+                    })
+                },
+            )?;
+        }
+        let (core, buffer) = (self.core.take(), self.buffer.take());
+        let buffer = buffer.expect("a request was polled after it gave its result");
+        if let Some(core) = core.filter(|_| is_behind) {
             core.catch_up();
         }
-        let (Stage::Ended(ended), Some(buffer)) = (&mut self.stage, self.buffer.take()) else {
-            panic!("a request was polled after it gave its result");
-        };
-        let mut outcome = ended.outcome;
-        if let Some(error) = ended.error.take() {
-            return Err(Failed {
+        if let Some((error, is_buffer_lost)) = failure {
+            return Some(Err(Failed {
                 error,
-                buffer: (!ended.buffer_lost).then(|| buffer.into_inner()),
+                buffer: (!is_buffer_lost).then(|| buffer.into_inner()),
                 received: outcome.into(),
-            });
+            }));
         }
         let mut buffer = buffer.into_inner();
         if let Some(intake) = self.intake {
             (intake.fill)(&mut buffer, &mut outcome);
         }
-        Ok(Done {
+        Some(Ok(Done {
             buffer,
             length: outcome.length,
             tag: outcome.value,
-        })
+        }))
     }
 
     #[inline(never)]
     fn abandon(&mut self, buffer: Kept<B>) {
         let Some(core) = &self.core else {
-            if matches!(&self.stage, Stage::Ended(ended) if !ended.buffer_lost) {
-                drop(buffer.into_inner());
-            }
-            return;
+            return drop(buffer.into_inner());
         };
-        let leave = self.intake.and_then(|intake| intake.leave);
-        let left = match leave.zip(self.origin) {
-            Some((leave, origin)) => leave(Abandoned(buffer), origin),
+        let left = match self.intake.and_then(|intake| intake.leave) {
+            Some(leave) => leave(Abandoned(buffer)),
             None => Left::Unwanted(Box::new(Abandoned(buffer))),
         };
-        let orphan = Orphan::new(left, self.reserved.take());
-        core.with(|core| {
-            match &self.stage {
-                &Stage::Pending(slot, operation) => {
-                    core.orphan(slot, orphan);
-                    if leave.is_none() {
-                        return;
-                    }
-                    core.engine.cancel(operation);
-                }
-                Stage::Ended(ended) => core.dispose(orphan, ended),
-            }
-            core.take_events();
-        });
+        core.with(|core| core.orphan(self.slot, left));
+    }
+}
+
+impl<M: Mode> Handle<M> {
+    #[inline(never)]
+    fn await_end(&self, slot: usize) {
+        let ended =
+            |core: &mut Core<M>, waker: Option<&Waker>| core.has_ended(slot, waker).then_some(());
+        self.block(Patience::ENDLESS, ended);
     }
 }
 

@@ -1,15 +1,21 @@
 //! Starting operations, and keeping each buffer alive for as long as the engine uses it.
 
-use super::buffers::{Claim, Reserved, Sink, Source, host};
+use super::buffers::{Claim, Sink, Source, host};
+use super::calls::Call;
 use super::core::{Core, Handle};
 use super::mode::Mode;
 use super::pieces::Piecework;
-use super::request::{Intake, Kept, Received, Request, Stage};
-use super::slots::{Left, Origin, Slot};
+use super::request::{Intake, Kept, Received, Request};
+use super::slots::{Left, Origin, Slots};
 use super::waiting::Patience;
-use crate::Result;
-use crate::raw::{Buffer, Engine, Started};
+use crate::raw::{Buffer, Completion, Engine, Outcome, Started};
+use crate::{Error, Result};
+use std::mem::ManuallyDrop;
 use std::task::Waker;
+
+/// The place and the length of bytes in host memory.
+type Bytes = (*const u8, usize);
+const NO_BYTES: Bytes = (std::ptr::dangling(), 0);
 
 /// Stops the worker if a panic unwinds through a call that has lent borrowed bytes.
 struct Lending<'a, M: Mode>(&'a Handle<M>);
@@ -20,171 +26,221 @@ impl<M: Mode> Drop for Lending<'_, M> {
     }
 }
 
+/// Starts an operation on plain bytes. Gives it a slot, unless it has succeeded and nobody wants its
+/// outcome. All modes share one copy, since the engine's call is inlined only where it has one use.
+///
+/// # Safety
+/// The bytes must stay valid until the operation ends.
+#[inline(never)]
+unsafe fn begin<const WANTS_OUTCOME: bool>(
+    (engine, slots): (&mut Engine, &mut Slots),
+    call: impl Call,
+    (data, length): Bytes,
+) -> Option<usize> {
+    #[cold]
+    #[inline(never)]
+    fn start(call: impl Call, engine: &mut Engine, buffer: Buffer, slot: usize) -> Started {
+        call.start(engine, buffer, slot as u64)
+    }
+    // SAFETY: the caller's promise.
+    let buffer = || unsafe { host(data, length) };
+    let (slot, lent, origin) = (slots.next(), ManuallyDrop::new(buffer()), call.origin());
+    let is_kept = match call.attempt(engine, &lent, slot as u64) {
+        Some(started) => keep::<WANTS_OUTCOME>(slots, started, origin),
+        None => keep::<WANTS_OUTCOME>(slots, start(call, engine, buffer(), slot), origin),
+    };
+    is_kept.then_some(slot)
+}
+
+#[inline(always)]
+fn keep<const WANTS_OUTCOME: bool>(
+    slots: &mut Slots,
+    started: Started,
+    origin: Option<Origin>,
+) -> bool {
+    let is_kept =
+        WANTS_OUTCOME || !matches!(&started, Started::Ended(ended) if ended.error.is_none());
+    match is_kept {
+        true => _ = slots.fill(started, origin),
+        // It owns nothing.
+        false => std::mem::forget(started),
+    }
+    is_kept
+}
+
 impl<M: Mode> Handle<M> {
-    /// An operation on a window that ends in the call gives that too.
+    /// # Safety
+    /// As for [`begin`].
     #[inline(always)]
-    fn begin(
+    unsafe fn begin<const WANTS_OUTCOME: bool>(
         &self,
-        claim: Claim,
-        start: impl FnOnce(&mut Engine, u64) -> Started,
-    ) -> (Stage, Option<Box<Reserved>>) {
-        // What is left of the claim may own the program's value, so it is dropped outside.
-        let (stage, left) = self.with(
+        call: impl Call,
+        bytes: Bytes,
+    ) -> Option<usize> {
+        self.with(
             #[inline(always)]
-            |core| {
-                let slot = core.slots.vacant_key();
-                let operation = match start(&mut core.engine, slot as u64) {
-                    Started::Ended(ended) => return (Stage::Ended(ended), claim),
-                    Started::Pending(operation) => operation,
-                };
-                let reserved = match claim {
-                    Claim::Nothing => None,
-                    Claim::Bytes(reserved) => Some(reserved),
-                    Claim::Pieces(work) => {
-                        core.piecework.insert(slot as u64, Piecework::new(work));
-                        None
-                    }
-                };
-                core.slots.insert(Slot::Waiting(None, reserved));
-                (Stage::Pending(slot, operation), Claim::Nothing)
+            // SAFETY: the caller's promise.
+            |core| unsafe {
+                begin::<WANTS_OUTCOME>((&mut core.engine, &mut core.slots), call, bytes)
             },
-        );
-        match (&stage, left) {
-            (Stage::Ended(ended), Claim::Bytes(mut reserved)) => {
-                reserved.on_end(ended.buffer_lost);
-                (stage, Some(reserved))
-            }
-            _ => (stage, None),
-        }
+        )
     }
 
-    #[inline(always)]
-    fn request<B: Send>(&self, stage: Stage, buffer: Kept<B>) -> Request<B, M> {
-        let core = matches!(stage, Stage::Pending(..)).then(|| self.clone());
-        Request::new(core, stage, buffer)
+    /// The same for a buffer of any kind.
+    #[inline(never)]
+    fn begin_claimed(
+        &self,
+        call: impl Call,
+        lent: Result<(Claim, Buffer)>,
+        origin: Option<Origin>,
+    ) -> usize {
+        let (claim, buffer) = match lent {
+            Ok(lent) => lent,
+            Err(error) => return self.fail(error),
+        };
+        // What is left of the claim may own the program's value, so it is dropped outside.
+        let (slot, _left) = self.with(|core| {
+            let index = core.slots.next();
+            let started = call.start(&mut core.engine, buffer, index as u64);
+            let is_pending = matches!(started, Started::Pending(_));
+            let slot = core.slots.fill(started, origin);
+            match claim {
+                Claim::Bytes(reserved) => slot.reserve(reserved),
+                Claim::Pieces(work) if is_pending => {
+                    core.piecework.insert(index as u64, Piecework::new(work));
+                }
+                claim => return (index, claim),
+            }
+            (index, Claim::Nothing)
+        });
+        slot
+    }
+
+    #[cold]
+    fn fail(&self, error: Error) -> usize {
+        self.peek(|core| {
+            let slot = core.slots.next();
+            let ended = Completion::new(slot as u64, Outcome::default(), Some(error));
+            core.slots.fill(Started::Ended(ended), None);
+            slot
+        })
+    }
+
+    /// A request that could not start.
+    pub fn refuse<B: Send>(&self, buffer: B, error: Error) -> Request<B, M> {
+        Request::new(self, Some(self.fail(error)), Kept::new(buffer), None)
     }
 
     /// Starts an operation that has no buffer.
     #[inline(always)]
-    pub fn start(&self, start: impl FnOnce(&mut Engine, u64) -> Started) -> Request<(), M> {
-        self.request(self.begin(Claim::Nothing, start).0, Kept::new(()))
+    pub fn start(&self, call: impl Call) -> Request<(), M> {
+        // SAFETY: there are no bytes.
+        let slot = unsafe { self.begin::<false>(call, NO_BYTES) };
+        Request::new(self, slot, Kept::new(()), None)
+    }
+
+    /// The same for one that has no `try_` call.
+    pub fn start_with(&self, start: impl FnOnce(&mut Engine, u64) -> Started) -> Request<(), M> {
+        self.start(|engine: &mut Engine, _: Buffer, cookie: u64| start(engine, cookie))
     }
 
     /// Starts an operation whose result is a word.
     #[inline(always)]
-    pub fn start_fetch(&self, start: impl FnOnce(&mut Engine, u64) -> Started) -> Request<u64, M> {
-        let mut request = self.request(self.begin(Claim::Nothing, start).0, Kept::new(0));
-        request.intake = Some(&Intake {
+    pub fn start_fetch(&self, call: impl Call) -> Request<u64, M> {
+        let intake = &Intake {
             fill: |word, outcome| *word = std::mem::take(&mut outcome.value),
             leave: None,
-        });
-        request
+        };
+        // SAFETY: there are no bytes.
+        let slot = unsafe { self.begin::<true>(call, NO_BYTES) };
+        Request::new(self, slot, Kept::new(0), Some(intake))
     }
 
     /// Starts an operation that reads `source`.
     #[inline(always)]
-    pub fn start_from<B: Source>(
-        &self,
-        mut source: B,
-        start: impl FnOnce(&mut Engine, Buffer, u64) -> Started,
-    ) -> Request<B, M> {
-        let claim = source.prepare();
+    pub fn start_from<B: Source>(&self, mut source: B, call: impl Call) -> Request<B, M> {
+        let claim = source.plain().is_none().then(|| source.prepare());
         let mut source = Kept::new(source);
         // SAFETY: the request keeps the source until the operation ends, or leaves it to the core.
-        match claim.and_then(|claim| Ok((claim, unsafe { source.get().lend() }?))) {
-            Ok((claim, buffer)) => {
-                let (stage, _) = self.begin(claim, |engine, cookie| start(engine, buffer, cookie));
-                self.request(stage, source)
+        let slot = unsafe {
+            if let Some(claim) = claim {
+                let lent = claim.and_then(|claim| Ok((claim, source.get().lend()?)));
+                Some(self.begin_claimed(call, lent, None))
+            } else {
+                let bytes = source.get().plain().unwrap_or_default();
+                self.begin::<false>(call, (bytes.as_ptr(), bytes.len()))
             }
-            Err(error) => Request::refused(source.into_inner(), error),
-        }
+        };
+        Request::new(self, slot, source, None)
     }
 
-    /// Starts an operation that writes `sink`: a receive from `origin`, or with none a get.
+    /// Starts an operation that writes `sink`: a receive or a get.
     #[inline(always)]
-    pub fn start_into<B: Sink>(
-        &self,
-        mut sink: B,
-        origin: Option<Origin>,
-        start: impl FnOnce(&mut Engine, Buffer, u64) -> Started,
-    ) -> Request<B, M> {
-        let (claim, origin) = (sink.prepare_mut(), origin.filter(|_| sink.keeps_bytes()));
+    pub fn start_into<B: Sink>(&self, mut sink: B, call: impl Call) -> Request<B, M> {
+        let claim = sink.plain_mut().is_none().then(|| sink.prepare_mut());
         let mut sink = Kept::new(sink);
         // SAFETY: as in `start_from`.
-        let lent = claim.and_then(|claim| Ok((claim, unsafe { sink.get().lend_mut() }?)));
-        let (mut claim, buffer) = match lent {
-            Ok(lent) => lent,
-            Err(error) => return Request::refused(sink.into_inner(), error),
-        };
-        if let (Claim::Bytes(reserved), None) = (&mut claim, origin) {
-            reserved.free_at_end();
-        }
-        let is_window = matches!(claim, Claim::Bytes(_));
-        let (stage, reserved) = self.begin(claim, |engine, cookie| start(engine, buffer, cookie));
-        let mut request = match origin {
-            Some(_) => Request::new(Some(self.clone()), stage, sink),
-            None => self.request(stage, sink),
-        };
-        request.intake = Some(
-            &const {
-                Intake {
-                    fill: |sink: &mut B, outcome| sink.filled(outcome.length),
-                    leave: Some(|sink, origin| Left::Received(Box::new(sink), origin)),
+        let slot = unsafe {
+            if let Some(mut claim) = claim {
+                let origin = call.origin().filter(|_| sink.get().keeps_bytes());
+                if let (Ok(Claim::Bytes(reserved)), None) = (&mut claim, origin) {
+                    reserved.free_at_end();
                 }
-            },
-        );
-        (request.origin, request.is_window, request.reserved) = (origin, is_window, reserved);
-        request
+                let lent = claim.and_then(|claim| Ok((claim, sink.get().lend_mut()?)));
+                Some(self.begin_claimed(call, lent, origin))
+            } else {
+                let bytes = sink.get().plain_mut().unwrap_or_default();
+                self.begin::<true>(call, (bytes.as_mut_ptr(), bytes.len()))
+            }
+        };
+        let intake = &const {
+            Intake {
+                fill: |sink: &mut B, outcome| sink.filled(outcome.length),
+                leave: Some(|sink| Left::Received(Box::new(sink))),
+            }
+        };
+        Request::new(self, slot, sink, Some(intake))
     }
 
     /// Runs an operation that reads `bytes` to its end.
     #[inline(always)]
-    pub fn run_from(
-        &self,
-        bytes: &[u8],
-        start: impl FnOnce(&mut Engine, Buffer, u64) -> Started,
-    ) -> Result<()> {
+    pub fn run_from(&self, bytes: &[u8], call: impl Call) -> Result<()> {
         // SAFETY: the bytes are borrowed until `run` has seen the operation end.
-        self.run(unsafe { host(bytes.as_ptr(), bytes.len()) }, start)
-            .map(drop)
+        unsafe { self.run::<false>(call, (bytes.as_ptr(), bytes.len())) }.map(drop)
     }
 
     /// Runs an operation that writes `bytes` to its end.
     #[inline(always)]
-    pub fn run_into(
-        &self,
-        bytes: &mut [u8],
-        start: impl FnOnce(&mut Engine, Buffer, u64) -> Started,
-    ) -> Result<Received> {
+    pub fn run_into(&self, bytes: &mut [u8], call: impl Call) -> Result<Received> {
         // SAFETY: as in `run_from`.
-        let received = self.run(unsafe { host(bytes.as_mut_ptr(), bytes.len()) }, start);
+        let received = unsafe { self.run::<true>(call, (bytes.as_mut_ptr(), bytes.len())) };
         self.catch_up();
         received
     }
 
     /// Borrowed bytes cannot be leaked. So if a broken plugin keeps them, the worker is stopped,
     /// which closes that plugin's interface.
+    ///
+    /// # Safety
+    /// The bytes must stay valid during the call.
     #[inline(always)]
-    fn run(
+    unsafe fn run<const WANTS_OUTCOME: bool>(
         &self,
-        buffer: Buffer,
-        start: impl FnOnce(&mut Engine, Buffer, u64) -> Started,
+        call: impl Call,
+        bytes: Bytes,
     ) -> Result<Received> {
         let lending = Lending(self);
-        let ended = match self
-            .begin(Claim::Nothing, |engine, id| start(engine, buffer, id))
-            .0
-        {
-            Stage::Ended(ended) => ended,
-            Stage::Pending(slot, _) => (self.block(
-                Patience::ENDLESS,
-                |core: &mut Core<M>, waker: Option<&Waker>| core.take_completion(slot, waker),
-            ))
-            .expect("it has no deadline"),
-        };
-        if !ended.buffer_lost {
+        // SAFETY: the operation ends in this call, or the worker stops.
+        let slot = unsafe { self.begin::<WANTS_OUTCOME>(call, bytes) };
+        let (outcome, failure) = slot.map_or((Outcome::default(), None), |slot| {
+            let take = |core: &mut Core<M>, waker: Option<&Waker>| {
+                core.has_ended(slot, waker).then(|| core.slots.take(slot))
+            };
+            (self.block(Patience::ENDLESS, take)).expect("it has no deadline")
+        });
+        if !matches!(failure, Some((_, true))) {
             std::mem::forget(lending);
         }
-        ended.error.map_or(Ok(ended.outcome.into()), Err)
+        failure.map_or(Ok(outcome.into()), |(error, _)| Err(error))
     }
 }

@@ -1,9 +1,9 @@
 //! Waking tasks when a worker's descriptor becomes readable, on any executor.
 
-use crate::iface::wait_readable;
 use crate::raw::Engine;
 use crate::{Error, Result, Signal};
 use rustc_hash::FxHashMap;
+use rustix::event::{PollFd, PollFlags, poll};
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
@@ -55,7 +55,7 @@ impl Post {
             .wait_while(self.lock(), unneeded)
             .is_ok_and(|watch| !watch.closed)
         {
-            wait_readable(descriptor, None);
+            let _ = poll(&mut [PollFd::new(descriptor, PollFlags::IN)], None);
             let mut sleepers = std::mem::take(&mut self.lock().sleepers);
             sleepers.drain().for_each(Waker::wake);
         }

@@ -1,9 +1,9 @@
 //! The owner of a set of connections, and of all that is matched on them.
 
 use super::buffers::Sink;
+use super::calls::Receive;
 use super::core::{Core, Handle, stopped};
 use super::mode::{Handler, Holds, Local, Mode, Shared};
-use super::slots::Origin;
 use super::waiting::Patience;
 use super::{ActiveMessage, Done, Endpoint, Message, Received, Request};
 use crate::raw::{Engine, Probed};
@@ -88,18 +88,13 @@ impl<M: Mode> Worker<M> {
     /// Receives the oldest message, from any peer, whose tag equals `tag` in the bits of `mask`.
     #[inline]
     pub fn receive<B: Sink>(&self, tag: u64, mask: u64, buffer: B) -> Request<B, M> {
-        self.core
-            .start_into(buffer, Some(Origin::Message), |engine, buffer, cookie| {
-                engine.receive(tag, mask, buffer, cookie)
-            })
+        self.core.start_into(buffer, Receive { tag, mask })
     }
 
     /// As [`receive`](Self::receive), and waits.
     #[inline]
     pub fn receive_blocking(&self, tag: u64, mask: u64, bytes: &mut [u8]) -> Result<Received> {
-        self.core.run_into(bytes, |engine, buffer, cookie| {
-            engine.receive(tag, mask, buffer, cookie)
-        })
+        self.core.run_into(bytes, Receive { tag, mask })
     }
 
     /// Waits for a message that no posted receive wants, and receives it into a vector of its own
@@ -151,9 +146,10 @@ impl<M: Mode> Worker<M> {
                 false => core.engine.accept_active(id, alignment),
             })?;
         let handler = Handler::new(handler);
-        let _earlier = self
-            .core
-            .peek(|core| core.handlers.messages.insert(id, Some(handler)));
+        let _earlier = self.core.peek(|core| {
+            core.copied.prepare_for(alignment);
+            core.handlers.messages.insert(id, Some(handler))
+        });
         Ok(())
     }
 
@@ -190,7 +186,8 @@ impl<M: Mode> Worker<M> {
     /// Flushes every endpoint that has been used. It fails if one has failed with completed sends that
     /// may not have arrived, and no flush or close has said so.
     pub fn flush(&self) -> Request<(), M> {
-        self.core.start(|engine, cookie| engine.flush_all(cookie))
+        self.core
+            .start_with(|engine, cookie| engine.flush_all(cookie))
     }
 
     /// Moves whatever can move without waiting and runs handlers. Says whether anything happened.

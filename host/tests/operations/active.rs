@@ -8,6 +8,7 @@ on_fabrics!(
     headers_and_payloads_arrive_at_every_size,
     the_sender_chooses_eager_or_rendezvous,
     kept_data_stays_aligned_and_unchanged,
+    messages_keep_their_order_and_bytes_whichever_are_kept,
     a_handler_replies_from_inside_progress,
     a_message_with_no_handler_is_counted,
     an_unwanted_payload_ends_its_send,
@@ -82,6 +83,30 @@ fn kept_data_stays_aligned_and_unchanged(fabric: Fabric) {
             assert_same(data, &pattern(seed as u64, seed * 61));
         }
     }
+}
+
+fn messages_keep_their_order_and_bytes_whichever_are_kept(fabric: Fabric) {
+    let (rig, seen) = (Rig::new(fabric), Rc::new(RefCell::new(Vec::new())));
+    let (log, mut kept) = (seen.clone(), VecDeque::new());
+    let handler = move |message: ActiveMessage| {
+        let index = message.header()[0];
+        kept.push_back(message);
+        let is_whole = |it: &ActiveMessage| it.data() == Some(&pattern(it.header()[0].into(), 30));
+        log.borrow_mut().push((index, kept.iter().all(is_whole)));
+        if index % 7 > 2 {
+            kept.clear();
+        }
+    };
+    rig.far().on_message(1, 8, handler).unwrap();
+    for index in 0..200 {
+        let (bytes, options) = (pattern(index.into(), 30), ActiveOptions::default());
+        drop(rig.out.send_active(1, &[index], bytes, options));
+        if index % 5 < 3 {
+            rig.far().progress();
+        }
+    }
+    rig.until(|| seen.borrow().len() == 200);
+    assert!(seen.take().into_iter().eq((0..200).map(|it| (it, true))));
 }
 
 fn a_handler_replies_from_inside_progress(fabric: Fabric) {

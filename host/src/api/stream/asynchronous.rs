@@ -92,7 +92,7 @@ impl<M: Mode> ByteWriter<M> {
         copy.extend_from_slice(&bytes[..length]);
         let (send, weight) = (self.endpoint.send_stream(copy), length.max(LEAST_WEIGHT));
         if let Some(error) = send.known_failure() {
-            return Poll::Ready(Err(error.clone().into()));
+            return Poll::Ready(Err(error.into()));
         }
         self.sends.push_back((send, weight));
         self.backlog += weight;

@@ -3,6 +3,7 @@
 #[cfg(feature = "tokio")]
 mod asynchronous;
 
+use super::calls::{ReceiveStream, SendStream};
 use super::core::DETACHED;
 use super::mode::{Local, Mode};
 use super::{Endpoint, Request};
@@ -157,7 +158,7 @@ impl<M: Mode> ByteWriter<M> {
     fn shut(&mut self) {
         if !std::mem::replace(&mut self.is_shut, true) {
             let Endpoint { core, id, .. } = &*self.endpoint;
-            self.ending = Some(core.start(|engine, cookie| engine.end_stream(*id, cookie)));
+            self.ending = Some(core.start_with(|engine, cookie| engine.end_stream(*id, cookie)));
         }
     }
 
@@ -197,9 +198,8 @@ impl<M: Mode> io::Read for ByteReader<M> {
         // What it had got is read again.
         self.waiting = None;
         let Endpoint { core, id, .. } = &*self.endpoint;
-        let received = core.run_into(bytes, |engine, buffer, cookie| {
-            engine.receive_stream(*id, buffer, false, 1, cookie)
-        });
+        let (endpoint, wait_all) = (*id, false);
+        let received = core.run_into(bytes, ReceiveStream { endpoint, wait_all });
         received.map_or_else(|error| self.end(error).map(|()| 0), |it| Ok(it.length))
     }
 }
@@ -207,9 +207,7 @@ impl<M: Mode> io::Read for ByteReader<M> {
 impl<M: Mode> io::Write for ByteWriter<M> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let Endpoint { core, id, .. } = &*self.endpoint;
-        core.run_from(bytes, |engine, buffer, cookie| {
-            engine.send_stream(*id, buffer, cookie)
-        })?;
+        core.run_from(bytes, SendStream(*id))?;
         Ok(bytes.len())
     }
 

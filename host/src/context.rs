@@ -1,9 +1,9 @@
 //! The settings, modules and memory that a process's workers share.
 
 use crate::background::Background;
-use crate::device::{Devices, Runtimes};
-use crate::lanes::{Site, Tuning};
 use crate::memory::Regions;
+use crate::memory::device::{Devices, Runtimes};
+use crate::select::{Site, Tuning};
 use crate::stat::ContextMeter;
 use crate::{Config, Error, ErrorKind, Result};
 use polyrail_loader::abi::Capabilities;

@@ -1,6 +1,6 @@
 //! Finding out where a context's devices are, and which rank of its machine this process is.
 
-use crate::lanes::{Accelerator, Site};
+use crate::select::{Accelerator, Site};
 use crate::{Config, Error, ErrorKind, Result};
 use polyrail_loader::Modules;
 use polyrail_loader::abi::PeerLink;

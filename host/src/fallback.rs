@@ -1,7 +1,7 @@
 //! Telling users when a job gets less than it should: a required module that opens nothing, or a
 //! peer that is reached by a slower transport than expected.
 
-use crate::lanes::{Local, Rejection, Selection, ranking_time};
+use crate::select::{Local, Rejection, Selection, ranking_time};
 use crate::{Context, Error, ErrorKind, Result, notice};
 use polyrail_loader::Resource;
 use polyrail_loader::abi::DeviceFlags;

@@ -1,7 +1,7 @@
 //! What Polyrail's own tools need beyond the public API. It may change in any release.
 
 pub use crate::discovery::add_gpu_links;
-use crate::lanes::{self, Accelerator, Gpu, Inquiry, Local, Site, Tuning};
+use crate::select::{self, Accelerator, Gpu, Inquiry, Local, Site, Tuning};
 use crate::wire::Identity;
 use crate::{Address, Config, Lanes, Rejection};
 use polyrail_loader::Skipped;
@@ -83,7 +83,7 @@ impl Scenario {
         let theirs = open(&site, other.as_ref().map_or(&self.cpus, |it| &it.cpus)).0;
         let far = other.map(|other| {
             let near = |local: &Local| {
-                crate::device::near(&theirs, &local.transport, Gpu(other.gpu), tuning)
+                crate::memory::device::near(&theirs, &local.transport, Gpu(other.gpu), tuning)
             };
             Vec::from_iter(
                 theirs
@@ -100,7 +100,7 @@ impl Scenario {
         let entries = theirs.iter().map(|local| local.entry(Vec::new()));
         let peer = &Address::new(nobody, entries.collect());
         let inquiry = Inquiry {
-            selection: &lanes::select(locals, peer, false, tuning, |_, _| Ok(Reach::DIRECT)),
+            selection: &select::select(locals, peer, false, tuning, |_, _| Ok(Reach::DIRECT)),
             failures: &[],
             locals,
             peer,

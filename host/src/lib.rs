@@ -30,7 +30,6 @@
 mod api;
 mod background;
 mod context;
-mod device;
 mod discovery;
 mod error;
 mod event;
@@ -42,13 +41,13 @@ mod ids;
 mod iface;
 #[doc(hidden)]
 pub mod inspect;
-mod lanes;
 mod matching;
 mod memory;
 mod notice;
 mod proto;
 mod queue;
 pub mod raw;
+mod select;
 mod signal;
 mod sockets;
 #[doc(hidden)]
@@ -67,10 +66,10 @@ pub use context::Context;
 #[doc(hidden)]
 pub use context::builtins;
 pub use error::{Error, ErrorKind, Result};
-pub use lanes::{Lane, Lanes, Protocol, ProtocolRange, Rejection, Role};
 pub use memory::{Atomic, AtomicOp, Memory, MemoryType, Permissions, RemoteKey};
 pub use polyrail_config::{Config, ConfigError};
 pub use proto::{Counters, am::ActiveOptions, message::MAX_ACTIVE_HEADER, stream::StreamChunk};
+pub use select::{Lane, Lanes, Protocol, ProtocolRange, Rejection, Role};
 pub use signal::Signal;
 pub use wire::Address;
 pub use wireup::ConnectionRequest;

@@ -19,7 +19,7 @@ pub(crate) use sleep::wait_readable;
 pub(crate) use transmit::{Batching, Sent, Wire};
 
 use crate::ids::{ConnectionId, ListenerId};
-use crate::lanes::{Local, Rejection};
+use crate::select::{Local, Rejection};
 use crate::{Config, Context, Error, Result, sockets};
 use polyrail_loader::abi::{self, Flow, Placement, Reach, ShortRun, Token};
 use polyrail_loader::driver::{

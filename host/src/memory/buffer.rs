@@ -1,8 +1,8 @@
 //! The memory that an operation reads or writes.
 
 use super::{Memory, shared};
-use crate::device::Staged;
 use crate::hint::{require, unlikely};
+use crate::memory::device::Staged;
 use crate::{Error, Result};
 use polyrail_loader::abi::{Bytes, MAX_PARTS};
 use std::mem::MaybeUninit;

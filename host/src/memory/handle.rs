@@ -6,7 +6,7 @@ use super::ranges::{Ranges, Reservation, Turn};
 use super::region::Grant;
 use super::{Atomic, Backing, MemoryType, Region, Use, shared};
 use crate::context::random_id;
-use crate::device::Resident;
+use crate::memory::device::Resident;
 use crate::wire::{AtomicDomain, DeviceKey, KeyContents};
 use crate::{Context, Error, Result};
 use polyrail_loader::abi::{self, Access, MemoryKind};

@@ -1,7 +1,7 @@
 //! A buffer's registration with one device, for the length of one transfer.
 
 use super::{Buffer, Memory, Use};
-use crate::device::Staged;
+use crate::memory::device::Staged;
 use crate::{Context, Error, ErrorKind, Result};
 use polyrail_loader::abi::{self, Access, Capabilities, Key, MemoryKind};
 use polyrail_loader::driver::Registration;

@@ -4,6 +4,7 @@
 
 mod buffer;
 mod census;
+pub(crate) mod device;
 mod handle;
 mod headroom;
 mod lease;

@@ -2,8 +2,8 @@
 
 use super::pages::Pages;
 use super::{Atomic, Buffer, MemoryType, Permissions, Span, shared};
-use crate::device::{Fill, Resident};
 use crate::hint::unlikely;
+use crate::memory::device::{Fill, Resident};
 use crate::wire::Refusal;
 use crate::{Error, ErrorKind};
 use polyrail_loader::driver::{Allocation, DeviceLease};

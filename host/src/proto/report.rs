@@ -2,7 +2,7 @@
 
 use super::Rx;
 use crate::ids::PeerId;
-use crate::lanes::Local;
+use crate::select::Local;
 use crate::stat::{LaneRole, PeerLoad, PeerState, WorkerLoad, WorkerMeter};
 use crate::{Context, Error};
 use std::fmt::Display;

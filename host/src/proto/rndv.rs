@@ -19,8 +19,8 @@ use super::{Fault, Rx, Step, Tx, credit, flush, gpu, pieces, tag};
 use crate::flow::cost;
 use crate::ids::{ConnectionId, OpId, PeerId};
 use crate::iface::Batching;
-use crate::lanes::{MAX_EAGER, Protocol, Way};
 use crate::memory::{Block, Buffer, Lease};
+use crate::select::{MAX_EAGER, Protocol, Way};
 use crate::wire::{Class, DeviceKey, Frame, Offer, Refusal, Share};
 use polyrail_loader::abi::{Access, Capabilities};
 

@@ -14,9 +14,9 @@ pub(crate) use flows::Flow;
 
 use super::{Breach, OUT_OF_TURN};
 use crate::Address;
-use crate::device::Pairing;
 use crate::ids::ConnectionId;
-use crate::lanes::{Local, Selection, Tuning};
+use crate::memory::device::Pairing;
+use crate::select::{Local, Selection, Tuning};
 use polyrail_loader::abi::{Capabilities, DeviceFlags};
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};

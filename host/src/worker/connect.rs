@@ -4,8 +4,8 @@ use super::{Worker, handshake};
 use crate::event::Event;
 use crate::ids::{EndpointId, PeerId};
 use crate::iface::LOOPBACK;
-use crate::lanes::{self, Candidate, Gpu, Inquiry, Lanes, Rejection, Selection};
 use crate::proto::{report, stream};
+use crate::select::{self, Candidate, Gpu, Inquiry, Lanes, Rejection, Selection};
 use crate::wire::PROTOCOL_VERSION;
 use crate::wireup::Plan;
 use crate::{Address, Error, ErrorKind, Result};
@@ -86,7 +86,7 @@ impl Worker {
                 .reach(first + local, remote)
                 .map_err(|error| error.to_string())
         };
-        let mut selection = lanes::select(
+        let mut selection = select::select(
             &self.rx.locals[first..],
             address,
             same_host,

@@ -2,8 +2,8 @@
 
 use super::Worker;
 use crate::ids::{ConnectionId, PeerId};
-use crate::lanes::Protocols;
 use crate::proto::{Deferred, doubt, failure, pending, report, returned};
+use crate::select::Protocols;
 use crate::wire::{Control, PROTOCOL_VERSION};
 use crate::wireup::{Action, Ending, RouteEvent};
 use crate::{Error, ErrorKind};

@@ -9,10 +9,10 @@
 use super::{State, ask};
 use crate::ids::{OpId, PeerId};
 use crate::iface::Sent;
-use crate::lanes::{Judge, Timing, Way};
 use crate::proto::bulk::{self, Method};
 use crate::proto::op::State as Any;
 use crate::proto::{Rx, Tx};
+use crate::select::{Judge, Timing, Way};
 use crate::{Error, ErrorKind};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;

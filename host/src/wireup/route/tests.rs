@@ -42,7 +42,7 @@ impl Rig {
             false => Err("another network".to_owned()),
         };
         let plan = Plan {
-            selection: crate::lanes::select(&locals, &address, false, &tuning, reach),
+            selection: crate::select::select(&locals, &address, false, &tuning, reach),
             address,
             failures: Vec::new(),
         };

@@ -1,7 +1,7 @@
 //! Placing a worker's devices in the machine, and deciding which of them it opens.
 
+use super::lane::ranking_time;
 use super::local::{GpuView, Slot};
-use super::select::ranking_time;
 use super::{Local, Rejection, Tuning};
 use polyrail_loader::abi::{Capabilities, DeviceFlags};
 use polyrail_loader::driver::Device;

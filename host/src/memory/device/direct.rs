@@ -100,7 +100,7 @@ impl Vendor {
 }
 
 impl Staged {
-    pub fn gpu(&self, context: &Context) -> Option<crate::lanes::Gpu> {
+    pub fn gpu(&self, context: &Context) -> Option<crate::select::Gpu> {
         context.site().gpu(self.vendor.index, self.extent.device)
     }
 

@@ -6,7 +6,7 @@
 
 use super::Staged;
 use crate::Context;
-use crate::lanes::{Gpu, Local, Selection, Tuning};
+use crate::select::{Gpu, Local, Selection, Tuning};
 use crate::wire::Address;
 use polyrail_loader::abi::DeviceFlags;
 use std::time::{Duration, Instant};

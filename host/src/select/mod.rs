@@ -4,19 +4,19 @@
 
 mod explain;
 mod judge;
+mod lane;
 mod local;
 mod protocols;
 mod rails;
 mod report;
-mod select;
 mod site;
 mod tuning;
 
 pub(crate) use explain::Inquiry;
 pub(crate) use judge::{Judge, Timing, Way};
+pub(crate) use lane::{Candidate, Selection, ranking_time, select};
 pub(crate) use local::Local;
 pub(crate) use protocols::{MAX_EAGER, MemoryClass, Protocols};
 pub use report::{Lane, Lanes, Protocol, ProtocolRange, Rejection, Role};
-pub(crate) use select::{Candidate, Selection, ranking_time, select};
 pub(crate) use site::{Accelerator, Gpu, Site};
 pub(crate) use tuning::Tuning;

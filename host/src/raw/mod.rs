@@ -99,13 +99,7 @@ impl Engine {
         unsafe {
             self.seat.call(
                 #[inline(always)]
-                |worker| match catch_unwind(AssertUnwindSafe(
-                    #[inline(always)]
-                    || run(worker),
-                )) {
-                    Ok(result) => result,
-                    Err(panic) => failed(collapse(worker, panic)),
-                },
+                |worker| guard(worker, run, failed),
                 kind,
             )
         }
@@ -143,13 +137,7 @@ impl Engine {
         unsafe {
             self.seat.try_call(
                 #[inline(always)]
-                |worker| match catch_unwind(AssertUnwindSafe(
-                    #[inline(always)]
-                    || run(worker),
-                )) {
-                    Ok(result) => result,
-                    Err(panic) => (collapse(worker, panic), None).1,
-                },
+                |worker| guard(worker, run, |_| None),
             )
         }
     }
@@ -199,6 +187,21 @@ impl Engine {
             buffer_lost: true,
             ..Completion::failed(cookie, error)
         })
+    }
+}
+
+#[inline(always)]
+fn guard<R>(
+    worker: &mut Worker,
+    run: impl FnOnce(&mut Worker) -> R,
+    failed: impl FnOnce(Error) -> R,
+) -> R {
+    match catch_unwind(AssertUnwindSafe(
+        #[inline(always)]
+        || run(worker),
+    )) {
+        Ok(result) => result,
+        Err(panic) => failed(collapse(worker, panic)),
     }
 }
 

@@ -34,6 +34,8 @@ pub(crate) struct Timing {
     /// From its start, and from the end of the one before.
     pub own: f32,
     pub cycle: f32,
+    /// Whether it was a stream that stopped, so that the rest was read.
+    pub was_overtaken: bool,
 }
 
 /// Judges the transfers of one peer that are of about one size.
@@ -66,15 +68,17 @@ impl Judge {
         self.way
     }
 
-    pub fn record(&mut self, way: Way, Timing { own, cycle }: Timing) {
+    pub fn record(&mut self, way: Way, timing: Timing) {
         if way != self.way {
             return;
         }
-        let (handicap, next) = match way {
-            Way::Read => (READ_HANDICAP, Way::Stream),
-            Way::Stream => (1.0, Way::Read),
+        let next = match way {
+            Way::Read => Way::Stream,
+            Way::Stream => Way::Read,
         };
-        self.costs[self.run % ROUND] = cycle.min(LONGEST_CYCLE * handicap * own);
+        let is_read = way == Way::Read || timing.was_overtaken;
+        let handicap = if is_read { READ_HANDICAP } else { 1.0 };
+        self.costs[self.run % ROUND] = timing.cycle.min(LONGEST_CYCLE * handicap * timing.own);
         self.run += 1;
         if self.run <= WARM_UP || !(self.run - WARM_UP).is_multiple_of(ROUND) {
             return;
@@ -107,9 +111,17 @@ impl Judge {
 mod tests {
     use super::*;
 
+    fn took(own: f32, cycle: f32) -> Timing {
+        let was_overtaken = false;
+        Timing {
+            own,
+            cycle,
+            was_overtaken,
+        }
+    }
+
     fn back_to_back(time: f32) -> Timing {
-        let (own, cycle) = (time, time);
-        Timing { own, cycle }
+        took(time, time)
     }
 
     /// The share of 5,000 transfers that are read, once as many have passed. The first after a change
@@ -119,9 +131,10 @@ mod tests {
         let ways = (0..10_000).map(|index| {
             let way = judge.way();
             let factor = 1.0 + f32::from(std::mem::replace(&mut last, way) != way);
-            let Timing { own, cycle } = timing(way, index);
-            let (own, cycle) = (own * factor, cycle + own * (factor - 1.0));
-            judge.record(way, Timing { own, cycle });
+            let mut timing = timing(way, index);
+            timing.cycle += timing.own * (factor - 1.0);
+            timing.own *= factor;
+            judge.record(way, timing);
             way
         });
         let ways = Vec::from_iter(ways);
@@ -144,16 +157,22 @@ mod tests {
     #[test]
     fn a_read_that_slows_what_follows_it_loses() {
         let timing = |way, _| match way {
-            Way::Read => Timing {
-                own: 1.0,
-                cycle: 2.0,
-            },
-            Way::Stream => Timing {
-                own: 1.4,
-                cycle: 1.5,
-            },
+            Way::Read => took(1.0, 2.0),
+            Way::Stream => took(1.4, 1.5),
         };
         assert!(share_read(&mut Judge::new(Way::Read), timing) < 0.05);
+    }
+
+    #[test]
+    fn a_stream_that_ends_as_a_read_loses_to_a_read() {
+        let timing = |way, _| match way {
+            Way::Read => took(1.0, 100.0),
+            Way::Stream => Timing {
+                was_overtaken: true,
+                ..took(1.2, 100.0)
+            },
+        };
+        assert!(share_read(&mut Judge::new(Way::Stream), timing) > 0.9);
     }
 
     #[test]
@@ -161,7 +180,7 @@ mod tests {
         let timing = |way, index: usize| {
             let own = if way == Way::Read { 1.0 } else { 2.0 };
             let cycle = own + (index % 2 * 100) as f32;
-            Timing { own, cycle }
+            took(own, cycle)
         };
         assert!(share_read(&mut Judge::new(Way::Stream), timing) > 0.95);
     }

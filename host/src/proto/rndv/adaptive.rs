@@ -142,7 +142,15 @@ pub(in crate::proto) fn on_end(rx: &mut Rx, peer: PeerId, id: OpId, is_whole: bo
         let per_byte = |start: Instant| (now - start).as_secs_f32() * 1e9 / ended.length as f32;
         // Until the one before it ended, it was only waiting.
         let (own, cycle) = (per_byte(last.max(ended.at)), per_byte(last));
-        judge.record(ended.way, Timing { own, cycle });
+        let was_overtaken = ended.way == Way::Stream && !ended.may_overtake;
+        judge.record(
+            ended.way,
+            Timing {
+                own,
+                cycle,
+                was_overtaken,
+            },
+        );
     }
     start_next(rx, peer);
 }

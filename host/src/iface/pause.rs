@@ -2,7 +2,7 @@
 //!
 //! The peer that it waits for may need this very core, so it yields. But a yield to a thread that
 //! never yields back costs a whole time slice, and no message cuts that short. So yields are timed,
-//! and after two dear ones the worker naps on its descriptor instead for a while. A thread that finds
+//! and after a dear one the worker naps on its descriptor instead for a while. A thread that finds
 //! its core its own yields seldom, since the program may be doing useful work between its calls.
 
 use super::{Presence, wait_readable};
@@ -14,9 +14,7 @@ use std::time::{Duration, Instant};
 /// A yield that takes this long has let another thread run.
 const TAKEN: Duration = Duration::from_micros(10);
 const DEAR: Duration = Duration::from_millis(1);
-/// A daemon's short burst of work makes one yield dear. A busy program does so again this soon.
-const AGAIN: Duration = Duration::from_millis(25);
-/// How long naps then stand in for yields.
+/// How long naps stand in for yields after a dear one.
 const WARY: Duration = Duration::from_millis(200);
 /// The program may be waiting for something that does not wake this worker.
 const NAP: Duration = Duration::from_micros(200);
@@ -36,8 +34,6 @@ pub(super) struct Core {
     /// Whether the last yield let another thread run.
     pub is_shared: bool,
     pub wary_until: Option<Instant>,
-    /// A dear yield that begins by then is a second one.
-    pub suspicious_until: Option<Instant>,
     pub spins_until: Option<Instant>,
     /// How many yields in a row were quick, and the kernel's count of switches when it was last read.
     pub quick_yields: u32,
@@ -53,7 +49,6 @@ impl Core {
         busy_at: None,
         is_shared: false,
         wary_until: None,
-        suspicious_until: None,
         spins_until: None,
         quick_yields: 0,
         switches: -1,
@@ -63,12 +58,7 @@ impl Core {
     /// count of `switches` shows.
     fn note_yield(&mut self, took: Duration, now: Instant, switches: impl FnOnce() -> i64) {
         self.is_shared = took > TAKEN;
-        self.wary_until = None;
-        if took > DEAR {
-            let is_second = self.suspicious_until.is_some_and(|it| now < it + took);
-            self.wary_until = is_second.then(|| now + WARY);
-            self.suspicious_until = Some(self.wary_until.unwrap_or(now) + AGAIN);
-        }
+        self.wary_until = (took > DEAR).then(|| now + WARY);
         self.quick_yields = if self.is_shared {
             0
         } else {
@@ -143,24 +133,6 @@ impl Pause {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn naps_begin_only_when_dear_yields_come_close_together() {
-        let (mut core, mut now) = (Core::UNKNOWN, Instant::now());
-        let mut naps_after = |gap| {
-            now += gap + 2 * DEAR;
-            core.note_yield(2 * DEAR, now, || 0);
-            core.wary_until.is_some()
-        };
-        let gaps = [
-            AGAIN,
-            2 * AGAIN,
-            AGAIN / 2,
-            WARY + AGAIN / 2,
-            WARY + 2 * AGAIN,
-        ];
-        assert_eq!(gaps.map(&mut naps_after), [false, false, true, true, false]);
-    }
 
     #[test]
     fn a_thread_yields_seldom_only_while_the_kernel_counts_no_switch() {

@@ -324,6 +324,8 @@ pub(crate) fn locate(
                 .map(|span| (span, Purpose::Data { op, offset, length })),
             None => Some((Span::EMPTY, Purpose::Discard)),
         },
+        // The whole of a frame that is cut short comes again, and no byte may be written twice.
+        Frame::Put { .. } | Frame::LongPut { .. } if may_come_again(rx, connection, peer) => None,
         Frame::Put { address, region } => place_put(rx, region, address, 0),
         Frame::LongPut {
             op,
@@ -343,6 +345,12 @@ pub(crate) fn locate(
         None if opened => bounce(rx, Frame::Fragment {}.encode(false), length),
         None => bounce(rx, Header::copy(header), length),
     }
+}
+
+/// Whether the peer might send a frame of this connection by another, if this one were lost.
+fn may_come_again(rx: &Rx, connection: ConnectionId, peer: PeerId) -> bool {
+    rx.connections[connection].retransmit().is_some()
+        || rx.peers[peer].route.connection(1).is_some()
 }
 
 pub(crate) fn bounce(rx: &mut Rx, header: Header, length: usize) -> Result<(Span, Purpose), Fault> {

@@ -33,7 +33,7 @@ impl Recall for SimInterface {
                 search.held(held);
             }
         }
-        if let Some((placement, _)) = &mut connection.placing {
+        if let Some(placement) = &mut connection.placing {
             search.placement(placement);
         }
     }

@@ -43,7 +43,7 @@ pub(crate) struct Connection {
     pub landing: VecDeque<Request>,
     /// The puts that were unfinished when it ended.
     pub doubts: Option<Vec<Doubt>>,
-    placing: Option<(Placement, Vec<u8>)>,
+    placing: Option<Placement>,
     /// Progress calls to sit out.
     pause: u64,
     lost: bool,
@@ -327,13 +327,29 @@ impl Connection {
         mut places: impl FnMut() -> bool,
         events: &mut Events<'_>,
     ) {
-        if let Some((mut placement, payload)) = self.placing.take() {
-            let buffer = placement.buffer(events.call());
-            buffer.copy_from_slice(&payload[..buffer.len()]);
-            events.complete(placement);
-        }
         let wire = state.wires.get_mut(&self.wire).expect("it is held");
+        if let Some(mut placement) = self.placing.take() {
+            if let Some(Packet { payload, .. }) = wire.take(self.side) {
+                let buffer = placement.buffer(events.call());
+                let rest = buffer.len().min(payload.len() / 2)..buffer.len();
+                buffer[rest.clone()].copy_from_slice(&payload[rest]);
+                events.complete(placement);
+            } else {
+                events.fail(placement, &Error::unreachable("a packet was cut short"));
+            }
+        }
         for _ in 0..most {
+            if let Some(Packet { header, payload }) = wire.queues[self.side].front()
+                && places()
+            {
+                // As on a socket, the front is in place a while before the rest comes, if it does.
+                let mut placement = events.place(id, header, payload.len());
+                let buffer = placement.buffer(events.call());
+                let front = buffer.len().min(payload.len() / 2);
+                buffer[..front].copy_from_slice(&payload[..front]);
+                self.placing = Some(placement);
+                return;
+            }
             let Some(Packet { header, payload }) = wire.take(self.side) else {
                 if let Some(reason) = wire.ended {
                     self.lost = true;
@@ -341,10 +357,6 @@ impl Connection {
                 }
                 return;
             };
-            if places() {
-                self.placing = Some((events.place(id, &header, payload.len()), payload));
-                return;
-            }
             if events.message(id, &header, &payload) == Flow::ENOUGH {
                 return;
             }
@@ -355,7 +367,7 @@ impl Connection {
         for deferred in self.sends.drain(..).chain(self.accesses.drain(..)) {
             events.fail(deferred, error);
         }
-        if let Some((placement, _)) = self.placing.take() {
+        if let Some(placement) = self.placing.take() {
             events.fail(placement, error);
         }
     }

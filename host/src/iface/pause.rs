@@ -14,8 +14,10 @@ use std::time::{Duration, Instant};
 /// A yield that takes this long has let another thread run.
 const TAKEN: Duration = Duration::from_micros(10);
 const DEAR: Duration = Duration::from_millis(1);
-/// How long naps stand in for yields after a dear one.
-const WARY: Duration = Duration::from_millis(200);
+/// How long naps stand in for yields after a dear one. That may have been a passing burst of other
+/// work, so the first spell is short, and each that is soon followed by another dear yield grows.
+const SPELLS: (Duration, Duration) = (Duration::from_millis(4), Duration::from_millis(400));
+const SOON: Duration = Duration::from_millis(20);
 /// The program may be waiting for something that does not wake this worker.
 const NAP: Duration = Duration::from_micros(200);
 /// How long it then spins if nothing came, since the program may be computing between its calls.
@@ -34,6 +36,8 @@ pub(super) struct Core {
     /// Whether the last yield let another thread run.
     pub is_shared: bool,
     pub wary_until: Option<Instant>,
+    /// The length and the end of the last wary spell.
+    pub spell: Option<(Duration, Instant)>,
     pub spins_until: Option<Instant>,
     /// How many yields in a row were quick, and the kernel's count of switches when it was last read.
     pub quick_yields: u32,
@@ -49,6 +53,7 @@ impl Core {
         busy_at: None,
         is_shared: false,
         wary_until: None,
+        spell: None,
         spins_until: None,
         quick_yields: 0,
         switches: -1,
@@ -58,7 +63,11 @@ impl Core {
     /// count of `switches` shows.
     fn note_yield(&mut self, took: Duration, now: Instant, switches: impl FnOnce() -> i64) {
         self.is_shared = took > TAKEN;
-        self.wary_until = (took > DEAR).then(|| now + WARY);
+        self.wary_until = (took > DEAR).then(|| {
+            let last = self.spell.filter(|&(_, end)| now - took < end + SOON);
+            let length = last.map_or(SPELLS.0, |(length, _)| SPELLS.1.min(5 * length));
+            self.spell.insert((length, now + length)).1
+        });
         self.quick_yields = if self.is_shared {
             0
         } else {
@@ -133,6 +142,18 @@ impl Pause {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn naps_stand_in_for_longer_only_while_yields_stay_dear() {
+        let (mut core, mut now) = (Core::UNKNOWN, Instant::now());
+        let spells = [0, 0, 1, 0, 0, 100].map(|cheap_for| {
+            now += Duration::from_millis(cheap_for) + 2 * DEAR;
+            core.note_yield(2 * DEAR, now, || 0);
+            let start = std::mem::replace(&mut now, core.wary_until.unwrap());
+            (now - start).as_millis()
+        });
+        assert_eq!(spells, [4, 20, 100, 400, 400, 4]);
+    }
 
     #[test]
     fn a_thread_yields_seldom_only_while_the_kernel_counts_no_switch() {

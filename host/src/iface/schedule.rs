@@ -9,14 +9,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 const SWEEP_PERIOD: Duration = Duration::from_micros(250);
+/// The same on a shared core, where the worker runs for only a part of that time.
+const SHARED_SWEEP_PERIOD: Duration = Duration::from_millis(1);
 /// How long a costly interface stays hot after its last traffic, while a cheap one is in use.
 const COOLING: Duration = Duration::from_millis(10);
 /// The most calls between two looks at the clock.
 const MAX_STRIDE: u32 = 128;
 /// A program whose calls take this long on average is doing work of its own between them.
 const SPINNING_CALL: Duration = Duration::from_micros(20);
-/// The most calls between two yields while other threads want this core.
-const SHARED_STRIDE: u32 = 4;
+/// The most calls between two yields while other threads want this core. They take far less time
+/// than a switch, and a peer that is running may answer within them.
+const SHARED_STRIDE: u32 = 32;
 
 /// What a look at the clock tells a progress call.
 #[derive(Default)]
@@ -194,9 +197,11 @@ impl Schedule {
         let may_pause = spinning && core.spins_until.is_none_or(|until| now >= until);
         self.has_paused = !has_moved && may_pause && now - idle_since >= patience;
         self.presence.note(now);
-        let is_due = self
-            .last_sweep
-            .is_none_or(|last| now - last >= SWEEP_PERIOD);
+        let period = match core.is_shared {
+            true => SHARED_SWEEP_PERIOD,
+            false => SWEEP_PERIOD,
+        };
+        let is_due = self.last_sweep.is_none_or(|last| now - last >= period);
         Look {
             sweep: is_due.then(|| *self.last_sweep.insert(now)),
             is_weary: self.has_paused,

@@ -35,6 +35,10 @@ fn agree(rig: &mut Rig) -> Step {
         !has(Capabilities::HOST_MEMORY_ONLY) || !takes_more,
         "it says HOST_MEMORY_ONLY but offers to move an accelerator's memory"
     );
+    ensure!(
+        !has(Capabilities::CPU_PUT) || has(Capabilities::FREE_REGISTRATION),
+        "it says CPU_PUT, which needs no local key, but not FREE_REGISTRATION"
+    );
     Ok(())
 }
 

@@ -4,7 +4,7 @@ use super::wakeup;
 use crate::case::{Case, Must, Step, Stop, ensure, explained, needs};
 use crate::rig::Direction::{self, Get, Put};
 use crate::rig::{Area, FAR, LONGEST, Mode, NEAR, Rig, Way, pattern};
-use polyrail_loader::abi::{Access, MAX_KEY, Status};
+use polyrail_loader::abi::{Access, Capabilities, MAX_KEY, Status};
 
 pub(super) const CASES: &[Case] = &[
     Case {
@@ -102,11 +102,16 @@ impl Lane {
             longest,
         };
         rig.ends[FAR].mode = Mode::Away;
+        let capabilities = rig.ends[NEAR].device.capabilities;
+        let may_be_denied = direction == Get || capabilities.contains(Capabilities::CPU_PUT);
         let started = lane.start(rig, 0, 0, 1)?;
         match rig.finish(lane.way, started)? {
-            // The system may forbid one process to read another; the host then uses messages.
-            Err(error) if error.status() == Status::DENIED && direction == Get => {
-                Err(Stop::NotApplicable(format!("get is denied here: {error}")))
+            // The system may keep one process out of another; the host then uses messages.
+            Err(error) if error.status() == Status::DENIED && may_be_denied => {
+                let call = format!("{direction:?}").to_lowercase();
+                Err(Stop::NotApplicable(format!(
+                    "{call} is denied here: {error}"
+                )))
             }
             result => result.must("a first transfer").map(|_| lane),
         }

@@ -47,6 +47,19 @@ impl From<bool> for Batching {
     }
 }
 
+/// A transfer whose local memory has no key.
+#[inline(always)]
+fn keyless(span: Span, (address, key): (u64, &[u8]), token: Token) -> Transfer {
+    Transfer {
+        local: span.data,
+        length: span.length,
+        local_key: Bytes::of(&[]),
+        remote_address: address,
+        remote_key: Bytes::of(key),
+        token,
+    }
+}
+
 /// All that sending touches below the protocols.
 pub(crate) struct Wire<'a> {
     pub ifaces: &'a mut Ifaces,
@@ -335,12 +348,8 @@ impl Wire<'_> {
     ) -> driver::Result<Sent> {
         let start = |plugin: &mut Interface, token| {
             let transfer = Transfer {
-                local: span.data,
-                length: span.length,
                 local_key: Bytes::of(lease.local_key.as_bytes()),
-                remote_address: address,
-                remote_key: Bytes::of(key),
-                token,
+                ..keyless(span, (address, key), token)
             };
             // SAFETY: the span lies in the operation's buffer, which stays valid while it is held.
             unsafe {
@@ -361,6 +370,34 @@ impl Wire<'_> {
             self.connections[id].meter.count_transfer(is_put, length);
         }
         Ok(sent)
+    }
+
+    /// Has a device whose work this CPU does write or read the peer's memory, and says whether it has.
+    pub fn copy(
+        &mut self,
+        id: ConnectionId,
+        span: Span,
+        (address, key): (u64, &[u8]),
+        is_put: bool,
+    ) -> bool {
+        let start = |plugin: &mut Interface, token| {
+            let transfer = keyless(span, (address, key), token);
+            // SAFETY: the span's owner keeps it during the call, within which such a device ends.
+            unsafe {
+                match is_put {
+                    true => plugin.put(id, &transfer),
+                    false => plugin.get(id, &transfer),
+                }
+            }
+        };
+        let sent = self.lend(id, start, || Purpose::Frame(Block::default()));
+        let is_done = matches!(sent, Ok(Sent::Done));
+        if is_done {
+            self.connections[id]
+                .meter
+                .count_transfer(is_put, span.length);
+        }
+        is_done
     }
 
     /// Has a device write the peer's memory from a copy of `span`. Unless it was blocked, it gives
@@ -384,14 +421,7 @@ impl Wire<'_> {
             parts.copy_to(&mut copy);
         }
         let start = |plugin: &mut Interface, token| {
-            let transfer = Transfer {
-                local: span.data,
-                length: span.length,
-                local_key: Bytes::of(&[]),
-                remote_address: address,
-                remote_key: Bytes::of(key),
-                token,
-            };
+            let transfer = keyless(span, (address, key), token);
             // SAFETY: the span's owner keeps it during the call.
             unsafe { plugin.put_buffered(id, &transfer) }
         };

@@ -76,6 +76,8 @@ pub(crate) enum Deferred {
     Inquiry(PeerId, (u64, u16), [u64; 2]),
     /// The connection is broken.
     Disconnect(ConnectionId),
+    /// The program may make no progress call for a while, so this interface is polled now.
+    Poll(usize),
     /// A client has sent its whole address.
     Announce(ConnectionId),
 }

@@ -220,6 +220,16 @@ impl Order {
         self.refusal.take()
     }
 
+    /// Whether every operation that has been started has had its effect.
+    pub fn is_idle(&self) -> bool {
+        self.overtakable == 0 && self.is_settled()
+    }
+
+    /// How many operations and writes an answer has been asked for.
+    pub fn awaited(&self) -> u64 {
+        self.overtakable as u64 + self.asked.saturating_sub(self.applied)
+    }
+
     /// Whether a flush would have nothing to wait for or to report.
     #[inline(always)]
     pub fn is_settled(&self) -> bool {

@@ -4,6 +4,7 @@ use super::flush::Flushes;
 use super::message::Inbox;
 use super::order::Order;
 use super::outbox::{Outbox, Queue};
+use super::rma::unaided::Pace;
 use crate::failover::Recovery;
 use crate::flow::{ReceiveCredit, SendCredit};
 use crate::hint::{require, unlikely, usually};
@@ -30,6 +31,7 @@ pub(crate) struct Peer {
     pub recovery: Recovery,
     pub(super) inbox: Inbox,
     pub(super) order: Order,
+    pub(super) pace: Pace,
     pub(super) flushes: Flushes,
     pub worker: u64,
     /// Names a meeting by socket address, which shares nothing with any other; else 0.
@@ -59,6 +61,7 @@ impl Peer {
             recovery: Recovery::default(),
             inbox: Inbox::default(),
             order: Order::default(),
+            pace: Pace::default(),
             flushes: Flushes::default(),
             worker,
             session,

@@ -6,6 +6,7 @@
 //! ```
 
 mod target;
+pub(crate) mod unaided;
 
 pub(super) use target::{Regions, answer, on_get, on_put, region};
 
@@ -136,6 +137,7 @@ fn inject_put(
 ) -> Option<()> {
     require!(address < PACKED_LIMIT && key.check(address, buffer.len(), Use::Write).is_ok());
     let payload = tx.join(peer, &[], buffer)?;
+    require!(tx.rx.peers.get(peer)?.pace.is_prompt());
     let shot = put_shot(peer, tx.rx.fences, (key, address), payload.length);
     match tx.inject(shot, payload) {
         Some(peer) => peer.order.count_write(),
@@ -183,6 +185,7 @@ pub(crate) fn try_get(
     if !key.is_direct(Use::Read) {
         let buffer = buffer.copy_if_bare()?;
         require!(length > 0 && key.check(address, length, Use::Read).is_ok());
+        require!(tx.rx.peers.get(peer)?.pace.is_prompt());
         let owner = Owner::program(peer, endpoint, cookie);
         return ask(
             tx,
@@ -246,6 +249,16 @@ fn admit(
     Ok(peer)
 }
 
+#[inline(always)]
+fn is_done_unaided(
+    tx: &mut Tx,
+    peer: PeerId,
+    buffer: &Buffer,
+    access: (&RemoteKey, u64, Use),
+) -> bool {
+    !tx.rx.peers[peer].pace.is_prompt() && unaided::try_access(tx, peer, buffer, access).is_some()
+}
+
 pub(crate) fn put(
     tx: &mut Tx,
     endpoint: EndpointId,
@@ -257,6 +270,9 @@ pub(crate) fn put(
         Ok(peer) => peer,
         Err(result) => return Started::ended(cookie, result),
     };
+    if is_done_unaided(tx, peer, &buffer, (key, address, Use::Write)) {
+        return Started::done(cookie);
+    }
     let shot = put_shot(peer, tx.rx.fences, (key, address), buffer.len());
     if let Some(started) = tx.attempt(shot, &buffer, (endpoint, cookie)) {
         tx.rx.peers[peer].order.count_write();
@@ -288,6 +304,9 @@ pub(crate) fn get(
         Err(result) => return Started::ended(cookie, result),
     };
     let (owner, length) = (Owner::program(peer, endpoint, cookie), buffer.len());
+    if is_done_unaided(tx, peer, &buffer, (key, address, Use::Read)) {
+        return Started::with(cookie, Outcome::of(length, 0));
+    }
     let is_by_frames = buffer.staged().is_none() && !key.is_direct(Use::Read);
     let take = || std::mem::replace(&mut buffer, Buffer::empty());
     match is_by_frames.then(|| ask(tx, owner, (length, take), (key, address))) {

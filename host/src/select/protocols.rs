@@ -64,8 +64,10 @@ pub(crate) struct Protocols {
     max_payload: usize,
     /// From this size a device does a get, if it can; below, a message costs less.
     pub device_get_from: usize,
-    /// Whether the device can write a peer's memory itself.
+    /// Whether the device writes a peer's memory itself, and for less than a message costs.
     pub device_put: bool,
+    /// Up to this size, this side's CPU can do a put or get for a peer that is slow to answer.
+    pub unaided_to: usize,
     /// Up to this size, a device's put or get goes through the plugin's own buffers.
     pub buffered_to: usize,
     /// From this size, memory that cannot stay registered is registered for one transfer. Below, it
@@ -189,7 +191,11 @@ impl Protocols {
                 true => AUTOMATIC_EAGER.0,
                 false => 0,
             },
-            device_put: one_sided.max_put > 0,
+            device_put: one_sided.max_put > 0 && !lane.can(Capabilities::CPU_PUT),
+            unaided_to: match lane.can(Capabilities::CPU_PUT | Capabilities::CPU_GET) {
+                true => one_sided.max_put.min(one_sided.max_get),
+                false => 0,
+            },
             overlap_piece: match lane.can(Capabilities::CPU_COPY) && piece < LEAST_PIECE.0 as f64 {
                 true => LEAST_OVERLAP_PIECE,
                 false => usize::MAX,

@@ -10,6 +10,7 @@ mod lifecycle;
 mod listen;
 mod outage;
 mod progress;
+mod serving;
 mod short;
 mod sink;
 mod stall;
@@ -17,7 +18,7 @@ mod stop;
 mod upkeep;
 mod wakeup;
 
-pub(crate) use progress::Rest;
+pub(crate) use serving::Rest;
 
 use crate::context::random_id;
 use crate::iface::{Ifaces, LOOPBACK};
@@ -45,6 +46,7 @@ pub(crate) struct Worker {
     unopened: Vec<Rejection>,
     wakeup: wakeup::Wakeup,
     knocks: stall::Knocks,
+    lingering: serving::Lingering,
     /// The background thread has moved something that no progress call has reported.
     has_news: bool,
     stage: stop::Stage,
@@ -76,6 +78,7 @@ impl Worker {
             unopened,
             wakeup: wakeup::Wakeup::default(),
             knocks: stall::Knocks::default(),
+            lingering: serving::Lingering::default(),
             has_news: false,
             stage: stop::Stage::Running,
             process: std::process::id(),

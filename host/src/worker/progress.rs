@@ -20,20 +20,6 @@ const FRESH_BACKLOGS: usize = 4;
 /// Enough to empty the rings of a peer that has gone. Those of live ones may never be empty.
 const MOST_DRAINING_POLLS: usize = 64;
 
-/// How long the background thread waits for more after something has moved.
-const LINGER: Duration = Duration::from_micros(30);
-
-/// How soon it comes back to a worker that it has left unarmed.
-const SECOND_LOOK: Duration = Duration::from_millis(3);
-
-/// How long the background thread may leave a worker alone, unless an interface wakes it.
-pub(crate) enum Rest {
-    None,
-    Until(Option<Duration>),
-    /// It is stopping or has failed, so nothing should wake the thread for it.
-    ForGood,
-}
-
 impl Worker {
     /// `None` if it has been idle for so long that other threads should have the core.
     #[inline(always)]
@@ -68,7 +54,7 @@ impl Worker {
     }
 
     #[inline(always)]
-    fn poll(&mut self, iface: usize, is_sweep: bool) -> bool {
+    pub(super) fn poll(&mut self, iface: usize, is_sweep: bool) -> bool {
         self.listening(iface, |ifaces, sink| ifaces.poll(iface, sink, is_sweep))
             .unwrap_or_else(|error| {
                 self.fail_iface(iface, &error);
@@ -93,7 +79,7 @@ impl Worker {
     }
 
     #[inline(always)]
-    fn poll_hot(&mut self) -> bool {
+    pub(super) fn poll_hot(&mut self) -> bool {
         let (mut moved, mut place) = (false, 0);
         while let Some(iface) = self.ifaces.schedule.hot(place) {
             moved |= self.poll(iface, false);
@@ -102,51 +88,9 @@ impl Worker {
         moved
     }
 
-    /// The background thread's progress, which goes on while it `may_stay`. Says whether anybody
-    /// may have been waiting for what it did.
-    ///
-    /// Unless it `is_wanted`, it leaves the interfaces unarmed at first. A program that is soon back
-    /// would gain nothing, and its peers would pay a system call for a message.
-    pub fn serve(&mut self, is_wanted: bool, may_stay: impl Fn() -> bool) -> (bool, Rest) {
-        let (mut moved_at, mut is_thorough, mut has_sent) = (None, true, false);
-        let rest = loop {
-            if self.require_running().is_err() {
-                break Rest::ForGood;
-            }
-            let moved = if is_thorough {
-                self.poll_and_keep_up()
-            } else {
-                self.poll_primary() | self.poll_hot()
-            };
-            let sent = self.rx.has_work() && self.work();
-            has_sent |= sent;
-            if moved | sent {
-                moved_at = Some(Instant::now());
-            }
-            is_thorough = moved_at.is_none_or(|at| at.elapsed() > LINGER);
-            if is_thorough && self.on_stall(LINGER) {
-                moved_at = Some(Instant::now());
-            } else if is_thorough && !is_wanted && !has_sent {
-                break Rest::Until(Some(SECOND_LOOK));
-            } else if is_thorough && !sent && self.arm_plugins() {
-                break Rest::Until(self.next_alarm());
-            }
-            if !may_stay() {
-                break Rest::None;
-            }
-        };
-        if moved_at.is_some() || !self.rx.events.is_empty() {
-            self.has_news = true;
-            self.wake_program();
-        }
-        // Merely to empty a ring helps nobody, and its sender would pay for each wake-up.
-        let has_other_traffic = moved_at.is_some() && self.ifaces.schedule.hot(0).is_some();
-        (has_sent || has_other_traffic, rest)
-    }
-
     /// Does what was deferred and sends what is queued; says whether anything moved.
     #[inline(never)]
-    fn work(&mut self) -> bool {
+    pub(super) fn work(&mut self) -> bool {
         let mut moved = false;
         loop {
             moved |= self.do_deferred();
@@ -216,7 +160,7 @@ impl Worker {
     }
 
     /// Polls every interface, then does what depends on time or silence.
-    fn poll_and_keep_up(&mut self) -> bool {
+    pub(super) fn poll_and_keep_up(&mut self) -> bool {
         let (mut moved, mut left) = (false, 1);
         self.tick();
         for done in 0..2 * URGENT_SWEEPS {
@@ -280,6 +224,7 @@ impl Worker {
         if self.work() || self.has_news || !self.rx.events.is_empty() || !self.arm_plugins() {
             return Ok(false);
         }
+        self.begin_wait(Duration::ZERO);
         self.knock();
         self.ifaces.set_alarm(self.next_alarm())?;
         self.note_stilled();
@@ -287,7 +232,7 @@ impl Worker {
         Ok(true)
     }
 
-    fn arm_plugins(&mut self) -> bool {
+    pub(super) fn arm_plugins(&mut self) -> bool {
         let is_quiet = !self.rx.is_copying() && !self.upkeep.is_urgent();
         is_quiet
             && (0..self.ifaces.len()).all(|iface| {
@@ -298,7 +243,7 @@ impl Worker {
             })
     }
 
-    fn next_alarm(&self) -> Option<Duration> {
+    pub(super) fn next_alarm(&self) -> Option<Duration> {
         let mut busy = self
             .rx
             .peers
@@ -315,6 +260,7 @@ impl Worker {
     /// The wait for a worker that is weary.
     pub fn pause(&mut self) -> Option<Pause> {
         let presence = self.ifaces.schedule.presence().clone();
+        self.begin_wait(Duration::ZERO);
         if !is_wary() {
             return Some(Pause::new(presence, None));
         }

@@ -2,7 +2,7 @@
 
 use super::Worker;
 use crate::ids::PeerId;
-use crate::proto::rndv::adaptive;
+use crate::proto::{rma::unaided, rndv::adaptive};
 use std::time::{Duration, Instant};
 
 /// A sender that is present takes less than this over one piece of a stream.
@@ -16,6 +16,8 @@ const KNOCK_GAP: Duration = Duration::from_millis(1);
 pub(super) struct Knocks {
     /// When the worker last knocked, and which operation was the newest then.
     last: Option<(Instant, u64)>,
+    /// Which operation was the newest when the last wait began.
+    timed: u64,
     peers: Vec<PeerId>,
 }
 
@@ -25,11 +27,25 @@ impl Worker {
         if idle < OVERTAKE_AFTER || self.rx.waits().is_none() {
             return false;
         }
+        self.begin_wait(idle);
         let moved = adaptive::overtake(&mut self.tx());
         if !moved && idle >= KNOCK_AFTER {
             self.knock();
         }
         moved
+    }
+
+    /// Has the answers timed for which the worker has been waiting for so long.
+    pub(super) fn begin_wait(&mut self, idle: Duration) {
+        let Some(newest) = self.rx.waits().filter(|&it| it != self.knocks.timed) else {
+            return;
+        };
+        self.knocks.timed = newest;
+        self.knocks.peers.extend(self.rx.awaited_peers());
+        let since = Instant::now() - idle;
+        for peer in self.knocks.peers.drain(..) {
+            unaided::note_wait(&mut self.rx, peer, since);
+        }
     }
 
     /// Has the background threads of the peers that operations wait for look in.

@@ -147,3 +147,32 @@ fn a_handler_may_be_set_at_any_time_before_the_first_progress(fabric: Fabric) {
     let expected = [8, 70_000].map(|size| (size, true, b"odd".to_vec()));
     assert_eq!(Vec::from_iter(lengths.try_iter()), expected);
 }
+
+#[test]
+fn a_local_peer_that_was_slow_to_answer_is_then_reached_unaided() {
+    let rig = Rig::with(Fabric::Shm, &[("progress.background", "false")]);
+    let context = rig.far().context();
+    let memory = context
+        .register(vec![0; 64], Permissions::READ_WRITE)
+        .unwrap();
+    let (key, near) = (
+        rig.near.remote_key(&memory.packed_key()).unwrap(),
+        [&rig.near],
+    );
+    rig.round_trip();
+    let mut get = rig.out.get(&key, 0, vec![0; 8]);
+    assert!(!get.wait_at_most(std::time::Duration::from_millis(20)));
+    rig.ok(get);
+
+    finish(&near, rig.out.put(&key, 8, pattern(1, 8))).unwrap();
+    finish(&near, rig.out.flush()).unwrap();
+    let got = finish(&near, rig.out.get(&key, 8, vec![0; 8])).unwrap();
+    assert_eq!(got.buffer, pattern(1, 8));
+
+    drop(memory);
+    rig.ok(rig.out.put(&key, 8, pattern(2, 8)));
+    assert_eq!(
+        rig.failure(rig.out.flush()),
+        polyrail::ErrorKind::AccessDenied
+    );
+}

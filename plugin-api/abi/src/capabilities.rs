@@ -27,13 +27,16 @@ impl Capabilities {
     pub const HOST_MEMORY_ONLY: Capabilities = Capabilities(32);
     /// It is on no bus, so its costs do not depend on its distance from CPUs or accelerators.
     pub const NO_BUS: Capabilities = Capabilities(64);
+    /// The same as `CPU_GET` for a put, and neither needs a local key. The host uses them where a
+    /// peer is slow to answer messages, and a message again if one fails.
+    pub const CPU_PUT: Capabilities = Capabilities(128);
     /// Its keys also serve the devices of the same name and capability in the module's other
     /// transports. The host registers lasting memory once for them all.
     pub const COMMON_KEYS: Capabilities = Capabilities(0x1_0000);
 }
 
-/// States each device's capabilities. Without it, a device has the first seven if it is
-/// `INTRA_NODE`, and otherwise none.
+/// States each device's capabilities. Without it, an `INTRA_NODE` device has all but `CPU_GET`,
+/// `CPU_PUT` and `COMMON_KEYS`, and any other has none.
 #[repr(C)]
 #[derive(StableAbi, Debug)]
 pub struct CapabilitiesTable {

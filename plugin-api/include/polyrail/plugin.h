@@ -315,14 +315,19 @@ typedef uint64_t PolyrailCapabilities;
 /** It is on no bus, so its costs do not depend on its distance from CPUs or accelerators. */
 #define POLYRAIL_CAPABILITIES_NO_BUS 64
 /**
+ * The same as `CPU_GET` for a put, and neither needs a local key. The host uses them where a
+ * peer is slow to answer messages, and a message again if one fails.
+ */
+#define POLYRAIL_CAPABILITIES_CPU_PUT 128
+/**
  * Its keys also serve the devices of the same name and capability in the module's other
  * transports. The host registers lasting memory once for them all.
  */
 #define POLYRAIL_CAPABILITIES_COMMON_KEYS 65536
 
 /**
- * States each device's capabilities. Without it, a device has the first seven if it is
- * `INTRA_NODE`, and otherwise none.
+ * States each device's capabilities. Without it, an `INTRA_NODE` device has all but `CPU_GET`,
+ * `CPU_PUT` and `COMMON_KEYS`, and any other has none.
  */
 typedef struct PolyrailCapabilitiesTable {
   /** The capabilities of a usable device, which never change. */

@@ -1,7 +1,7 @@
 //! The layout of a connection's segment, and checked access to one direction of it.
 //!
 //! ```text
-//! 0        reports, watch words and ring of the direction from the connector
+//! 0        reports, gate, watch words and ring of the direction from the connector
 //! 24 KiB   the same, from the acceptor
 //! 64 KiB   the two windows, which have pages only while they are in use
 //! ```
@@ -42,6 +42,7 @@ pub const SEGMENT: usize = WINDOWS + 2 * WINDOW;
 
 /// Reports change often and watch words seldom, so they are kept a prefetched pair of lines apart.
 const WATCH_WORDS: usize = 128;
+const GATE_WORDS: usize = 64;
 const CONTROL: usize = 256;
 const DIRECTION: usize = 24 << 10;
 /// A multiple of every page size, so that a window's pages can be given back.
@@ -51,6 +52,30 @@ const RING: usize = DIRECTION - CONTROL;
 
 const _: () = assert!((LINES - 1) * LINE + 8 + MAX_HEADER + INLINE_MAX <= RING);
 const _: () = assert!(WINDOW.is_multiple_of(WINDOWS));
+
+/// The words by which one direction's producer may write its consumer's memory.
+pub struct GateWords {
+    segment: Arc<Mapping>,
+    first: usize,
+}
+
+impl GateWords {
+    pub const COUNT: usize = (WATCH_WORDS - GATE_WORDS) / 8;
+
+    /// Leads to a word and those after it.
+    pub fn pointer(&self, index: usize) -> *const u64 {
+        let words = self.segment.start().as_ptr().cast::<u64>();
+        words.wrapping_add(self.first + index)
+    }
+}
+
+impl std::ops::Index<usize> for GateWords {
+    type Output = AtomicU64;
+
+    fn index(&self, index: usize) -> &AtomicU64 {
+        self.segment.word(self.first + index)
+    }
+}
 
 /// One direction of a segment.
 pub struct Lane {
@@ -98,6 +123,14 @@ impl Lane {
     #[inline(always)]
     pub fn room_watch(&self) -> &AtomicU64 {
         self.atomic(WATCH_WORDS + 8)
+    }
+
+    pub fn gate(&self) -> GateWords {
+        let offset = self.control.addr() - self.segment.start().addr().get();
+        GateWords {
+            segment: self.segment.clone(),
+            first: (offset + GATE_WORDS) / 8,
+        }
     }
 
     /// The first word of a line of the ring.

@@ -27,10 +27,11 @@ mod watch;
 
 use interface::ShmInterface;
 use polyrail_plugin_api::{
-    Capabilities, Costs, Device, DeviceFlags, Module, Offer, Result, Setting, Settings, Transport,
+    Capabilities, Context, Costs, Device, DeviceFlags, Module, Offer, Result, Setting, Settings,
+    Transport,
 };
 use std::path::PathBuf;
-use std::sync::{Mutex, atomic::AtomicU64};
+use std::sync::{Arc, Mutex, atomic::AtomicU64};
 
 const SETTINGS: &[Setting] = &[
     Setting::text(
@@ -46,7 +47,7 @@ const SETTINGS: &[Setting] = &[
     Setting::bool(
         "cma",
         "true",
-        "Read a peer's registered memory with process_vm_readv, where the kernel allows it",
+        "Read and write a peer's registered memory by cross-memory attach, where the kernel allows it",
     ),
     Setting::bool(
         "membarrier",
@@ -82,7 +83,8 @@ pub fn module() -> Module {
 struct Shm {
     directory: Option<PathBuf>,
     pool: usize,
-    cma: bool,
+    /// Present if CMA is allowed.
+    gates: Option<Arc<cma::Gates>>,
     /// This process can both issue and receive [`barrier::heavy`].
     membarrier: bool,
     /// Nanoseconds, and bytes each second.
@@ -98,10 +100,15 @@ impl Transport for Shm {
 
     fn start(settings: &Settings) -> Result<Self> {
         let directory = settings.text("directory");
+        let random = address::random()?;
+        let gates = (settings
+            .bool("cma")
+            .then(|| cma::Gates::new((random >> 64) as usize)))
+        .transpose();
         Ok(Self {
             directory: (!directory.is_empty()).then(|| directory.into()),
             pool: settings.size("pool"),
-            cma: settings.bool("cma"),
+            gates: gates.context("cannot map a page")?.map(Arc::new),
             membarrier: settings.bool("membarrier") && barrier::register(),
             window_cost: (
                 nanoseconds(settings, "latency"),
@@ -112,7 +119,7 @@ impl Transport for Shm {
                 settings.size("cma_bandwidth") as u64,
             ),
             regions: Mutex::default(),
-            next_record: AtomicU64::new(address::random()? as u64),
+            next_record: AtomicU64::new(random as u64),
         })
     }
 
@@ -130,6 +137,7 @@ impl Transport for Shm {
             | Capabilities::NEVER_CUT
             | Capabilities::NO_BOUNCE
             | Capabilities::CPU_GET
+            | Capabilities::CPU_PUT
             | Capabilities::CPU_COPY
             | Capabilities::HOST_MEMORY_ONLY
             | Capabilities::NO_BUS;

@@ -1,16 +1,17 @@
 //! An open connection.
 #![forbid(unsafe_code)]
 
+use crate::cma::{Cma, Gates};
 use crate::doorbell::Doorbell;
 use crate::lane::Lane;
 use crate::packet::{self, MAX_PACKET};
-use crate::peer;
 use crate::poller::Polled;
 use crate::ring::{Consumer, Producer};
 use crate::watch::Call;
 use polyrail_plugin_api::Error;
-use rustix::{io::Errno, net::RecvFlags, process::Pid};
-use std::os::fd::{AsFd, BorrowedFd};
+use rustix::{io::Errno, net::RecvFlags};
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 use std::time::Instant;
 
 /// The most packets read from one socket in one call.
@@ -30,11 +31,18 @@ pub enum Attention {
     Never,
 }
 
-/// The ways to the peer's process, which last until the connection ends.
+/// What a new connection has of the peer's process.
 pub struct Contact {
     pub socket: Polled,
     /// Calls use the socket until this has come, and if it never does.
     pub doorbell: Option<Doorbell>,
+}
+
+/// The ways to the peer's process, which last until the connection ends.
+struct Ways {
+    socket: Arc<Polled>,
+    doorbell: Option<Doorbell>,
+    cma: Option<Cma>,
 }
 
 /// A counter, and when it was last seen to change.
@@ -64,7 +72,7 @@ pub struct Link {
     pub producer: Producer,
     pub consumer: Consumer,
     /// The ways to the peer, or why the connection ended.
-    contact: Result<Contact, Error>,
+    contact: Result<Ways, Error>,
     /// Nothing more is read from the ring.
     pub corrupt: bool,
     pub attention: Attention,
@@ -75,7 +83,6 @@ pub struct Link {
     pub window_use: Option<Lull>,
     /// The room that had been returned when a send last blocked, until more is.
     pub blocked_at: Option<u64>,
-    pub pid: Option<Pid>,
 }
 
 impl Link {
@@ -83,8 +90,16 @@ impl Link {
         contact: Result<Contact, Error>,
         [outgoing, incoming]: [Lane; 2],
         membarrier: bool,
+        gates: Option<&Arc<Gates>>,
     ) -> Self {
-        let pid = (contact.as_ref().ok()).and_then(|contact| peer::pid(contact.socket.as_fd()));
+        let contact = contact.map(|Contact { socket, doorbell }| {
+            let (socket, words) = (Arc::new(socket), [outgoing.gate(), incoming.gate()]);
+            Ways {
+                cma: gates.and_then(|gates| Cma::new(gates, &socket, words)),
+                socket,
+                doorbell,
+            }
+        });
         Self {
             producer: Producer::new(outgoing, membarrier),
             consumer: Consumer::new(incoming, membarrier),
@@ -95,7 +110,6 @@ impl Link {
             arrivals: Lull::new(),
             window_use: None,
             blocked_at: None,
-            pid,
         }
     }
 
@@ -103,6 +117,10 @@ impl Link {
     #[inline(always)]
     pub fn ending(&self) -> Option<&Error> {
         self.contact.as_ref().err()
+    }
+
+    pub fn cma(&mut self) -> Option<&mut Cma> {
+        self.contact.as_mut().ok()?.cma.as_mut()
     }
 
     /// Returns the room of all that was read, and calls the peer if it waits for that.

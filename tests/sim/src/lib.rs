@@ -52,7 +52,7 @@ const ONE_SIDED_SETTINGS: &[Setting] = &[
     Setting::bool("dmabuf", "false", "Whether GPU memory can be registered, by a dma-buf that the CPU can map."),
     Setting::size("dmabuf_limit", "1024 TiB", "The longest range of GPU memory that can be registered."),
     Setting::text("bus_ids", "", "The devices' PCI bus ids, separated by commas."),
-    Setting::bool("local", "false", "Whether the devices work as shared memory does: a get ends in its call, and no path has rails."),
+    Setting::bool("local", "false", "Whether the devices work as shared memory does: a put or get ends in its call, and no path has rails."),
     Setting::bool("atomics", "true", "Whether the devices have atomics."),
     Setting::bool("coherent", "true", "Whether the devices claim that their atomics are atomic with the CPU's."),
 ];

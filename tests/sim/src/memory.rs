@@ -16,6 +16,8 @@ use std::sync::{Arc, Mutex};
 /// Keys start with one of these, so neither kind passes for the other.
 const LOCAL: u8 = b'L';
 const REMOTE: u8 = b'R';
+/// Local memory that a device of shared memory reaches with no key.
+const KEYLESS: u8 = 0;
 
 /// A live registration.
 pub(crate) struct Grant {
@@ -181,6 +183,7 @@ impl Request {
             return Err("the device has no operation of this kind, length or alignment");
         }
         let local = match &self.action {
+            Action::Put(local) | Action::Get(local) if local.kind == KEYLESS => local.address,
             Action::Put(local) | Action::Get(local) => self.check_claim(local, grants)?,
             Action::BufferedPut(bytes) => bytes.as_ptr() as usize,
             &Action::BufferedGet(address) => address,
@@ -246,8 +249,7 @@ impl SimInterface {
         {
             return Ok(Sent::WouldBlock);
         }
-        let is_get = matches!(request.action, Action::Get(_) | Action::BufferedGet(_));
-        if self.behaviour.is_local && is_get {
+        if self.behaviour.is_local && !matches!(request.action, Action::Atomic(..)) {
             connection.land(state, usize::MAX);
             request.perform(state)?;
         } else if let Action::BufferedPut(_) = request.action {
@@ -268,8 +270,9 @@ impl SimInterface {
     }
 
     fn transfer(&mut self, id: ConnectionId, transfer: Transfer<'_>, put: bool) -> Result<Sent> {
+        let is_keyless = self.behaviour.is_local && transfer.local_key.is_empty();
         let local = |access| Claim {
-            kind: LOCAL,
+            kind: if is_keyless { KEYLESS } else { LOCAL },
             key: transfer.local_key.to_vec(),
             address: transfer.local as usize,
             access,

@@ -116,7 +116,8 @@ impl<const ONE_SIDED: bool> Transport for Sim<ONE_SIDED> {
             device.pci_bus_id = self.bus_ids.get(index).cloned().unwrap_or_default();
             if self.behaviour.is_local {
                 use polyrail_plugin_api::Capabilities as Can;
-                device.capabilities = Can::CPU_GET | Can::NEVER_CUT | Can::FREE_REGISTRATION;
+                device.capabilities =
+                    Can::CPU_GET | Can::CPU_PUT | Can::NEVER_CUT | Can::FREE_REGISTRATION;
             }
             device
         };

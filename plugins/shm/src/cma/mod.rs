@@ -1,167 +1,187 @@
-//! Reading a peer's registered memory by cross-memory attach.
+//! Reading and writing a peer's registered memory by cross-memory attach.
 //!
-//! The kernel knows nothing of registrations. So the owner keeps a record of each, a key is a copy
-//! of that record, and a reader fetches the record after the data, in the same call. If it still
-//! matches, the data was read from the right process while it was registered. A write could not be
-//! taken back in this way, so there is no put.
+//! A reader fetches the owner's [record](record) of the registration after the data, in the same
+//! call, and discards the data unless it matches. A writer must look first, under a [claim](gate).
 
-use crate::{Shm, interface::ShmInterface};
-use polyrail_plugin_api::optional::{
-    Access, MemoryKind, OneSided, OneSidedInfo, Region, Registrar, Registration, Transfer,
-};
+mod gate;
+mod record;
+
+use crate::lane::GateWords;
+use crate::{Shm, interface::ShmInterface, peer, poller::Polled};
+use gate::{Claims, OpenGate};
+use polyrail_plugin_api::optional::{Access, OneSided, OneSidedInfo, Transfer};
 use polyrail_plugin_api::{ConnectionId, Context, Error, Result, Sent, Status};
-use std::sync::atomic::{AtomicU64, Ordering, fence};
+use record::Record;
+use rustix::process::{Pid, geteuid};
+use std::collections::HashSet;
+use std::os::fd::AsFd;
+use std::sync::Arc;
 
-/// A get runs inside the call, so this bounds how long it keeps the worker.
-const MAX_GET: usize = 4 << 20;
-/// The record's own address, a number that no other record has, and the start and length of what may be read.
-type Record = [u64; 4];
+pub use gate::Gates;
 
-pub struct Registered(Box<[AtomicU64; 4]>);
+/// A transfer runs inside the call, so this bounds how long it keeps the worker.
+const LONGEST: usize = 4 << 20;
 
-impl Registrar for Shm {
-    type Registration = Registered;
+/// One connection's part in this.
+pub struct Cma {
+    pid: Pid,
+    /// Only between processes of one user. Another user could steer a write into a program that it
+    /// has started with more rights than its own.
+    writing: Option<Writing>,
+}
 
-    fn register(&self, _: usize, region: &Region) -> Result<Registered> {
-        if region.kind == MemoryKind::DEVICE {
-            return Err(Error::invalid(
-                "shm cannot register an accelerator's memory",
-            ));
+struct Writing {
+    claims: Claims,
+    /// The records that were found in place, and the owner's count of releases at that time.
+    checked: (HashSet<Record>, u64),
+    _gate: OpenGate,
+}
+
+impl Cma {
+    /// `None` if the peer is in another PID namespace.
+    pub fn new(
+        gates: &Arc<Gates>,
+        socket: &Arc<Polled>,
+        [outgoing, incoming]: [GateWords; 2],
+    ) -> Option<Self> {
+        let (pid, user) = peer::identity(socket.as_fd())?;
+        let open = || gates.open(incoming, pid, socket.clone());
+        let gate = (user == geteuid().as_raw()).then(open).flatten();
+        let writing = gate.map(|_gate| Writing {
+            claims: Claims::new(outgoing),
+            checked: Default::default(),
+            _gate,
+        });
+        Some(Self { pid, writing })
+    }
+
+    fn put(&mut self, transfer: &Transfer<'_>) -> Result<()> {
+        let (address, length) = (transfer.remote_address, transfer.length);
+        let record = record::allowing(transfer.remote_key, address, length, Access::REMOTE_WRITE)?;
+        let Writing {
+            claims,
+            checked: (known, known_at),
+            ..
+        } = (self.writing.as_mut()).ok_or_else(|| denied("the peer is another user's"))?;
+        let (claim, epoch) = claims.make(address, length).ok_or_else(|| {
+            denied("the peer has not accepted the connection, or has shm.cma off")
+        })?;
+        if std::mem::replace(known_at, epoch) != epoch {
+            known.clear();
         }
-        let record = Box::<[AtomicU64; 4]>::default();
-        if region.access.contains(Access::REMOTE_READ) {
-            let place = record.as_ptr().expose_provenance() as u64;
-            let values = [
-                place,
-                self.next_record.fetch_add(1, Ordering::Relaxed),
-                region.address as u64,
-                region.length as u64,
-            ];
-            for (word, value) in record.iter().zip(values) {
-                word.store(value, Ordering::Release);
-            }
+        if !known.contains(&record) {
+            // SAFETY: the range is empty.
+            unsafe { read(self.pid, range(0, 0), 0, &record) }?;
+            known.insert(record);
         }
-        Ok(Registered(record))
+        let for_guard = 0_u8;
+        let local = [
+            range((&raw const for_guard).expose_provenance(), 1),
+            range(transfer.local.expose_provenance(), length),
+        ];
+        let pid = self.pid.as_raw_nonzero().get();
+        // SAFETY: the call only reads this process's memory, and the claim keeps its ranges mapped.
+        let count =
+            unsafe { libc::process_vm_writev(pid, local.as_ptr(), 2, claim.ranges(), 2, 0) };
+        match counted(count)? == 1 + length {
+            true => Ok(()),
+            false => Err(Error::unavailable(
+                "the peer is releasing memory, or has not mapped this for writing",
+            )),
+        }
+    }
+
+    fn get(&mut self, transfer: &Transfer<'_>) -> Result<()> {
+        let (address, length) = (transfer.remote_address, transfer.length);
+        let record = record::allowing(transfer.remote_key, address, length, Access::REMOTE_READ)?;
+        let local = range(transfer.local.expose_provenance(), length);
+        // SAFETY: the host lends the local memory for the transfer.
+        unsafe { read(self.pid, local, address, &record) }
     }
 }
 
-impl Registration for Registered {
-    fn local_key(&self) -> Vec<u8> {
-        Vec::new()
-    }
-
-    fn remote_key(&self) -> Vec<u8> {
-        let words = self.0.each_ref().map(|word| word.load(Ordering::Relaxed));
-        words.map(u64::to_le_bytes).as_flattened().to_vec()
+fn range(address: usize, iov_len: usize) -> libc::iovec {
+    libc::iovec {
+        iov_base: std::ptr::with_exposed_provenance_mut(address),
+        iov_len,
     }
 }
 
-impl Drop for Registered {
-    fn drop(&mut self) {
-        for word in self.0.iter() {
-            // SAFETY: the word is ours. Volatile, as the compiler cannot know that others read it.
-            unsafe { word.as_ptr().write_volatile(0) };
-        }
-        fence(Ordering::SeqCst);
+/// Fills `local` from the peer's `address`, and then checks that it still has the record.
+///
+/// # Safety
+/// `local` must be free to be written.
+unsafe fn read(pid: Pid, local: libc::iovec, address: u64, expected: &Record) -> Result<()> {
+    let (mut found, size) = (Record::default(), size_of::<Record>());
+    let remote = [
+        range(address as usize, local.iov_len),
+        range(expected[0] as usize, size),
+    ];
+    let local = [local, range(found.as_mut_ptr().expose_provenance(), size)];
+    let pid = pid.as_raw_nonzero().get();
+    // SAFETY: the caller's promise, and `found` is ours.
+    counted(unsafe { libc::process_vm_readv(pid, local.as_ptr(), 2, remote.as_ptr(), 2, 0) })?;
+    // All zeros are what an erased record and a failed read leave.
+    match found == *expected && found != Record::default() {
+        true => Ok(()),
+        false => Err(denied(
+            "the peer's memory is not registered under that key, or not mapped",
+        )),
     }
+}
+
+/// The bytes that the last system call moved. It stops at memory that is not mapped.
+fn counted(result: isize) -> Result<usize> {
+    let error = std::io::Error::last_os_error();
+    match (usize::try_from(result), error.raw_os_error()) {
+        (Ok(count), _) => Ok(count),
+        (_, Some(libc::EFAULT)) => Ok(0),
+        (_, Some(libc::ESRCH)) => Err(Error::unreachable("the peer's process ended")),
+        (_, Some(libc::EPERM | libc::EACCES | libc::ENOSYS)) => Err(denied(
+            "the kernel forbids access to the peer's memory (another user, kernel.yama.ptrace_scope or a sandbox)",
+        )),
+        _ => Err(error).context("cannot reach the peer's memory"),
+    }
+}
+
+fn denied(reason: &str) -> Error {
+    Error::new(Status::DENIED, reason)
+}
+
+fn transfer(
+    interface: &mut ShmInterface,
+    connection: ConnectionId,
+    run: impl FnOnce(&mut Cma) -> Result<()>,
+) -> Result<Sent> {
+    if interface.gates.is_none() {
+        return Err(denied("shm.cma is off"));
+    }
+    let Some(link) = interface.live_link(connection)? else {
+        return Ok(Sent::WouldBlock);
+    };
+    let cma = (link.cma()).ok_or_else(|| denied("the peer is in another PID namespace"))?;
+    run(cma).map(|()| Sent::Taken)
 }
 
 impl OneSided for Shm {
     fn one_sided_info(&self, _: usize) -> OneSidedInfo {
-        if !self.cma {
+        if self.gates.is_none() {
             return OneSidedInfo::default();
         }
         OneSidedInfo {
-            max_get: MAX_GET,
+            max_put: LONGEST,
+            max_get: LONGEST,
             latency_ns: self.cma_cost.0,
             bandwidth: self.cma_cost.1,
             ..OneSidedInfo::default()
         }
     }
 
-    fn put(_: &mut ShmInterface, _: ConnectionId, _: Transfer<'_>) -> Result<Sent> {
-        Err(Error::unavailable("shm has no put"))
+    fn put(interface: &mut ShmInterface, id: ConnectionId, put: Transfer<'_>) -> Result<Sent> {
+        transfer(interface, id, |cma| cma.put(&put))
     }
 
-    fn get(
-        interface: &mut ShmInterface,
-        connection: ConnectionId,
-        transfer: Transfer<'_>,
-    ) -> Result<Sent> {
-        if !interface.cma {
-            return Err(denied("shm.cma is off"));
-        }
-        let Some(link) = interface.live_link(connection)? else {
-            return Ok(Sent::WouldBlock);
-        };
-        let pid = link
-            .pid
-            .ok_or_else(|| denied("the peer is in another PID namespace"))?;
-        let expected = parse_key(transfer.remote_key)
-            .ok_or_else(|| Error::invalid("the remote key is damaged"))?;
-        let [place, _, start, length] = expected;
-        let offset = transfer.remote_address.checked_sub(start);
-        let end = offset.and_then(|offset| offset.checked_add(transfer.length as u64));
-        if end.is_none_or(|end| end > length) {
-            return Err(denied("the remote key does not allow reading that range"));
-        }
-
-        let mut found = Record::default();
-        let range = |address: usize, iov_len| libc::iovec {
-            iov_base: std::ptr::with_exposed_provenance_mut(address),
-            iov_len,
-        };
-        let ranges = |data, record| {
-            [
-                range(data, transfer.length),
-                range(record, size_of::<Record>()),
-            ]
-        };
-        let local = ranges(
-            transfer.local.expose_provenance(),
-            found.as_mut_ptr().expose_provenance(),
-        );
-        let remote = ranges(transfer.remote_address as usize, place as usize);
-        // SAFETY: the host lends the local memory for the transfer, and `found` is ours.
-        let read = unsafe {
-            libc::process_vm_readv(
-                pid.as_raw_nonzero().get(),
-                local.as_ptr(),
-                2,
-                remote.as_ptr(),
-                2,
-                0,
-            )
-        };
-        if read < 0 {
-            let error = std::io::Error::last_os_error();
-            match error.raw_os_error() {
-                Some(libc::EFAULT) => {}
-                Some(libc::ESRCH) => return Err(Error::unreachable("the peer's process ended")),
-                Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => {
-                    return Err(denied(
-                        "the kernel forbids reading the peer's memory (another user, kernel.yama.ptrace_scope or a sandbox)",
-                    ));
-                }
-                _ => return Err(error).context("cannot read the peer's memory"),
-            }
-        }
-        if found != expected {
-            return Err(denied(
-                "the peer's memory is not registered under that key, or not mapped",
-            ));
-        }
-        Ok(Sent::Taken)
+    fn get(interface: &mut ShmInterface, id: ConnectionId, get: Transfer<'_>) -> Result<Sent> {
+        transfer(interface, id, |cma| cma.get(&get))
     }
-}
-
-fn parse_key(key: &[u8]) -> Option<Record> {
-    let ([place, number, start, length], []) = key.as_chunks() else {
-        return None;
-    };
-    Some([place, number, start, length].map(|word| u64::from_le_bytes(*word)))
-}
-
-fn denied(reason: &str) -> Error {
-    Error::new(Status::DENIED, reason)
 }

@@ -106,7 +106,12 @@ impl ShmInterface {
         }
         let [incoming, outgoing] = Lane::pair(segment);
         let membarrier = self.membarrier && contact.is_ok();
-        let mut link = Link::new(contact, [outgoing, incoming], membarrier);
+        let mut link = Link::new(
+            contact,
+            [outgoing, incoming],
+            membarrier,
+            self.gates.as_ref(),
+        );
         if link.ending().is_some() {
             // The peer may not have seen the refusal. Asking for a call makes sure that each of its
             // sends is either read from the ring now, or calls and so finds the socket closed.
@@ -137,7 +142,12 @@ impl ShmInterface {
             socket,
             doorbell: None,
         };
-        let link = Link::new(Ok(contact), Lane::pair(segment), self.membarrier);
+        let link = Link::new(
+            Ok(contact),
+            Lane::pair(segment),
+            self.membarrier,
+            self.gates.as_ref(),
+        );
         self.install(id, link);
         Ok(true)
     }

@@ -8,6 +8,7 @@ mod short;
 
 use crate::Shm;
 use crate::address::Address;
+use crate::cma::Gates;
 use crate::dial::Dial;
 use crate::doorbell::Doorbell;
 use crate::lane::{MAX_HEADER, MAX_PAYLOAD};
@@ -20,7 +21,7 @@ use polyrail_plugin_api::{
     ConnectionId, Error, Events, Flow, Interface, Message, Reach, Result, Sent,
 };
 use pool::Pool;
-use std::{os::fd::OwnedFd, path::PathBuf, time::Instant};
+use std::{os::fd::OwnedFd, path::PathBuf, sync::Arc, time::Instant};
 
 /// The most messages taken from one ring in one call.
 const BURST: usize = 32;
@@ -64,7 +65,8 @@ pub struct ShmInterface {
     address: Address,
     directory: Option<PathBuf>,
     membarrier: bool,
-    pub cma: bool,
+    /// Present if CMA is allowed.
+    pub gates: Option<Arc<Gates>>,
 }
 
 impl ShmInterface {
@@ -91,7 +93,7 @@ impl ShmInterface {
             address,
             directory,
             membarrier: transport.membarrier,
-            cma: transport.cma,
+            gates: transport.gates.clone(),
         })
     }
 

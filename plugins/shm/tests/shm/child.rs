@@ -1,6 +1,6 @@
 //! Running part of a test in another process, by starting the same test again there.
 
-use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::process::{Pid, Resource, Rlimit, setrlimit};
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -79,6 +79,10 @@ impl Child {
             process,
             channel: Channel::new(ours),
         }
+    }
+
+    pub fn id(&self) -> Pid {
+        Pid::from_child(&self.process)
     }
 
     pub fn kill(&mut self) {

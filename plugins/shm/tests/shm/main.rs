@@ -12,6 +12,7 @@ mod messages;
 mod processes;
 mod strays;
 mod worker;
+mod writes;
 
 use polyrail_conformance::Suite;
 

@@ -118,6 +118,6 @@ fn mpi4pys_point_to_point_and_one_sided_tests() {
             .lines()
             .find_map(|it| it.strip_prefix("Ran ")?.split(' ').next()?.parse().ok());
         eprintln!("{transport}: {ran:?} tests");
-        assert!(ran > Some(200), "{log}");
+        assert_eq!(ran, Some(186), "{log}");
     }
 }

@@ -4,7 +4,7 @@ use crate::abi::*;
 use crate::barrier::{barrier, status};
 use crate::call::{BYTE, Call};
 use crate::pointer::{Data, Handle, Masked, Opaque, Out};
-use crate::status::{Result, fail, invalid};
+use crate::status::{Failure, Result, fail, invalid};
 use parking_lot::RwLock;
 use polyrail::MemoryType;
 use polyrail::raw::{Buffer, Piece};
@@ -18,6 +18,9 @@ pub const MIN_REGISTERED: usize = 1 << 10;
 
 /// A longer message of a generic datatype is packed and unpacked piece by piece.
 const LONGEST_WHOLE: usize = 256 << 10;
+
+/// A program can pack something into so many bytes, since UCX gives it no more.
+const LEAST_ROOM: usize = 8 << 10;
 
 /// A handle is an index here, since MPICH takes one with bit 31 set for no datatype.
 static GENERIC: RwLock<Slab<Generic>> = RwLock::new(Slab::new());
@@ -274,14 +277,26 @@ struct Stream {
     failure: Option<Code>,
 }
 
+fn mispacked(packed: usize, room: usize) -> Failure {
+    invalid(format_args!(
+        "a generic datatype packed {packed} bytes where {room} were left"
+    ))
+}
+
 impl Packing {
-    /// Packs at least a byte and at most `room` from `offset`, and gives how many.
-    fn pack(&self, offset: usize, target: *mut u8, room: usize) -> Result<usize> {
+    /// Packs at most `room` bytes from `offset`, and gives how many.
+    fn try_pack(&self, offset: usize, target: *mut u8, room: usize) -> Result<usize> {
         match needed(self.ops.pack)?(self.state, offset, target, room) {
-            packed if (1..=room).contains(&packed) => Ok(packed),
-            packed => Err(invalid(format_args!(
-                "a generic datatype packed {packed} bytes where {room} were left"
-            ))),
+            packed if packed <= room => Ok(packed),
+            packed => Err(mispacked(packed, room)),
+        }
+    }
+
+    /// The same where nothing is an error.
+    fn pack(&self, offset: usize, target: *mut u8, room: usize) -> Result<usize> {
+        match self.try_pack(offset, target, room)? {
+            0 => Err(mispacked(0, room)),
+            packed => Ok(packed),
         }
     }
 
@@ -333,9 +348,19 @@ impl Staging {
         code == UCS_OK
     }
 
-    /// A program may pack only whole elements, so it is always given more room than a piece has.
+    /// A program may pack only whole elements. So one that leaves the end of a piece empty packs
+    /// on into the block, and the piece takes what it lacks from there.
     fn fill(&mut self, mut target: &mut [u8]) -> Result {
         while let (Some(stream), false) = (&mut self.stream, target.is_empty()) {
+            if stream.ahead.is_empty() && target.len() >= LEAST_ROOM {
+                let room = target.len().min(self.length - stream.packed);
+                let packed = (self.packing).try_pack(stream.packed, target.as_mut_ptr(), room)?;
+                stream.packed += packed;
+                target = &mut target[packed..];
+                if packed > 0 {
+                    continue;
+                }
+            }
             if stream.ahead.is_empty() {
                 let room = self.block.length.min(self.length - stream.packed);
                 stream.ahead =

@@ -12,7 +12,6 @@ use crate::sync::Gate;
 use crate::worker::{Rest, Worker};
 use std::cell::UnsafeCell;
 use std::mem::ManuallyDrop;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -165,7 +164,7 @@ impl Seat {
         } else {
             None
         };
-        guarded(worker, |worker| worker.after_armed_call(moved));
+        worker.guard(|worker| worker.after_armed_call(moved), drop);
         self.gate.set_notice(worker.is_relied_on());
     }
 
@@ -248,8 +247,10 @@ impl Seat {
         let may_stay =
             || !visit.is_owner_waiting() && !fork::is_awaited() && start.elapsed() < TURN;
         let worker = &mut *inside.worker;
-        let (has_helped, rest) = guarded(worker, |worker| worker.serve(is_wanted, may_stay))
-            .unwrap_or((false, Rest::ForGood));
+        let (has_helped, rest) = worker.guard(
+            |worker| worker.serve(is_wanted, may_stay),
+            |_| (false, Rest::ForGood),
+        );
         inside.served_at = inside.served_at.or(has_helped.then_some(start));
         let when = match rest {
             Rest::None => Some(start),
@@ -268,10 +269,4 @@ impl Seat {
         };
         station.schedule(number, when);
     }
-}
-
-/// A panic fails the worker, and no more.
-fn guarded<R>(worker: &mut Worker, run: impl FnOnce(&mut Worker) -> R) -> Option<R> {
-    let result = catch_unwind(AssertUnwindSafe(|| run(worker)));
-    result.map_err(|panic| worker.collapse(&*panic)).ok()
 }

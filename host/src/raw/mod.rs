@@ -13,6 +13,7 @@ mod endpoints;
 mod messages;
 mod one_sided;
 mod progress;
+mod vigil;
 
 pub use crate::event::{Completion, Event, Operation, Outcome, Piece, Progress, Started, Taker};
 pub use crate::ids::{EndpointId, ListenerId, MessageId};
@@ -26,7 +27,6 @@ use crate::background::{Background, Call, Seat};
 use crate::proto::{Tx, report};
 use crate::worker::Worker;
 use crate::{Address, Context, Counters, Error, Result, Signal};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{cell::Cell, marker::PhantomData, os::fd::OwnedFd, sync::Arc};
 
 /// A worker with no callbacks or ownership of buffers, for one thread at a time.
@@ -41,6 +41,7 @@ pub struct Engine {
     seat: Arc<Seat>,
     /// Set if the caller takes the pauses, with the one that is due.
     pauses: Option<Option<Pause>>,
+    vigil: vigil::Vigil,
     context: Context,
     address: Address,
     signal: Signal,
@@ -55,6 +56,7 @@ impl Engine {
         let worker = Worker::new(context)?;
         Ok(Self {
             pauses: None,
+            vigil: vigil::Vigil::default(),
             context: context.clone(),
             address: worker.address().clone(),
             signal: worker.ifaces.signal().clone(),
@@ -99,7 +101,7 @@ impl Engine {
         unsafe {
             self.seat.call(
                 #[inline(always)]
-                |worker| guard(worker, run, failed),
+                |worker| worker.guard(run, failed),
                 kind,
             )
         }
@@ -137,7 +139,7 @@ impl Engine {
         unsafe {
             self.seat.try_call(
                 #[inline(always)]
-                |worker| guard(worker, run, |_| None),
+                |worker| worker.guard(run, |_| None),
             )
         }
     }
@@ -188,27 +190,6 @@ impl Engine {
             ..Completion::failed(cookie, error)
         })
     }
-}
-
-#[inline(always)]
-fn guard<R>(
-    worker: &mut Worker,
-    run: impl FnOnce(&mut Worker) -> R,
-    failed: impl FnOnce(Error) -> R,
-) -> R {
-    match catch_unwind(AssertUnwindSafe(
-        #[inline(always)]
-        || run(worker),
-    )) {
-        Ok(result) => result,
-        Err(panic) => failed(collapse(worker, panic)),
-    }
-}
-
-#[cold]
-#[inline(never)]
-fn collapse(worker: &mut Worker, panic: Box<dyn std::any::Any + Send>) -> Error {
-    worker.collapse(&*panic)
 }
 
 impl Drop for Engine {

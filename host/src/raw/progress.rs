@@ -11,7 +11,7 @@ use crate::proto::{abort, am, pieces};
 use crate::worker::Worker;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// How often a stopping worker asks what has been delivered.
 const NAP: Duration = Duration::from_millis(1);
@@ -221,9 +221,22 @@ impl Engine {
         self.look(|worker| worker.arm(), |_| Ok(false))
     }
 
+    /// One step of polling on before a sleep, for some tens of microseconds and only while that
+    /// tends to pay. Call it until it says whether there is work, which the next progress call reports.
+    pub fn keep_vigil(&mut self) -> Option<bool> {
+        if !self.vigil.goes_on(Instant::now()) {
+            return Some(false);
+        }
+        self.progress().then_some(())?;
+        self.vigil.note_success();
+        self.look(Worker::keep_news, drop);
+        Some(true)
+    }
+
     /// Sleeps until there may be work, a [`Signal`](crate::Signal) is raised or the time passes.
     pub fn wait(&mut self, timeout: Option<Duration>) -> Result<()> {
-        if !self.take_signal() && self.arm_interfaces()? {
+        let has_work = std::iter::repeat_with(|| self.keep_vigil()).find_map(|it| it);
+        if has_work == Some(false) && !self.take_signal() && self.arm_interfaces()? {
             self.sleep(timeout)?;
         }
         Ok(())

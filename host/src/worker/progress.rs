@@ -211,6 +211,14 @@ impl Worker {
         }
     }
 
+    /// Has the next progress call report a movement that the program has not seen.
+    pub fn keep_news(&mut self) {
+        if self.rx.events.is_empty() {
+            self.has_news = true;
+            self.ifaces.schedule.hurry();
+        }
+    }
+
     /// Says whether the signal was raised, and lowers it.
     pub fn take_signal(&mut self) -> bool {
         // What follows a sleep, or a refusal to, must poll every interface.

@@ -6,6 +6,7 @@ use crate::ids::PeerId;
 use crate::iface::NullSink;
 use crate::proto::{abort, flush, landing, pending, tag};
 use crate::{Error, ErrorKind, Result};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 /// How long a stopping worker waits for acknowledgements that only the peer's program can give,
@@ -112,9 +113,26 @@ impl Worker {
         true
     }
 
+    /// Runs a call in which a panic fails the worker, and no more. `failed` then gives the result.
+    #[inline(always)]
+    pub fn guard<R>(
+        &mut self,
+        run: impl FnOnce(&mut Self) -> R,
+        failed: impl FnOnce(Error) -> R,
+    ) -> R {
+        match catch_unwind(AssertUnwindSafe(
+            #[inline(always)]
+            || run(self),
+        )) {
+            Ok(result) => result,
+            Err(panic) => failed(self.collapse(panic)),
+        }
+    }
+
     /// Fails everything after a panic in the host, and gives the error.
     #[cold]
-    pub fn collapse(&mut self, panic: &(dyn std::any::Any + Send)) -> Error {
+    #[inline(never)]
+    fn collapse(&mut self, panic: Box<dyn std::any::Any + Send>) -> Error {
         let cause =
             (panic.downcast_ref::<String>().map(String::as_str)).or(panic.downcast_ref().copied());
         let error = Error::new(

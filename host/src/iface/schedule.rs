@@ -108,6 +108,12 @@ impl Schedule {
         self.countdown == 0
     }
 
+    /// Whether the program's progress calls come less than about a microsecond apart.
+    #[inline(always)]
+    pub fn is_called_often(&self) -> bool {
+        self.stride >= 16
+    }
+
     pub fn presence(&self) -> &Arc<Presence> {
         &self.presence
     }

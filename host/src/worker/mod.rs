@@ -27,14 +27,12 @@ use crate::wire::Identity;
 use crate::wireup::{Directory, Lobby};
 use crate::{Address, Context, Rejection, Result};
 use polyrail_loader::abi::DeviceFlags;
-use polyrail_loader::driver::RunLength;
 use sink::Sink;
 
 pub(crate) struct Worker {
     pub rx: Rx,
     pub ifaces: Ifaces,
-    /// How many short messages the next progress call asks for; `None` is one for each receive.
-    appetite: Option<RunLength>,
+    appetite: short::Appetite,
     lobby: Lobby,
     directory: Directory,
     upkeep: upkeep::Upkeep,
@@ -69,7 +67,7 @@ impl Worker {
             address: Address::new(identity, entries.collect()),
             rx: Rx::new(context.clone(), identity, locals),
             ifaces,
-            appetite: Some(RunLength::ONE),
+            appetite: short::Appetite::new(),
             lobby: Lobby::default(),
             directory: Directory::default(),
             upkeep: upkeep::Upkeep::new(),

@@ -16,15 +16,42 @@ use std::mem::MaybeUninit;
 /// An interface, and one of its connections.
 type Origin = (usize, ConnectionId);
 
+/// How many messages to ask for. A look beyond one that is alone takes the next line of a ring from
+/// its sender and can miss the cache, which delays both.
+pub(super) struct Appetite {
+    /// `None` is one for each receive, since a tagged message with none costs a second copy.
+    most: Option<RunLength>,
+    lone_messages: u8,
+}
+
+impl Appetite {
+    /// While messages come alone, one look in so many goes further, in case a burst has begun.
+    const PROBE_EVERY: u8 = 8;
+
+    pub const fn new() -> Self {
+        Self {
+            most: Some(RunLength::ONE),
+            lone_messages: 0,
+        }
+    }
+
+    #[inline(always)]
+    fn after_lone_message(&mut self) {
+        self.lone_messages = self.lone_messages.wrapping_add(1);
+        self.most = Some(match self.lone_messages % Self::PROBE_EVERY {
+            0 => RunLength::MAX,
+            _ => RunLength::ONE,
+        });
+    }
+}
+
 impl Worker {
     /// Says whether there were any. `None` if the interface has something else, for a poll.
     #[inline(always)]
     pub(super) fn take_short(&mut self, taker: &mut impl Taker) -> Option<bool> {
         let (primary, mut room) = (self.ifaces.primary(), MaybeUninit::uninit());
-        // After a look that found nothing, only one is asked for: a look beyond it can miss the
-        // cache, and so delay a lone message. A tagged message with no receive costs a second copy.
-        let most = match self.appetite {
-            Some(appetite) => appetite,
+        let most = match self.appetite.most {
+            Some(most) => most,
             None if tag::ready_receives(&self.rx) <= 1 => RunLength::ONE,
             None => {
                 unlikely();
@@ -34,7 +61,7 @@ impl Worker {
         let run = match self.ifaces.take_short(&mut room, most) {
             Ok(run) => run,
             Err(none) if none.is_idle() => {
-                self.appetite = Some(RunLength::ONE);
+                self.appetite.most = Some(RunLength::ONE);
                 return Some(false);
             }
             Err(_) => return None,
@@ -45,22 +72,34 @@ impl Worker {
             #[inline(always)]
             |it| deliver_tag(rx, origin, it.header(), it.payload(), taker),
         ) {
-            self.appetite = None;
+            self.appetite.most = None;
         } else if lone.is_some_and(
             #[inline(always)]
             |it| deliver_active(rx, origin, it, taker),
         ) {
-            self.appetite = Some(RunLength::MAX);
+            // The taker has room for one. Any others would have to be held, which costs far more than
+            // the calls that take them, unless the program is slow to make those.
+            match rx.events.is_empty() && self.ifaces.schedule.is_called_often() {
+                true => self.appetite.most = Some(RunLength::ONE),
+                false => self.appetite.after_lone_message(),
+            }
         } else {
-            self.appetite = Some(RunLength::MAX);
+            match lone {
+                Some(_) => self.appetite.after_lone_message(),
+                None => self.appetite.most = Some(RunLength::MAX),
+            }
             let mut wants_more = false;
             if !lone.is_some_and(
                 #[inline(always)]
                 |it| deliver_other(rx, (primary, run.connection()), it, taker),
             ) {
                 let mut sink = Sink::new(rx, (&mut self.lobby, &mut self.directory), primary);
-                if deliver_run(&mut sink, run, taker) {
-                    self.appetite = None;
+                match deliver_run(&mut sink, run, taker) {
+                    Some(Kind::Tag) => self.appetite.most = None,
+                    Some(Kind::Active) if self.ifaces.schedule.is_called_often() => {
+                        self.appetite.most = Some(RunLength::ONE)
+                    }
+                    _ => {}
                 }
                 // A run can be very short, and each batch of GPU copies costs calls to the driver.
                 wants_more = gpu::has_open_batch(&self.rx);
@@ -77,26 +116,24 @@ impl Worker {
     }
 }
 
-/// Handles any messages, and says whether the last was a `Tag`.
+/// Handles any messages, and gives the kind of the last if that was a `Tag` or an `Active`.
 #[inline(never)]
-fn deliver_run(sink: &mut Sink, run: Run, taker: &mut impl Taker) -> bool {
-    let (origin, mut was_tag) = ((sink.iface(), run.connection()), false);
+fn deliver_run(sink: &mut Sink, run: Run, taker: &mut impl Taker) -> Option<Kind> {
+    let (origin, mut last) = ((sink.iface(), run.connection()), None);
     for message in run.messages() {
-        was_tag = deliver_tag(
-            sink.rx(),
-            origin,
-            message.header(),
-            message.payload(),
-            taker,
-        );
-        if !(was_tag
-            || deliver_active(sink.rx(), origin, message, taker)
-            || deliver_other(sink.rx(), origin, message, taker))
-        {
-            sink.deliver(origin.1, message.header(), message.payload());
-        }
+        let (header, payload) = (message.header(), message.payload());
+        last = if deliver_tag(sink.rx(), origin, header, payload, taker) {
+            Some(Kind::Tag)
+        } else if deliver_active(sink.rx(), origin, message, taker) {
+            Some(Kind::Active)
+        } else {
+            if !deliver_other(sink.rx(), origin, message, taker) {
+                sink.deliver(origin.1, header, payload);
+            }
+            None
+        };
     }
-    was_tag
+    last
 }
 
 /// Handles a `Tag` of an open connection, or does nothing and gives `false`.

@@ -149,11 +149,6 @@ impl Cursor {
         }
         (header, lane.bytes(line * LINE + start, record.length))
     }
-
-    #[inline(never)]
-    fn take_from_window<'a>(&mut self, lane: &'a Lane) -> Option<View<'a>> {
-        Some(self.take(lane, self.front_in_window(lane)?, false))
-    }
 }
 
 /// The end that reads.
@@ -226,10 +221,15 @@ impl Consumer {
         self.data.note(lane.data_watch(), 1);
         let rest = std::iter::from_fn(
             #[inline(always)]
-            move || match cursor.front(lane) {
-                Front::Short(record) => Some(cursor.take(lane, record, false)),
-                Front::Empty => None,
-                _ => cursor.take_from_window(lane),
+            move || {
+                // One `take` for both. A header that a call returned would pass through memory, in
+                // pieces that the CPU cannot forward to the wider load that follows.
+                let record = match cursor.front(lane) {
+                    Front::Short(record) => record,
+                    Front::Empty => return None,
+                    _ => cursor.front_in_window(lane)?,
+                };
+                Some(cursor.take(lane, record, false))
             },
         );
         (first, rest)

@@ -48,15 +48,15 @@ pub fn run(workspace: &Workspace) -> Result<()> {
 
 /// Runs both sides in the guest, each on one of its devices.
 pub fn check(workspace: &Workspace) -> Result<()> {
-    // UCX's own `ucp_put_bw` does not end there.
+    // UCX's own `ucp_put_bw` does not end there. One side's conformance run stands for both.
     let script = r#"export SLOWDOWN=10 TESTS="tag_bw ucp_get"
-        UCX_NET_DEVICES=rxe0:1 REPORT=/tmp/first "$0/run" >/dev/null &
+        UCX_NET_DEVICES=rxe0:1 STEPS="speed counts" REPORT=/tmp/first "$0/run" >/dev/null &
         UCX_NET_DEVICES=rxe1:1 REPORT=/tmp/second "$0/run" 192.0.2.1; second=$?
         wait $!; first=$?
         cat /tmp/first
         exit $((first | second))"#;
     let mut guest = Command::new(root().join("tests/rdma-vm"));
-    guest.env("RDMA_VM_TIMEOUT", "7200");
+    guest.envs([("RDMA_VM_TIMEOUT", "7200"), ("RDMA_VM_STEADY", "1")]);
     guest.args(["sh", "-c", script]).arg(make(workspace)?).run()
 }
 

@@ -13,7 +13,8 @@ fn boot() {
     fabric.build_mpi_job();
     let filters = env::var("POLYRAIL_TEST_GUEST").unwrap_or("verbs::guest_".into());
     let status = Command::new(in_repository("tests/rdma-vm"))
-        .env("RDMA_VM_TIMEOUT", "3600")
+        // On the host's clock, a guest that is short of CPU time misses its own deadlines.
+        .envs([("RDMA_VM_TIMEOUT", "7200"), ("RDMA_VM_STEADY", "1")])
         .env(PREFIX, &fabric.folder)
         .arg(env::current_exe().unwrap())
         .args(["--ignored", "--nocapture", "--test-threads=1"])

@@ -31,6 +31,8 @@ pub struct Provider {
     pub rma: Rma,
     /// Whether it uses registered buffers in place, though it does not demand them.
     pub likes_registered_buffers: bool,
+    /// Whether a forked child can open it again. One that keeps its devices open hands it the parent's.
+    pub survives_fork: bool,
     /// The variable that keeps jobs apart. Peers whose values differ cannot talk.
     pub realm_variable: Option<&'static str>,
     /// What to check when a device does not open.
@@ -50,6 +52,7 @@ const OTHER: Provider = Provider {
     bandwidth: 10 * GIGABIT,
     rma: Rma::Software,
     likes_registered_buffers: false,
+    survives_fork: true,
     realm_variable: None,
     advice: "FI_LOG_LEVEL=warn shows the provider's reason",
 };
@@ -77,7 +80,7 @@ const KNOWN: &[Provider] = &[
     Provider { name: "opx", latency_ns: 700, overhead_ns: 100, bandwidth: 100 * GIGABIT, realm_variable: Some("FI_OPX_UUID"),
         advice: "give all the job's processes one job key, of up to 32 hexadecimal digits, in FI_OPX_UUID, and check that the \
                  device has two free contexts for each worker, or one with ofi.one_sided = false", ..OTHER },
-    Provider { name: "verbs", latency_ns: 1500, rma: Rma::Device,
+    Provider { name: "verbs", latency_ns: 1500, rma: Rma::Device, survives_fork: false,
         advice: "a device with short queues, such as Soft-RoCE, needs FI_UNIVERSE_SIZE=64 or less", ..OTHER },
     Provider { name: "shm", packet: 4096, receives: 32, latency_ns: 500, overhead_ns: 100, poll_ns: 20, bandwidth: 100 * GIGABIT,
         rma: Rma::Unchecked, advice: "check that /dev/shm has room", ..OTHER },

@@ -194,6 +194,11 @@ fn probe(info: &Info, provider: &Provider) -> Result<bool> {
 
 fn find_nics(name: &str, options: &Options) -> Result<Vec<Nic>> {
     let library = Library::get()?;
+    if library.is_inherited() && !Provider::named(name).survives_fork {
+        return Err(Error::unavailable(
+            "that provider would use the devices of the process that this one was forked from; call exec, or fork before making a context",
+        ));
+    }
     let infos = find_infos(library, name, options)?;
     let provider = Provider::named(&infos[0].provider());
     // A job may have been given only some of the devices.

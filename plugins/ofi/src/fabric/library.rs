@@ -3,6 +3,7 @@
 use super::guest;
 use super::sys::{fi_fabric_attr, fi_info, fid, fid_fabric, version};
 use polyrail_plugin_api::{Error, Result};
+use polyrail_plugin_kit::Process;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::OnceLock;
 
@@ -19,6 +20,7 @@ type Text = *const c_char;
 /// The library's exported functions. It stays loaded for good.
 pub struct Library {
     version: u32,
+    loader: Process,
     pub(super) getinfo:
         unsafe extern "C" fn(u32, Text, Text, u64, *const fi_info, *mut *mut fi_info) -> c_int,
     pub(super) dupinfo: unsafe extern "C" fn(*const fi_info) -> *mut fi_info,
@@ -63,6 +65,7 @@ impl Library {
             }
             Self {
                 version,
+                loader: Process::current(),
                 getinfo: *file.get(b"fi_getinfo").map_err(missing)?,
                 dupinfo: *file.get(b"fi_dupinfo").map_err(missing)?,
                 freeinfo: *file.get(b"fi_freeinfo").map_err(missing)?,
@@ -73,6 +76,11 @@ impl Library {
         };
         guest::watch_for_exit();
         Ok(loaded)
+    }
+
+    /// Whether it was loaded before a fork, by this process's parent.
+    pub fn is_inherited(&self) -> bool {
+        self.loader.is_inherited()
     }
 
     /// Such as `1.17`.

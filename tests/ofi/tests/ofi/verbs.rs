@@ -46,7 +46,11 @@ fn guest_four_ranks() {
 #[ignore = "runs in the virtual machine"]
 fn guest_survival() {
     let fabric = in_the_guest();
-    survival::deaths(&fabric);
+    // A forked child cannot use this provider, and goes on over TCP.
+    let beside_tcp = (fabric.with("POLYRAIL_TRANSPORTS", "ofi,tcp"))
+        .with("POLYRAIL_DEVICES", "rxe0,eth0")
+        .with("POLYRAIL_RAILS_MAX", "1");
+    survival::deaths(&beside_tcp);
     survival::a_stopped_peer_is_not_dead(&fabric);
     survival::the_process_is_left_as_it_was(&fabric);
 }

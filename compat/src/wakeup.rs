@@ -5,7 +5,7 @@ use crate::barrier::{barrier, status};
 use crate::pointer::{Handle, Opaque, Out};
 use crate::status::{Result, fail};
 use crate::worker::Worker;
-use polyrail::raw::{Engine, Pause};
+use polyrail::raw::Engine;
 use std::ffi::c_int;
 use std::os::fd::AsRawFd;
 
@@ -33,17 +33,6 @@ extern "C" fn ucp_worker_arm(worker: Handle<Worker>) -> Code {
     })
 }
 
-/// Other threads may use the worker between its steps.
-fn finds_work(worker: &Worker) -> bool {
-    loop {
-        let (found, pause) = worker.with(|engine| (engine.keep_vigil(), engine.due_pause()));
-        pause.into_iter().for_each(Pause::take);
-        if let Some(found) = found {
-            return found;
-        }
-    }
-}
-
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_wait(worker: Handle<Worker>) -> Code {
     status(|| {
@@ -53,7 +42,14 @@ extern "C" fn ucp_worker_wait(worker: Handle<Worker>) -> Code {
             events: libc::POLLIN,
             revents: 0,
         };
-        if !finds_work(worker) && worker.with(Engine::arm)? {
+        // Under one lock, or another thread could take the awaited event before the arming.
+        if worker.with(|engine| {
+            if engine.keep_vigil() {
+                Ok(false)
+            } else {
+                engine.arm()
+            }
+        })? {
             // SAFETY: there is one entry. Other threads may use the worker meanwhile.
             unsafe { libc::poll(&mut watched, 1, -1) };
         }

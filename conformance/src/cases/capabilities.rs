@@ -36,8 +36,8 @@ fn agree(rig: &mut Rig) -> Step {
         "it says HOST_MEMORY_ONLY but offers to move an accelerator's memory"
     );
     ensure!(
-        !has(Capabilities::CPU_PUT) || has(Capabilities::FREE_REGISTRATION),
-        "it says CPU_PUT, which needs no local key, but not FREE_REGISTRATION"
+        !has(Capabilities::CPU_PUT) || has(Capabilities::CPU_GET | Capabilities::FREE_REGISTRATION),
+        "it says CPU_PUT, but not both CPU_GET and FREE_REGISTRATION"
     );
     Ok(())
 }

@@ -22,7 +22,7 @@ const STRIPE: usize = 256 << 10;
 const PIECES_PER_RAIL: usize = 4;
 /// How many pieces a rail of unknown speed may hold while others could take them.
 const RAIL_DEPTH: usize = 4;
-/// A get that the CPU does ends in its call. After so many bytes of them, other work has its turn.
+/// A put or get that the CPU does ends in its call. After so many bytes of them, other work has its turn.
 const LONGEST_TURN: usize = 4 << 20;
 /// How many queued transfers count when a rail's share is judged.
 const LOOKAHEAD: usize = 32;
@@ -152,12 +152,13 @@ pub(super) fn progress(tx: &mut Tx, id: PeerId) -> bool {
             .copied())
         .or(peer.route.lane())
     {
-        if tx.rx.local_of(rail).can(Capabilities::CPU_GET) {
-            let transfer = tx.rx.ops.live(op).map(|op| &op.transfer);
-            copied += transfer
-                .filter(|it| it.method == Method::Read)
-                .map_or(0, |it| it.length);
-        }
+        let local = tx.rx.local_of(rail);
+        let transfer = tx.rx.ops.live(op).map(|op| &op.transfer);
+        copied += transfer.map_or(0, |it| match it.method {
+            Method::Read if local.can(Capabilities::CPU_GET) => it.length,
+            Method::Write if local.can(Capabilities::CPU_PUT) => it.length,
+            _ => 0,
+        });
         let issued = |rx: &Rx| rx.ops.live(op).map(|op| op.transfer.issued);
         let before = issued(tx.rx);
         match step(tx, rail, op) {

@@ -221,22 +221,25 @@ impl Engine {
         self.look(|worker| worker.arm(), |_| Ok(false))
     }
 
-    /// One step of polling on before a sleep, for some tens of microseconds and only while that
-    /// tends to pay. Call it until it says whether there is work, which the next progress call reports.
-    pub fn keep_vigil(&mut self) -> Option<bool> {
-        if !self.vigil.goes_on(Instant::now()) {
-            return Some(false);
+    /// Polls on before a sleep, for some tens of microseconds and only while that tends to pay. Says
+    /// whether it found work, which the next progress call reports.
+    pub fn keep_vigil(&mut self) -> bool {
+        while self.vigil.goes_on(Instant::now()) {
+            if self.progress() {
+                self.vigil.note_success();
+                self.look(Worker::keep_news, drop);
+                return true;
+            }
+            // The caller holds a lock, or the pause would have been taken.
+            drop(self.due_pause());
         }
-        self.progress().then_some(())?;
-        self.vigil.note_success();
-        self.look(Worker::keep_news, drop);
-        Some(true)
+        false
     }
 
     /// Sleeps until there may be work, a [`Signal`](crate::Signal) is raised or the time passes.
     pub fn wait(&mut self, timeout: Option<Duration>) -> Result<()> {
-        let has_work = std::iter::repeat_with(|| self.keep_vigil()).find_map(|it| it);
-        if has_work == Some(false) && !self.take_signal() && self.arm_interfaces()? {
+        let has_work = timeout != Some(Duration::ZERO) && self.keep_vigil();
+        if !has_work && !self.take_signal() && self.arm_interfaces()? {
             self.sleep(timeout)?;
         }
         Ok(())

@@ -34,7 +34,7 @@ impl Worker {
                 Deferred::Inquiry(id, about, question) => {
                     doubt::answer(&mut self.rx, id, about, question)
                 }
-                Deferred::Poll(iface) => _ = self.poll(iface, false),
+                Deferred::Poll(iface) => self.has_news |= self.poll(iface, false),
                 Deferred::Announce(id) => self.announce(id),
                 Deferred::Connect(id)
                 | Deferred::Route(id)

@@ -45,7 +45,7 @@ pub(crate) struct Worker {
     wakeup: wakeup::Wakeup,
     knocks: stall::Knocks,
     lingering: serving::Lingering,
-    /// The background thread has moved something that no progress call has reported.
+    /// Something has moved outside a progress call, and none has reported it yet.
     has_news: bool,
     stage: stop::Stage,
     /// A forked child shares the parent's connections, and must leave them alone.

@@ -152,7 +152,8 @@ impl Worker {
 
     #[inline(never)]
     fn hear_out(&mut self, iface: usize) {
-        let _ = (0..MOST_DRAINING_POLLS).all(|_| self.poll(iface, true));
+        let polls = (0..MOST_DRAINING_POLLS).take_while(|_| self.poll(iface, true));
+        self.has_news |= polls.count() > 0;
     }
 
     pub(super) fn poll_all(&mut self) -> bool {

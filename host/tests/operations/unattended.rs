@@ -176,3 +176,33 @@ fn a_local_peer_that_was_slow_to_answer_is_then_reached_unaided() {
         polyrail::ErrorKind::AccessDenied
     );
 }
+
+#[test]
+fn what_a_call_other_than_progress_takes_in_keeps_the_worker_from_sleeping() {
+    let rig = Rig::with(Fabric::Shm, &[("progress.background", "false")]);
+    let mut engine = Engine::new(&rig.site.context()).unwrap();
+    let (out, back) = (
+        engine.connect(rig.far().address()),
+        rig.far().connect(engine.address()),
+    );
+    let (out, back) = (out.unwrap(), back.unwrap());
+    let mut first = back.send(1, "");
+    rig.until(|| !engine.progress() && first.is_done() && engine.probe(1, EXACT, false).is_some());
+    type Call = fn(&mut Engine, polyrail::raw::EndpointId);
+    let calls: [Call; 2] = [
+        |engine, _| engine.wait(Some(LIMIT)).unwrap(),
+        |engine, out| {
+            drop((
+                engine.send(out, 9, Buffer::empty(), 0),
+                engine.flush(out, 0),
+            ))
+        },
+    ];
+    for (tag, call) in (2..).zip(calls) {
+        rig.until(|| !engine.progress() && engine.next_event().is_none());
+        rig.ok(back.send(tag, ""));
+        call(&mut engine, out);
+        assert!(!engine.arm().unwrap() && engine.progress());
+        assert!(engine.probe(tag, EXACT, false).is_some());
+    }
+}

@@ -70,6 +70,11 @@ impl Gates {
         })
     }
 
+    /// The guard's address, which no other context of this process has.
+    pub fn guard(&self) -> u64 {
+        self.guard as u64
+    }
+
     /// `None` in a forked child, whose gates and lock are its parent's.
     fn lock(&self) -> Option<MutexGuard<'_, Vec<Arc<Gate>>>> {
         (!self.process.is_inherited())
@@ -84,7 +89,7 @@ impl Gates {
         socket: Arc<Polled>,
     ) -> Option<OpenGate> {
         let mut open = self.lock()?;
-        words[GUARD].store(self.guard as u64, Relaxed);
+        words[GUARD].store(self.guard(), Relaxed);
         words[GUARD + 1].store(1, Relaxed);
         words[EPOCH].store(1, Release);
         let gate = Arc::new(Gate {
@@ -175,6 +180,10 @@ impl Claims {
 }
 
 impl Claim<'_> {
+    pub fn guard(&self) -> u64 {
+        self.0[GUARD].load(Relaxed)
+    }
+
     /// The two remote ranges, for the kernel to read when the write begins.
     pub fn ranges(&self) -> *const libc::iovec {
         self.0.pointer(GUARD).cast()

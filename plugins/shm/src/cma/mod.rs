@@ -66,6 +66,12 @@ impl Cma {
         let (claim, epoch) = claims.make(address, length).ok_or_else(|| {
             denied("the peer has not accepted the connection, or has shm.cma off")
         })?;
+        let [.., guard] = record;
+        if guard != claim.guard() {
+            return Err(denied(
+                "the key is of another context in the peer's process",
+            ));
+        }
         if std::mem::replace(known_at, epoch) != epoch {
             known.clear();
         }

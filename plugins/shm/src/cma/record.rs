@@ -10,10 +10,10 @@ use polyrail_plugin_api::{Error, Result, Status};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
-const WORDS: usize = 5;
+const WORDS: usize = 6;
 
-/// The record's own address, a number that no other record has, the region's start and length, and
-/// what peers may do there.
+/// The record's own address, a number that no other record has, the region's start and length, what
+/// peers may do there, and the guard of the gates that its release revokes.
 pub type Record = [u64; WORDS];
 
 pub struct Registered {
@@ -38,6 +38,7 @@ impl Registrar for Shm {
             region.address as u64,
             region.length as u64,
             region.access.0.into(),
+            self.gates.as_ref().map_or(0, |gates| gates.guard()),
         ];
         for (word, value) in record.iter().zip(values) {
             word.store(value, Ordering::Release);
@@ -77,7 +78,7 @@ pub fn allowing(key: &[u8], address: u64, length: usize, access: Access) -> Resu
     let record = (words.filter(|_| rest.is_empty()))
         .ok_or_else(|| Error::invalid("the remote key is damaged"))?
         .map(u64::from_le_bytes);
-    let [_, _, start, size, rights] = record;
+    let [_, _, start, size, rights, _] = record;
     let end = (address.checked_sub(start)).and_then(|offset| offset.checked_add(length as u64));
     match end.is_some_and(|end| end <= size) && rights & u64::from(access.0) != 0 {
         true => Ok(record),

@@ -103,6 +103,23 @@ fn a_killed_writer_holds_up_no_release() {
     release_under_a_flood(1, Some(Signal::KILL));
 }
 
+#[test]
+fn a_key_serves_only_on_a_connection_that_its_release_would_wait_for() {
+    let mut child = Child::spawn(|parent| {
+        let (mut reached, other, memory) = (Worker::new(), Worker::new(), [AtomicU8::new(0)]);
+        parent.tell(&reached.address);
+        reached.until(|worker| !worker.heard.accepted.is_empty());
+        let _registration = expose(&other, &memory, parent);
+        parent.await_end();
+        assert!(is_blank(&memory));
+    });
+    let mut worker = Worker::new();
+    let id = worker.connect(&child.channel.hear()).unwrap();
+    let refusal = put(&mut worker, id, &hear_of(&mut child.channel), &[1]).unwrap_err();
+    assert!(refusal.message().contains("another context"), "{refusal}");
+    child.finish();
+}
+
 /// Both programs of the child have a page at one address.
 #[test]
 fn a_program_that_takes_over_the_owners_process_id_is_not_written() {

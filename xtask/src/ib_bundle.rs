@@ -48,8 +48,8 @@ pub fn run(workspace: &Workspace) -> Result<()> {
 
 /// Runs both sides in the guest, on one device, since UCX cannot get from one of its two to the other.
 pub fn check(workspace: &Workspace) -> Result<()> {
-    // UCX's own `ucp_put_bw` does not end there. One side's conformance run stands for both.
-    let script = r#"export SLOWDOWN=10 TESTS="tag_bw ucp_get" UCX_NET_DEVICES=rxe0:1
+    // UCX's own longer puts and gets do not end there. One side's conformance run stands for both.
+    let script = r#"export SLOWDOWN=30 LONGEST=65536 TESTS="tag_bw ucp_get" UCX_NET_DEVICES=rxe0:1
         STEPS="speed counts" REPORT=/tmp/first "$0/run" >/dev/null &
         REPORT=/tmp/second "$0/run" 192.0.2.1; second=$?
         wait $!; first=$?

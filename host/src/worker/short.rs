@@ -88,6 +88,8 @@ impl Worker {
                 Some(_) => self.appetite.after_lone_message(),
                 None => self.appetite.most = Some(RunLength::MAX),
             }
+            let is_stream =
+                lone.is_some_and(|it| Kind::if_plain(it.header()) == Some(Kind::Stream));
             let mut wants_more = false;
             if !lone.is_some_and(
                 #[inline(always)]
@@ -103,6 +105,10 @@ impl Worker {
                 }
                 // A run can be very short, and each batch of GPU copies costs calls to the driver.
                 wants_more = gpu::has_open_batch(&self.rx);
+            }
+            // Likewise, bytes beyond those of the next receive would have to be held.
+            if is_stream && self.ifaces.schedule.is_called_often() {
+                self.appetite.most = Some(RunLength::ONE);
             }
             if !self.rx.answers.is_empty() {
                 answers::send(&mut self.rx, &mut self.ifaces);

@@ -9,6 +9,9 @@ const LINGER: Duration = Duration::from_micros(30);
 const HASTY_VISITS: u8 = 15;
 /// How soon it comes back to a worker that it has left unarmed.
 const SECOND_LOOK: Duration = Duration::from_millis(3);
+/// The same after messages that needed no answer. Armed again at once, it would be woken for each
+/// of a burst, and take its sender's core each time.
+const AFTER_DRAINING: Duration = Duration::from_micros(200);
 
 /// How long the background thread may leave a worker alone, unless an interface wakes it.
 pub(crate) enum Rest {
@@ -71,6 +74,8 @@ impl Worker {
                 moved_at = Some(Instant::now());
             } else if is_thorough && !is_wanted && !has_sent {
                 break Rest::Until(Some(SECOND_LOOK));
+            } else if is_thorough && !has_sent && moved_at.is_some() && !self.rx.has_work() {
+                break Rest::Until(Some(AFTER_DRAINING));
             } else if is_thorough && !sent && self.arm_plugins() {
                 break Rest::Until(self.next_alarm());
             }

@@ -21,6 +21,9 @@ const TRIAL_SHARE: f32 = 0.02;
 /// The most transfers between two trials. It starts at the first and grows with each trial up to
 /// the second, since the early ones can be spoilt by pages that are touched for the first time.
 const LONGEST_RUNS: (usize, usize) = (8, 1024);
+/// So many streams in a row that brought nothing show that their sender is elsewhere, and it then
+/// gets at least so long a run of reads. One alone may only have waited for new pages.
+const ABSENT: (u8, usize) = (2, 64);
 /// A cost below this share of the lowest before means that the buffers or the cores have changed.
 const CHANGED: f32 = 0.8;
 /// A read also slows the sender's next write of its buffer. That shows in the time between two
@@ -48,6 +51,8 @@ pub(crate) struct Judge {
     /// The cost of the other way when it was last in use.
     other: Option<f32>,
     longest_run: usize,
+    /// The streams in a row that brought nothing.
+    silences: u8,
     /// The lowest cost in this run, in the last one, and in the one before that, which went this way.
     lowest: [f32; 3],
 }
@@ -60,12 +65,26 @@ impl Judge {
             costs: [0.0; ROUND],
             other: None,
             longest_run: LONGEST_RUNS.0,
+            silences: 0,
             lowest: [f32::MAX, 0.0, 0.0],
         }
     }
 
     pub fn way(&self) -> Way {
         self.way
+    }
+
+    /// Notes whether a stream had brought anything when it ended or was overtaken.
+    pub fn note_stream(&mut self, was_silent: bool) {
+        self.silences = if was_silent { self.silences + 1 } else { 0 };
+        if self.silences == ABSENT.0 {
+            let longest_run = (4 * self.longest_run).clamp(ABSENT.1, LONGEST_RUNS.1);
+            *self = Self {
+                other: Some(f32::INFINITY),
+                longest_run,
+                ..Self::new(Way::Read)
+            };
+        }
     }
 
     pub fn record(&mut self, way: Way, timing: Timing) {
@@ -173,6 +192,20 @@ mod tests {
             },
         };
         assert!(share_read(&mut Judge::new(Way::Stream), timing) > 0.9);
+    }
+
+    #[test]
+    fn a_sender_that_is_elsewhere_is_seldom_asked_for_a_stream() {
+        let mut judge = Judge::new(Way::Stream);
+        let streams = (0..400).filter(|_| {
+            let way = judge.way();
+            judge.record(way, took(1.0, 100.0));
+            if way == Way::Stream {
+                judge.note_stream(true);
+            }
+            way == Way::Stream
+        });
+        assert_eq!(Vec::from_iter(streams), [0, 1, 68, 69]);
     }
 
     #[test]

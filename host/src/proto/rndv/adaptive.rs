@@ -31,6 +31,8 @@ struct Started {
     at: Instant,
     /// Whether a read may still overtake its stream.
     may_overtake: bool,
+    /// Whether one did before the stream had brought anything.
+    was_silent: bool,
 }
 
 #[derive(Default)]
@@ -115,6 +117,7 @@ fn start_next(rx: &mut Rx, peer: PeerId) {
             length,
             at: Instant::now(),
             may_overtake: way == Way::Stream,
+            was_silent: false,
         }));
         if way == Way::Read {
             bulk::start(rx, id, Method::Read);
@@ -151,6 +154,9 @@ pub(in crate::proto) fn on_end(rx: &mut Rx, peer: PeerId, id: OpId, is_whole: bo
                 was_overtaken,
             },
         );
+        if ended.way == Way::Stream {
+            judge.note_stream(ended.was_silent);
+        }
     }
     start_next(rx, peer);
 }
@@ -159,15 +165,15 @@ pub(in crate::proto) fn on_end(rx: &mut Rx, peer: PeerId, id: OpId, is_whole: bo
 pub(crate) fn overtake(tx: &mut Tx) -> bool {
     let mut moved = false;
     for peer in std::mem::take(&mut tx.rx.adaptive.streaming) {
-        let started = tx
-            .rx
-            .adaptive
-            .peers
-            .get_mut(&peer)
-            .map(|it| &mut it.started);
-        let stopped = started.into_iter().flatten();
-        let stopped =
-            stopped.filter_map(|it| std::mem::take(&mut it.may_overtake).then_some(it.id));
+        let Rx { adaptive, ops, .. } = &mut *tx.rx;
+        let started = adaptive.peers.get_mut(&peer).map(|it| &mut it.started);
+        let streams = started.into_iter().flatten().filter(|it| it.may_overtake);
+        // Those behind the first have only been waiting for it.
+        let stopped = streams.enumerate().map(|(place, it)| {
+            let is_empty = ops.live(it.id).is_some_and(|op| op.transfer.landed() == 0);
+            (it.may_overtake, it.was_silent) = (false, place == 0 && is_empty);
+            it.id
+        });
         for id in Vec::from_iter(stopped) {
             moved |= read_rest(tx, id).is_some();
         }

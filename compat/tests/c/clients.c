@@ -90,9 +90,6 @@ static size_t packed_size(void *state)
 /* It gives less than was asked, as MPICH's does. */
 static size_t pack(void *state, size_t offset, void *target, size_t room)
 {
-    /* Its first element is longer than a piece. */
-    if (offset == 0 && room < 200000)
-        return 0;
     size_t length = room > 1000 ? room - 7 : room;
     length = length < LONG - offset ? length : LONG - offset;
     return memcpy(target, (char *)state + offset, length), length;

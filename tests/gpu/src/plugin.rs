@@ -5,6 +5,7 @@ use crate::gpu::{Gpu, modules, pattern};
 use crate::partner::Partner;
 use crate::{Check, Needs};
 use polyrail_loader::abi::{Direction, MemoryKind, PeerLink};
+use std::time::{Duration, Instant};
 
 pub const CHECKS: &[Check] = &[
     ("plugin.conformance", Needs::Nothing, conformance),
@@ -82,17 +83,25 @@ fn cache_limit(module: &str) {
     let gpu = Gpu::start(module, &[(&format!("{module}.ipc_cache"), "8 KiB")]);
     let mut partner = Partner::meet();
     let blocks = [(); 3].map(|()| gpu.allocate(4096));
+    let double = Double::of(module).unwrap();
+    let mut share_each = |indices: &[usize]| {
+        for &index in indices {
+            let bytes = pattern(index, 4096);
+            share(&gpu, &mut partner, blocks[index].address, &bytes, 1);
+        }
+    };
     // Two fit, so only the last use of block 1 misses.
-    for index in [0, 1, 0, 2, 0, 1] {
-        share(
-            &gpu,
-            &mut partner,
-            blocks[index].address,
-            &pattern(index, 4096),
-            1,
-        );
+    share_each(&[0, 1, 0]);
+    let with_two = double.count(Counter::LiveObjects);
+    share_each(&[2]);
+    // A thread unmaps block 1, and until then the driver would hand out the same mapping again.
+    let start = Instant::now();
+    while double.count(Counter::LiveObjects) > with_two {
+        assert!(start.elapsed() < Duration::from_secs(60), "it stays mapped");
+        std::thread::sleep(Duration::from_millis(1));
     }
-    let imports = Double::of(module).unwrap().count(Counter::Imports);
+    share_each(&[0, 1]);
+    let imports = double.count(Counter::Imports);
     assert_eq!(imports, if partner.is_first() { 0 } else { 4 });
 }
 

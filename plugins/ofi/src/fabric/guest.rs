@@ -3,11 +3,11 @@
 use super::buffers::is_pooled;
 use super::{Code, Library, sys};
 use polyrail_plugin_api::{LogLevel, log};
-use polyrail_plugin_kit::{Process, without_signals};
+use polyrail_plugin_kit::without_signals;
 use std::ffi::{c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Mutex, Once, OnceLock, PoisonError};
+use std::sync::{Mutex, Once, PoisonError};
 use std::time::Duration;
 
 /// Runs `call`, and then puts back every signal handler that it replaced.
@@ -119,18 +119,16 @@ pub fn unless_exiting<R>(call: impl FnOnce() -> R) -> Option<R> {
 
 /// Exit handlers run before the destructors of libraries that were loaded earlier.
 pub(super) fn watch_for_exit() {
-    static LOADER: OnceLock<Process> = OnceLock::new();
     extern "C" fn on_exit() {
         EXITING.store(true, SeqCst);
         // A forked child may have inherited the count of a thread that it does not have.
-        let is_loader = LOADER.get().is_some_and(|loader| !loader.is_inherited());
+        let is_loader = Library::loaded().is_some_and(|library| !library.is_inherited());
         for _ in 0..if is_loader { 1000 } else { 10 } {
             if CALLERS.load(SeqCst) > 0 {
                 std::thread::sleep(Duration::from_millis(1));
             }
         }
     }
-    LOADER.get_or_init(Process::current);
     // SAFETY: the handler stays loaded, as a plugin is never unloaded.
     unsafe { libc::atexit(on_exit) };
 }

@@ -45,6 +45,11 @@ impl Library {
         loaded.as_ref().map_err(Error::clone)
     }
 
+    /// The same, without loading it.
+    pub(super) fn loaded() -> Option<&'static Self> {
+        LIBRARY.get()?.as_ref().ok()
+    }
+
     fn load() -> Result<Self> {
         let missing = |error: libloading::Error| {
             Error::unavailable(format!(
@@ -103,10 +108,10 @@ fn dotted(version: u32) -> String {
 }
 
 pub(super) fn describe(code: c_int) -> String {
-    match LIBRARY.get() {
+    match Library::loaded() {
         // SAFETY: it takes any number, and gives a constant string.
-        Some(Ok(library)) => unsafe { text((library.strerror)(code)) },
-        _ => format!("error {code}"),
+        Some(library) => unsafe { text((library.strerror)(code)) },
+        None => format!("error {code}"),
     }
 }
 

@@ -3,10 +3,10 @@
 //! The owner keeps a record of each, and a key is a copy of that record. While a peer finds the same
 //! words at the record's address, it has the right process, and the memory is still registered.
 
-use super::gate::Gates;
+use super::{denied, gate::Gates};
 use crate::Shm;
 use polyrail_plugin_api::optional::{Access, MemoryKind, Region, Registrar, Registration};
-use polyrail_plugin_api::{Error, Result, Status};
+use polyrail_plugin_api::{Error, Result};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
@@ -82,9 +82,6 @@ pub fn allowing(key: &[u8], address: u64, length: usize, access: Access) -> Resu
     let end = (address.checked_sub(start)).and_then(|offset| offset.checked_add(length as u64));
     match end.is_some_and(|end| end <= size) && rights & u64::from(access.0) != 0 {
         true => Ok(record),
-        false => Err(Error::new(
-            Status::DENIED,
-            "the remote key does not allow that access",
-        )),
+        false => Err(denied("the remote key does not allow that access")),
     }
 }

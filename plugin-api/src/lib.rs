@@ -14,6 +14,7 @@ compile_error!(
 mod buffered;
 mod call;
 mod connections;
+pub mod copy;
 pub mod device_memory;
 mod entry;
 mod error;
@@ -52,6 +53,11 @@ pub use transport::{Device, Interface, Transport};
 
 #[doc(hidden)]
 pub use {module::Exported, note::Note, pasted::is_pasted_key};
+
+/// Tells the compiler that a path is the rare one.
+#[cold]
+#[inline(always)]
+fn unlikely() {}
 
 /// Exports the module that `$module()` builds as `polyrail_plugin_<name>_v1`.
 ///

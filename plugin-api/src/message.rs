@@ -62,7 +62,7 @@ impl<'a> Message<'a> {
     pub fn copy_payload(&self, mut target: &mut [u8]) {
         for part in self.parts() {
             let (filled, rest) = target.split_at_mut(part.len());
-            filled.copy_from_slice(part);
+            crate::copy::slice(filled, part);
             target = rest;
         }
     }

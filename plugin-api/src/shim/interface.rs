@@ -7,6 +7,7 @@ use crate::abi::{
 };
 use crate::call::{Deferral, Identity};
 use crate::optional::{Delivery, Knock, Manager, Recall, Search, Wakeup};
+use crate::unlikely;
 use crate::{
     Call, ConnectionId, Error, Events, Interface, ListenerId, Message, Reach, Result, Sent, Status,
 };
@@ -36,6 +37,7 @@ impl<I: Interface> Opened<I> {
     #[inline(always)]
     pub(super) fn quietly<R>(&mut self, call: impl FnOnce(&mut I) -> R) -> Option<R> {
         if self.panic.is_some() {
+            unlikely();
             return None;
         }
         let result = catch_unwind(AssertUnwindSafe(|| call(&mut self.interface)));

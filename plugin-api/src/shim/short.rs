@@ -3,7 +3,7 @@
 use super::interface::Opened;
 use crate::abi::{Bytes, InterfaceState, ShortHeader, ShortMessage, ShortRun, ShortTable};
 use crate::optional::{Arrived, Next, Short};
-use crate::{ConnectionId, Status};
+use crate::{ConnectionId, Status, unlikely};
 
 pub(crate) fn table<I: Short>() -> ShortTable {
     ShortTable {
@@ -24,8 +24,11 @@ unsafe extern "C" fn send<I: Short>(
         let opened = &mut *state.cast::<Opened<I>>();
         match opened.quietly(|it| it.try_send_short(connection, header.bytes, bytes)) {
             Some(Some(true)) => Status::OK,
-            Some(None) => send_any::<I>(state, connection, header, payload),
-            _ => Status::WOULD_BLOCK,
+            Some(Some(false)) => Status::WOULD_BLOCK,
+            _ => {
+                unlikely();
+                send_any::<I>(state, connection, header, payload)
+            }
         }
     }
 }
@@ -68,9 +71,12 @@ unsafe extern "C" fn take<I: Short>(
         }
         Some(Status::OK)
     });
+    if let Some(Some(status)) = taken {
+        return status;
+    }
+    unlikely();
     // SAFETY: the caller's promise.
-    (taken.unwrap_or(Some(Status::PENDING)))
-        .unwrap_or_else(|| unsafe { take_any::<I>(state, run, most) })
+    unsafe { take_any::<I>(state, run, most) }
 }
 
 #[inline(never)]

@@ -13,7 +13,7 @@ use polyrail_plugin_api::optional::{
 };
 use polyrail_plugin_api::{
     Completion, ConnectionId, Connections, Error, Events, Flow, Interface, LogLevel, Message,
-    Reach, Result, Sent, Status, log,
+    Reach, Result, Sent, Status, copy, log,
 };
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
@@ -457,7 +457,7 @@ impl Short for OfiInterface {
         let State {
             exchange, domain, ..
         } = &mut *self.home.lock();
-        let fill = |to: &mut [u8]| to.copy_from_slice(payload);
+        let fill = |to: &mut [u8]| copy::slice(to, payload);
         exchange.send(domain, name, (&header, payload.len()), false, fill) == Ok(Sent::Taken)
     }
 

@@ -155,7 +155,7 @@ impl Inbox {
         let (part, rest) = bytes.split_at(bytes.len().min(arriving.length - arriving.received));
         let room = arriving.room(events.call());
         let kept = room.len().min(part.len());
-        room[..kept].copy_from_slice(&part[..kept]);
+        polyrail_plugin_api::copy::slice(&mut room[..kept], &part[..kept]);
         arriving.received += part.len();
         *bytes = rest;
         if let Some(whole) = self.arriving.take_if(|it| it.received == it.length) {

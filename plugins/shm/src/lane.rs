@@ -7,6 +7,7 @@
 //! ```
 
 use crate::mapping::Mapping;
+use polyrail_plugin_api::copy;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -25,8 +26,6 @@ pub const INLINE_LINES: u64 = 96;
 pub const PATIENCE: usize = 128;
 /// The longest payload that travels in the ring.
 pub const INLINE_MAX: usize = 1536;
-/// The most bytes that are copied without a call.
-const FEW: usize = 128;
 /// The longest payload.
 pub const MAX_PAYLOAD: usize = 32 << 10;
 /// The window is handed out in chunks of this size. No payload lies in two.
@@ -178,10 +177,26 @@ impl Lane {
     #[inline(always)]
     pub fn write(&mut self, offset: usize, bytes: &[u8]) {
         // SAFETY: the range is inside the mapping, and `bytes` is not borrowed from this lane.
-        unsafe { copy(bytes.as_ptr(), self.range(offset, bytes.len()), bytes.len()) }
+        unsafe { copy::raw(bytes.as_ptr(), self.range(offset, bytes.len()), bytes.len()) }
     }
 
-    /// The same by stores that leave the caches out.
+    /// Writes two parts at their offsets from the start of a line, and gives that line's word.
+    #[inline(always)]
+    pub fn write_line(&mut self, line: usize, [a, b]: [(usize, &[u8]); 2]) -> &AtomicU64 {
+        // Every address comes first. Where a CPU lets no load pass a store of unknown address, each
+        // load between two stores would add its whole latency.
+        let word = self.word(line);
+        let to_a = self.range(line * LINE + a.0, a.1.len());
+        let to_b = self.range(line * LINE + b.0, b.1.len());
+        // SAFETY: as in `write`.
+        unsafe {
+            copy::raw(a.1.as_ptr(), to_a, a.1.len());
+            copy::raw(b.1.as_ptr(), to_b, b.1.len());
+        }
+        word
+    }
+
+    /// As [`write`](Self::write), by stores that leave the caches out.
     pub fn write_past_cache(&mut self, offset: usize, bytes: &[u8]) {
         // SAFETY: as in `write`.
         unsafe { crate::bypass::copy(bytes, self.range(offset, bytes.len())) }
@@ -191,7 +206,7 @@ impl Lane {
     pub fn read(&self, offset: usize, bytes: &mut [u8]) {
         // SAFETY: the range is inside the mapping, to which no mutable slice ever points.
         unsafe {
-            copy(
+            copy::raw(
                 self.range(offset, bytes.len()),
                 bytes.as_mut_ptr(),
                 bytes.len(),
@@ -215,44 +230,16 @@ impl Lane {
     pub fn bytes(&self, offset: usize, length: usize) -> &[u8] {
         // SAFETY: the range is inside a mapping that cannot shrink. A correct peer leaves it alone
         // until it is reported read; another can change only the values of these bytes.
-        unsafe { std::slice::from_raw_parts(self.range(offset, length), length) }
+        unsafe {
+            let start = self.range(offset, length);
+            std::hint::assert_unchecked(!start.is_null());
+            std::slice::from_raw_parts(start, length)
+        }
     }
 
     /// Gives the window's pages back to the kernel, in both processes.
     pub fn discard_window(&mut self) {
         let offset = self.window.addr() - self.segment.start().addr().get();
         self.segment.discard(offset, WINDOW);
-    }
-}
-
-/// `memcpy`, without the call for [`FEW`] bytes.
-///
-/// # Safety
-/// As for [`std::ptr::copy_nonoverlapping`].
-#[inline(always)]
-unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
-    let piece = |start: usize, width: usize| {
-        // SAFETY: each arm below stays within `length`.
-        unsafe {
-            to.add(start)
-                .copy_from_nonoverlapping(from.add(start), width)
-        }
-    };
-    let ends = |width: usize| {
-        piece(0, width);
-        piece(length - width, width);
-    };
-    if length.wrapping_sub(8) <= 8 {
-        return ends(8);
-    }
-    match length {
-        _ if length > FEW => piece(0, length),
-        65.. => ends(64),
-        33.. => ends(32),
-        17.. => ends(16),
-        4.. => ends(4),
-        2.. => ends(2),
-        1 => piece(0, 1),
-        0 => {}
     }
 }

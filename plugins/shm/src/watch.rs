@@ -49,6 +49,7 @@ impl Watcher {
     #[inline(always)]
     pub fn note(&mut self, word: &AtomicU64, activity: u32) {
         if self.activity < BUSY {
+            crate::ring::unlikely();
             self.activity += activity;
             if self.activity >= BUSY && self.may_promise {
                 self.promised = true;

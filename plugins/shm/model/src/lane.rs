@@ -80,6 +80,13 @@ impl Lane {
         }
     }
 
+    pub fn write_line(&mut self, line: usize, parts: [(usize, &[u8]); 2]) -> &AtomicU64 {
+        for (offset, bytes) in parts {
+            self.write(line * LINE + offset, bytes);
+        }
+        self.word(line)
+    }
+
     pub fn write_past_cache(&mut self, offset: usize, bytes: &[u8]) {
         self.write(offset, bytes);
     }

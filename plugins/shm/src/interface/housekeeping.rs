@@ -168,7 +168,7 @@ impl ShmInterface {
         if self.links.0.len() <= index {
             self.links.0.resize_with(index + 1, || None);
         }
-        self.links.0[index] = Some(Box::new(link));
+        self.links.0[index] = Some(link);
         self.polled.push(id);
     }
 }

@@ -15,7 +15,7 @@ use crate::lane::{MAX_HEADER, MAX_PAYLOAD};
 use crate::link::{Attention, Link};
 use crate::listener::Listener;
 use crate::poller::Poller;
-use crate::ring::{Corrupt, Pushed};
+use crate::ring::{Corrupt, Pushed, unlikely};
 use housekeeping::Timer;
 use polyrail_plugin_api::{
     ConnectionId, Error, Events, Flow, Interface, Message, Reach, Result, Sent,
@@ -28,12 +28,18 @@ const BURST: usize = 32;
 
 /// The open connections, by id.
 #[derive(Default)]
-struct Links(Vec<Option<Box<Link>>>);
+struct Links(Vec<Option<Link>>);
 
 impl Links {
     #[inline(always)]
     fn get(&mut self, id: u32) -> Option<&mut Link> {
-        self.0.get_mut(id as usize)?.as_deref_mut()
+        match self.0.get_mut(id as usize) {
+            Some(Some(link)) => Some(link),
+            _ => {
+                unlikely();
+                None
+            }
+        }
     }
 
     /// A connection on one of the interface's lists, all of which `disconnect` takes it off.
@@ -47,6 +53,8 @@ pub struct ShmInterface {
     links: Links,
     /// The connections whose rings each progress call reads.
     polled: Vec<u32>,
+    /// The one that last had a short message, where the next is looked for first.
+    latest: u32,
     /// The connections that could not wake a sleeping worker, and some that no longer doze.
     dozing: Vec<u32>,
     /// The connections on which a send waits for room.
@@ -78,6 +86,7 @@ impl ShmInterface {
         Ok(Self {
             links: Links::default(),
             polled: Vec::new(),
+            latest: 0,
             dozing: Vec::new(),
             blocked: Vec::new(),
             is_disarmed: false,
@@ -128,6 +137,7 @@ impl ShmInterface {
                 }
                 Drained::Lost => {
                     link.attention = Attention::Never;
+                    link.consumer.halt();
                     self.polled.remove(index);
                 }
             }

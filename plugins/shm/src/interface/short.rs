@@ -3,7 +3,7 @@
 use super::ShmInterface;
 use crate::lane::{INLINE_MAX, MAX_PAYLOAD};
 use crate::link::Link;
-use crate::ring::{Front, LINE_PAYLOAD, Pushed};
+use crate::ring::{Front, LINE_PAYLOAD, Pushed, unlikely};
 use polyrail_plugin_api::ConnectionId;
 use polyrail_plugin_api::optional::{Arrived, Next, SHORT_HEADER, Short};
 
@@ -37,15 +37,17 @@ impl Short for ShmInterface {
 
     #[inline(always)]
     fn try_take_short(&mut self, wants_more: bool) -> Option<Option<(ConnectionId, Arrived<'_>)>> {
-        (!self.doorbell.has_rung()).then_some(())?;
-        let (&first, others) = self.polled.split_first()?;
-        let consumer = &mut self.links.get(first)?.consumer;
+        let (id, has_rung) = (self.latest, self.doorbell.has_rung());
+        let consumer = &mut self.links.get(id).filter(|_| !has_rung)?.consumer;
         match consumer.front() {
-            Front::Short(record) => {
-                (!wants_more || consumer.is_last(record)).then_some(())?;
-                Some(Some((ConnectionId(first), consumer.run_from(record).0)))
+            Front::Short(record) if record.is_one_line() => {
+                if wants_more {
+                    unlikely();
+                    consumer.is_last(record).then_some(())?;
+                }
+                Some(Some((ConnectionId(id), consumer.run_from(record).0)))
             }
-            Front::Empty if others.is_empty() => Some(None),
+            Front::Empty if self.polled[..] == [id] => Some(None),
             _ => None,
         }
     }
@@ -57,6 +59,7 @@ impl Short for ShmInterface {
         }
         match self.find_front() {
             (id, Front::Short(record)) => {
+                self.latest = id;
                 let (first, rest) = self.links.listed(id).consumer.run_from(record);
                 Next::Messages(ConnectionId(id), first, rest)
             }
@@ -105,11 +108,11 @@ impl ShmInterface {
                     return (id, Front::Other);
                 }
                 Front::ReportDue if !link.corrupt => {
-                    link.report();
-                    // The others come first now, so that a busy peer starves nobody.
-                    if place + 1 < self.polled.len() {
-                        self.polled[place..].rotate_left(1);
+                    // The others come first then, so that a busy peer starves nobody.
+                    if link.consumer.has_had_turn() {
+                        (place + 1..self.polled.len()).for_each(|at| self.polled.swap(at - 1, at));
                     }
+                    link.report();
                 }
                 front => {
                     self.polled.swap(0, place);

@@ -17,6 +17,13 @@ pub struct Record {
     in_window: Option<usize>,
 }
 
+impl Record {
+    #[inline(always)]
+    pub fn is_one_line(self) -> bool {
+        self.length <= LINE_PAYLOAD
+    }
+}
+
 /// The front of a ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Front {
@@ -38,9 +45,8 @@ struct Cursor {
     /// The position at which the next report is due, and at which it is unless the window is used.
     report_at: u64,
     latest_report_at: u64,
-    /// These are good until then, as each lap starts with a report.
-    short_word: u64,
-    lap_start: u64,
+    /// It may have just ended, and a report is then due.
+    lap: Lap,
     /// Where the last payload in the window ended within its chunk.
     in_chunk: usize,
     /// The bytes of the window that have been read since the last report.
@@ -48,7 +54,7 @@ struct Cursor {
 }
 
 impl Cursor {
-    fn at(position: u64, in_chunk: usize) -> Self {
+    fn at(position: u64, lap: Lap, in_chunk: usize) -> Self {
         let report_at = (position + 1).next_multiple_of(REPORT_EVERY);
         Self {
             position,
@@ -56,28 +62,36 @@ impl Cursor {
             latest_report_at: report_at,
             in_chunk,
             unreported: 0,
-            short_word: short_word(position),
-            lap_start: position - line_of(position) as u64,
+            lap,
+        }
+    }
+
+    /// The lap and the line of its position, even if a report is due.
+    #[inline(always)]
+    fn place(&self) -> (Lap, usize) {
+        match self.lap.line(self.position) {
+            line @ ..LINES => (self.lap, line),
+            _ => (self.lap.next(), 0),
         }
     }
 
     #[inline(always)]
     fn front(&self, lane: &Lane) -> Front {
-        let line = (self.position - self.lap_start) as usize;
+        let line = self.lap.line(self.position);
         // The test of the line is implied by the other, and spares several below.
         if self.position >= self.report_at || line >= LINES {
             unlikely();
             return Front::ReportDue;
         }
         let word = lane.word(line).load(Acquire);
-        let length = word.wrapping_sub(self.short_word);
+        let length = word.wrapping_sub(self.lap.short_word);
         if length <= INLINE_MAX as u64 {
             Front::Short(Record {
                 line,
                 length: length as usize,
                 in_window: None,
             })
-        } else if (word >> 32) as u32 == ((self.short_word >> 32) as u32).wrapping_sub(1) {
+        } else if self.lap.is_stale(word) {
             Front::Empty
         } else {
             unlikely();
@@ -89,9 +103,9 @@ impl Cursor {
     #[inline(never)]
     fn front_in_window(&self, lane: &Lane) -> Option<Record> {
         (self.position < self.latest_report_at && self.unreported < REPORT_BYTES).then_some(())?;
-        let line = line_of(self.position);
+        let (lap, line) = self.place();
         let word = lane.word(line).load(Acquire);
-        (word & !(RESTART | (IN_WINDOW - 1)) == self.short_word | IN_WINDOW).then_some(())?;
+        (word & !(RESTART | (IN_WINDOW - 1)) == lap.short_word | IN_WINDOW).then_some(())?;
         let (start, length) = self.locate(word).ok()?;
         Some(Record {
             line,
@@ -136,8 +150,9 @@ impl Cursor {
                 lane.bytes(self.free(in_window, record.length), record.length),
             );
         }
+        let payload = lane.bytes(line * LINE + start, record.length);
         // By a branch, so that the next record's place need not wait for this one's line.
-        if record.length <= LINE_PAYLOAD {
+        if record.is_one_line() {
             self.position += 1;
         } else {
             unlikely();
@@ -147,7 +162,7 @@ impl Cursor {
             }
             self.position += lines as u64;
         }
-        (header, lane.bytes(line * LINE + start, record.length))
+        (header, payload)
     }
 }
 
@@ -163,7 +178,7 @@ impl Consumer {
     pub fn new(lane: Lane, membarrier: bool) -> Self {
         Self {
             lane,
-            cursor: Cursor::at(0, 0),
+            cursor: Cursor::at(0, Lap::FIRST, 0),
             notifier: Notifier::new(membarrier),
             data: Watcher::new(membarrier),
         }
@@ -172,8 +187,9 @@ impl Consumer {
     /// The next record's word, unless it is still the last lap's.
     #[inline(always)]
     fn peek(&self) -> Option<u64> {
-        let word = self.lane.word(line_of(self.cursor.position)).load(Acquire);
-        ((word >> 32) as u32 != stamp_of(self.cursor.position).wrapping_sub(1)).then_some(word)
+        let (lap, line) = self.cursor.place();
+        let word = self.lane.word(line).load(Acquire);
+        (!lap.is_stale(word)).then_some(word)
     }
 
     /// Whether [`pop`](Self::pop) would find nothing.
@@ -192,7 +208,8 @@ impl Consumer {
     #[inline(always)]
     pub fn is_last(&self, record: Record) -> bool {
         let next = record.line + (payload_start(SHORT_HEADER) + record.length).div_ceil(LINE);
-        next >= LINES || (self.lane.word(next).load(Relaxed) ^ self.cursor.short_word) >> 32 != 0
+        next >= LINES
+            || (self.lane.word(next).load(Relaxed) ^ self.cursor.lap.short_word) >> 32 != 0
     }
 
     /// The same as [`front`](Self::front), where a record whose payload is in the window counts as short too.
@@ -238,8 +255,7 @@ impl Consumer {
     /// Starts to fetch a line that a burst will soon reach.
     #[inline(always)]
     pub fn look_ahead(&self) {
-        self.lane
-            .prepare_to_read(line_of(self.cursor.position + AHEAD));
+        (self.lane).prepare_to_read((self.cursor.place().1 + AHEAD as usize) % LINES);
     }
 
     /// Shows the next header and payload to `deliver`. Gives its result, and the call that the
@@ -252,13 +268,11 @@ impl Consumer {
         let Some(word) = self.peek() else {
             return Ok(None);
         };
-        let header_len = (word >> 24 & 0x7f) as usize;
-        if (word >> 32) as u32 != stamp_of(self.cursor.position)
-            || !(1..=MAX_HEADER).contains(&header_len)
-        {
+        let (header_len, (lap, line)) = ((word >> 24 & 0x7f) as usize, self.cursor.place());
+        self.cursor.lap = lap;
+        if (word >> 32) as u32 != lap.stamp() || !(1..=MAX_HEADER).contains(&header_len) {
             return Err(Corrupt);
         }
-        let line = line_of(self.cursor.position);
         let start = payload_start(header_len);
         let (offset, payload_len, length) = match payload_len_of(word) {
             _ if word & IN_WINDOW != 0 => {
@@ -296,9 +310,19 @@ impl Consumer {
     /// Returns the room of all that was read. Gives the call that the producer needs if it waits.
     #[inline(never)]
     pub fn report(&mut self) -> Option<Call> {
-        self.cursor = Cursor::at(self.cursor.position, self.cursor.in_chunk);
+        self.cursor = Cursor::at(
+            self.cursor.position,
+            self.cursor.place().0,
+            self.cursor.in_chunk,
+        );
         self.lane.consumed().store(self.cursor.position, Release);
         self.notifier.published(self.lane.room_watch())
+    }
+
+    /// Whether a report is due for the lines that were read, and not just for the window.
+    #[inline(always)]
+    pub fn has_had_turn(&self) -> bool {
+        self.cursor.position >= self.cursor.latest_report_at
     }
 
     /// Has [`front`](Self::front) find nothing more.

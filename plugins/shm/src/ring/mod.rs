@@ -48,27 +48,52 @@ pub struct Corrupt;
 /// Tells the compiler that a path is the rare one.
 #[cold]
 #[inline(always)]
-fn unlikely() {}
+pub fn unlikely() {}
 
 #[inline(always)]
 const fn payload_start(header_len: usize) -> usize {
     WORD + header_len.next_multiple_of(WORD)
 }
 
-#[inline(always)]
-fn line_of(position: u64) -> usize {
-    (position % LINES as u64) as usize
+/// One round of the ring. Keeping it spares a division for each record.
+#[derive(Clone, Copy)]
+struct Lap {
+    /// The position of its first line.
+    start: u64,
+    /// The word of a record with a short header and no payload.
+    short_word: u64,
 }
 
-/// The stamp of the lap that `position` is in. Fresh memory looks like the lap before the first.
-#[inline(always)]
-fn stamp_of(position: u64) -> u32 {
-    (position / LINES as u64 + 1) as u32
-}
+impl Lap {
+    /// Fresh memory looks like the lap before this.
+    const FIRST: Self = Self {
+        start: 0,
+        short_word: 1 << 32 | (SHORT_HEADER as u64) << 24,
+    };
 
-/// The word of a record at `position` with a short header and no payload.
-fn short_word(position: u64) -> u64 {
-    u64::from(stamp_of(position)) << 32 | (SHORT_HEADER as u64) << 24
+    #[inline(always)]
+    fn next(self) -> Self {
+        Self {
+            start: self.start + LINES as u64,
+            short_word: self.short_word.wrapping_add(1 << 32),
+        }
+    }
+
+    #[inline(always)]
+    fn line(self, position: u64) -> usize {
+        (position - self.start) as usize
+    }
+
+    #[inline(always)]
+    fn stamp(self) -> u32 {
+        (self.short_word >> 32) as u32
+    }
+
+    /// Whether a line with this word has not been written in this lap.
+    #[inline(always)]
+    fn is_stale(self, word: u64) -> bool {
+        (word >> 32) as u32 == self.stamp().wrapping_sub(1)
+    }
 }
 
 #[inline(always)]

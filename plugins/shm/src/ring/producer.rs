@@ -5,7 +5,6 @@ use super::window::{Place, Window};
 use super::*;
 use crate::lane::{INLINE_LINES, Lane, PATIENCE, WINDOW_START};
 use crate::watch::{Call, Departure, Notifier, Watcher};
-use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 /// The most of the window that is fetched for the next payload.
@@ -35,17 +34,18 @@ pub struct Producer {
     /// The consumer was waited for in vain, and has not caught up since: in the ring, and in the window.
     is_spilling: bool,
     is_overflowing: bool,
+    /// The last wait saw no report, nor has one shown the consumer at work since. So it is elsewhere.
+    is_unattended: bool,
     notifier: Notifier,
     room: Watcher,
     awaiting_room: bool,
-    /// For each line, the position one lap after the last record that started there.
-    next_starts: [u32; LINES],
-    /// Up to this position there is room in the lap, and the fields below hold.
+    /// For each line, whether it starts with payload, which could pass for a record's word.
+    has_payload: [bool; LINES],
+    /// Up to this position there is room in the lap.
     clear_until: u64,
     /// The same for a record of several lines.
     inline_until: u64,
-    lap_start: u64,
-    short_word: u64,
+    lap: Lap,
 }
 
 impl Producer {
@@ -58,14 +58,14 @@ impl Producer {
             stores: Stores::default(),
             is_spilling: false,
             is_overflowing: false,
+            is_unattended: false,
             notifier: Notifier::new(membarrier),
             room: Watcher::new(membarrier),
             awaiting_room: false,
-            next_starts: std::array::from_fn(|line| line as u32),
+            has_payload: [false; LINES],
             clear_until: 0,
             inline_until: 0,
-            lap_start: 0,
-            short_word: 0,
+            lap: Lap::FIRST,
         }
     }
 
@@ -73,7 +73,7 @@ impl Producer {
     /// Then [`notify`](Self::notify), unless it [`is_watched`](Self::is_watched).
     #[inline(always)]
     pub fn push_short(&mut self, header: [u8; SHORT_HEADER], payload: &[u8]) -> bool {
-        let (position, line) = (self.position, (self.position - self.lap_start) as usize);
+        let (position, line) = (self.position, self.lap.line(self.position));
         let start = payload_start(SHORT_HEADER);
         let (lines, until) = match payload.len() {
             length if length <= LINE_PAYLOAD => (1, self.clear_until),
@@ -81,18 +81,16 @@ impl Producer {
         };
         let end = position + lines as u64;
         // The test of the line is implied by the others, and spares several below.
-        if payload.len() > INLINE_MAX || end > until || line >= LINES - 1 {
+        if payload.len() > INLINE_MAX || end > until || line >= LINES - lines {
             unlikely();
             return false;
         }
-        self.lane.write(line * LINE + WORD, &header);
-        self.lane.write(line * LINE + start, payload);
-        let word = self.short_word | payload.len() as u64;
-        self.publish(position..end, [line, line + lines], word);
-        // As many lines as it took, for a like message a little later.
+        // As many lines as it takes, for a like message a little later.
         let next = line + lines + AHEAD as usize;
         self.lane.prepare_to_write(next);
         (next + 1..(next + lines).min(LINES)).for_each(|later| self.lane.prepare_to_write(later));
+        let word = self.lap.short_word | payload.len() as u64;
+        self.publish(line, lines, word, [&header, payload]);
         true
     }
 
@@ -108,17 +106,24 @@ impl Producer {
         self.notifier.published(self.lane.data_watch())
     }
 
-    /// Stores the word of the record that takes these positions, which are on these lines.
+    /// Completes the record that takes so many lines from `first`, with its header and any payload
+    /// that is not yet in place.
     #[inline(always)]
-    fn publish(&mut self, Range { start, end }: Range<u64>, [first, next]: [usize; 2], word: u64) {
-        self.next_starts[first] = (start + LINES as u64) as u32;
-        if self.next_starts[next] != end as u32 {
-            // Old payload there could pass for a record's word.
-            let empty = u64::from(stamp_of(end).wrapping_sub(1)) << 32;
+    fn publish(&mut self, first: usize, lines: usize, word: u64, [header, payload]: [&[u8]; 2]) {
+        self.position += lines as u64;
+        let mut next = first + lines;
+        if next == LINES {
+            (next, self.lap) = (0, self.lap.next());
+        }
+        if self.has_payload[next] {
+            unlikely();
+            self.has_payload[next] = false;
+            let empty = u64::from(self.lap.stamp().wrapping_sub(1)) << 32;
             self.lane.word(next).store(empty, Relaxed);
         }
-        self.lane.word(first).store(word, Release);
-        self.position = end;
+        let parts = [(WORD, header), (payload_start(header.len()), payload)];
+        self.lane.write_line(first, parts).store(word, Release);
+        self.has_payload[first + 1..first + lines].fill(true);
     }
 
     /// Publishes a message whose `parts` add up to `payload_len`, within the lane's limits. It asks
@@ -131,7 +136,7 @@ impl Producer {
         parts: impl Iterator<Item = &'a [u8]>,
         widen: impl FnOnce(usize) -> bool,
     ) -> Result<Pushed, Corrupt> {
-        let line = line_of(self.position);
+        let line = self.lap.line(self.position);
         let start = payload_start(header.len());
         let inline = payload_len <= LINE_PAYLOAD
             || (payload_len <= INLINE_MAX
@@ -166,11 +171,9 @@ impl Producer {
             let restart = if place.offset == 0 { RESTART } else { 0 };
             IN_WINDOW | restart | (place.chunk as u64) << CHUNK_SHIFT
         };
-        self.lane.write(line * LINE + WORD, header);
-
         let lengths = (header.len() << 24 | payload_len) as u64;
-        let word = u64::from(stamp_of(self.position)) << 32 | flags | lengths;
-        self.publish(self.position..end, [line, line_of(end)], word);
+        let word = u64::from(self.lap.stamp()) << 32 | flags | lengths;
+        self.publish(line, span, word, [header, &[]]);
         self.note_room();
         let call = self.notify();
         if !inline && payload_len < MAX_PAYLOAD {
@@ -198,10 +201,8 @@ impl Producer {
     }
 
     fn note_room(&mut self) {
-        self.lap_start = self.position - line_of(self.position) as u64;
-        self.clear_until = self.lap_start.min(self.consumed) + LINES as u64 - 1;
+        self.clear_until = self.lap.start.min(self.consumed) + LINES as u64 - 1;
         self.inline_until = self.clear_until.min(self.consumed + INLINE_LINES);
-        self.short_word = short_word(self.position);
     }
 
     /// Whether the consumer is close enough behind for a record of so many lines. One that is only
@@ -215,15 +216,17 @@ impl Producer {
     /// Reads up to so many reports until something `holds`, and says whether it does.
     #[inline(always)]
     fn wait_for(&mut self, holds: impl Fn(&Self) -> bool, looks: usize) -> Result<bool, Corrupt> {
+        let (looks, before) = (if self.is_unattended { 1 } else { looks }, self.consumed);
         for look in 0..looks {
             if holds(self) {
-                break;
+                return Ok(true);
             }
             if look > 0 {
                 std::hint::spin_loop();
             }
             self.refresh()?;
         }
+        self.is_unattended |= looks > 1 && self.consumed == before;
         Ok(holds(self))
     }
 
@@ -261,6 +264,8 @@ impl Producer {
         if consumed != self.consumed && !self.awaiting_room {
             self.room.note(self.lane.room_watch(), REPORT_ACTIVITY);
         }
+        // One that has read everything may have done so at any time, and gone again.
+        self.is_unattended &= consumed == self.consumed || self.position - consumed <= REPORT_EVERY;
         self.consumed = consumed;
         Ok(())
     }

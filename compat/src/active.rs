@@ -7,7 +7,7 @@
 pub mod state;
 
 use crate::abi::*;
-use crate::active::state::{Delivery, Due, Handler, Payload, WHOLE};
+use crate::active::state::{Delivery, Due, Function, Handler, Payload, WHOLE};
 use crate::attempt;
 use crate::barrier::{barrier, shortcut, status};
 use crate::call::Call;
@@ -96,7 +96,7 @@ impl Worker {
             .then(|| engine.reply_endpoint(message))
             .flatten();
         let delivery = Delivery { id, header, reply };
-        if !waits || (id < WHOLE && matches!(handler, Handler::New(..))) {
+        if !waits || (id < WHOLE && matches!(handler.function, Function::New(_))) {
             active
                 .running
                 .push((data.addr(), Some(Payload::Held(message))));
@@ -224,7 +224,10 @@ extern "C" fn ucp_worker_set_am_recv_handler(
     status(|| {
         let id = params.id().required("UCP_AM_HANDLER_PARAM_FIELD_ID")?;
         let callback = params.cb().required("UCP_AM_HANDLER_PARAM_FIELD_CB")?;
-        let handler = callback.map(|callback| Handler::New(callback, params.arg().or(Opaque(0))));
+        let handler = callback.map(|callback| Handler {
+            function: Function::New(callback),
+            arg: params.arg().or(Opaque(0)),
+        });
         worker.get()?.set_handler(id, handler)
     })
 }
@@ -237,7 +240,10 @@ extern "C" fn ucp_worker_set_am_handler(
     arg: Opaque,
     _flags: u32,
 ) -> Code {
-    let handler = callback.map(|callback| Handler::Old(callback, arg));
+    let handler = callback.map(|callback| Handler {
+        function: Function::Old(callback),
+        arg,
+    });
     status(|| worker.get()?.set_handler(id.into(), handler))
 }
 
@@ -256,6 +262,7 @@ extern "C" fn ucp_am_send_nbx(
         #[inline(always)]
         move || {
             let (id, options) = usually!(on_the_wire(id, count, usually!(call.given())));
+            require!(options != options.rendezvous());
             require!(header_length == 0 || !header.0.is_null());
             // SAFETY: the program gave that many bytes.
             let header = usually!(unsafe { header.slice(header_length) }.ok());

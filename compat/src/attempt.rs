@@ -8,7 +8,7 @@ use crate::hint::{unlikely, usually};
 use crate::pointer::{Data, Handle, Request};
 use crate::request::{Ending, Kind};
 use crate::worker::{Endpoint, Worker};
-use polyrail::raw::{Buffer, EndpointId, Engine, Started};
+use polyrail::raw::{Buffer, EndpointId, Engine, Started, copy};
 use std::mem::{ManuallyDrop, MaybeUninit};
 
 /// What few calls give, so that one test passes the others.
@@ -32,18 +32,18 @@ fn bare(
     call: Call,
     refused: u32,
 ) -> Option<ManuallyDrop<Buffer>> {
-    let length = match call.datatype().get() {
-        Some(datatype) => usually!(usually!(element_size(datatype)).checked_mul(count)),
-        None => count,
-    };
-    let is_plain = if call.has(UNUSUAL | refused) {
+    let (mut length, mut is_plain) = (count, worker.gpus.is_none());
+    if call.has(UCP_OP_ATTR_FIELD_DATATYPE | UNUSUAL | refused) {
         unlikely();
-        !call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | refused)
-            && (!call.memh().is_present() || (length < MIN_REGISTERED && !call.is_imported()))
-            && is_on_host(worker, call)
-    } else {
-        worker.gpus.is_none()
-    };
+        if let Some(datatype) = call.datatype().get() {
+            length = usually!(usually!(element_size(datatype)).checked_mul(count));
+        }
+        if call.has(UNUSUAL | refused) {
+            is_plain = !call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | refused)
+                && (!call.memh().is_present() || (length < MIN_REGISTERED && !call.is_imported()))
+                && is_on_host(worker, call);
+        }
+    }
     if !is_plain || data.0.is_null() {
         unlikely();
         return None;
@@ -72,7 +72,11 @@ pub fn send(
     ));
     worker.if_free(
         #[inline(always)]
-        || attempt(&mut *usually!(worker.try_engine()), endpoint, &buffer).then_some(Request::DONE),
+        || {
+            // SAFETY: an attempt only calls the engine.
+            let engine = unsafe { worker.engine_unmarked() };
+            attempt(engine, endpoint, &buffer).then_some(Request::DONE)
+        },
     )
 }
 
@@ -85,7 +89,7 @@ pub fn send_joined(
     call: Call,
     attempt: impl FnOnce(&mut Engine, EndpointId, ManuallyDrop<Buffer>) -> bool,
 ) -> Option<Request> {
-    const LONGEST: usize = 1 << 10;
+    const LONGEST: usize = 8 << 10;
     let (worker, id) = endpoint.optional().map(|it| (it.worker(), it.id))?;
     let is_plain = usually!(call.given()).datatype().get() == Some(UCP_DATATYPE_IOV)
         && !call.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
@@ -100,17 +104,13 @@ pub fn send_joined(
             return None;
         }
         // SAFETY: the program gave the piece's bytes, and there is room for them.
-        unsafe {
-            start
-                .add(length)
-                .copy_from_nonoverlapping(piece.buffer.0, piece.length)
-        };
+        unsafe { copy::raw(piece.buffer.0, start.add(length), piece.length) };
         length += piece.length;
     }
     // SAFETY: so many bytes were written, and an attempt is over when it returns.
     let buffer = ManuallyDrop::new(unsafe { Buffer::on_host(start, length) });
     let _lock = worker.lock();
-    attempt(&mut *usually!(worker.try_engine()), id, buffer).then_some(Request::DONE)
+    attempt(&mut worker.engine(), id, buffer).then_some(Request::DONE)
 }
 
 /// An operation on a buffer that `attempt` may start, given a cookie.
@@ -144,7 +144,8 @@ pub fn start(
                 Some(own) => own,
                 None => usually!(worker.requests.first()),
             };
-            let started = attempt(&mut *usually!(worker.try_engine()), request.cookie())?;
+            // SAFETY: an attempt only calls the engine.
+            let started = attempt(unsafe { worker.engine_unmarked() }, request.cookie())?;
             Some(match started {
                 Started::Pending(operation) => {
                     worker.claim(request, kind, call);

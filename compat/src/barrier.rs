@@ -1,7 +1,6 @@
 //! The one place where a panic stops and a failure becomes a C value.
 
 use crate::abi::constants::{Code, UCS_ERR_IO_ERROR, UCS_OK};
-use crate::hint::unlikely;
 use crate::status::{Failure, Result};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -22,13 +21,16 @@ pub fn barrier<T: Returned>(body: impl FnOnce() -> Result<T>) -> T {
 
 /// Tries a shortcut, and else makes the `full` call, which has a barrier of its own.
 #[inline(always)]
-pub fn shortcut<T: Returned>(short: impl FnOnce() -> Option<T>, full: impl FnOnce() -> T) -> T {
+pub fn shortcut<T: Returned>(short: impl FnOnce() -> Option<T>, full: impl Fn() -> T) -> T {
+    /// By reference, so that the arguments wait in memory and the shortcut has the registers.
+    #[cold]
+    #[inline(never)]
+    fn fall_back<T>(full: &impl Fn() -> T) -> T {
+        full()
+    }
     match catch_unwind(AssertUnwindSafe(short)) {
         Ok(Some(value)) => value,
-        Ok(None) => {
-            unlikely();
-            full()
-        }
+        Ok(None) => fall_back(&full),
         Err(_) => T::failed(Failure(UCS_ERR_IO_ERROR)),
     }
 }

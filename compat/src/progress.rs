@@ -4,6 +4,7 @@
 use crate::abi::*;
 use crate::active::state::{Active, Due};
 use crate::barrier::barrier;
+use crate::hint::unlikely;
 use crate::pointer::{Handle, Request};
 use crate::status::{Failure, Result};
 use crate::worker::{Endpoint, Worker};
@@ -27,24 +28,23 @@ enum Taken {
 impl Taker for First<'_> {
     #[inline(always)]
     fn succeeded(&mut self, cookie: u64, outcome: Outcome) -> bool {
-        let is_first = matches!(self.taken, Taken::Nothing) && Request::is_cookie(cookie);
+        if !matches!(self.taken, Taken::Nothing) || !Request::is_cookie(cookie) {
+            unlikely();
+            return false;
+        }
         // SAFETY: such a cookie is a request's, and is reported once.
         let request = unsafe { Request::from_cookie(cookie) };
-        if is_first && !request.succeed_quietly(outcome) {
+        if !request.succeed_quietly(outcome) {
             self.taken = Taken::Success(request, outcome);
         }
-        is_first
+        true
     }
 
     #[inline(always)]
     fn active(&mut self, message: Offered) -> bool {
-        if let Taken::Nothing = self.taken
-            && let Some(due) = self.worker.active.borrow_mut().copy(message)
-        {
-            self.taken = Taken::Message(due);
-            return true;
-        }
-        false
+        let is_first = matches!(self.taken, Taken::Nothing);
+        let keep = |due| self.taken = Taken::Message(due);
+        is_first && (self.worker.active.borrow_mut().copy(message, keep)).is_some()
     }
 }
 
@@ -86,19 +86,18 @@ impl Worker {
             worker: self,
             taken: Taken::Nothing,
         };
-        let found = self.engine().progress_taking(&mut first);
-        if found == Progress::Idle {
-            return false;
-        }
+        // SAFETY: the taker leaves the program's code for later.
+        let found = unsafe { self.engine_unmarked() }.progress_taking(&mut first);
         match first.taken {
             Taken::Nothing => {}
             Taken::Success(request, outcome) => request.succeed(self, outcome),
             Taken::Message(due) => self.deliver_copy(due),
         }
         if found == Progress::Events {
+            unlikely();
             self.report_events();
         }
-        true
+        found != Progress::Idle
     }
 
     #[inline(never)]

@@ -4,10 +4,12 @@
 use crate::abi::*;
 use crate::barrier::{Returned, barrier, status};
 use crate::datatype::Staging;
-use crate::hint::usually;
+use crate::hint::{unlikely, usually};
 use crate::pointer::{Callback, Data, Handle, Masked, Opaque, Out, Request};
 use crate::status::{Failure, Result, fail, invalid};
-use polyrail::raw::{Buffer, Completion, Engine, Lock, LockGuard, Operation, Outcome, Piece};
+use polyrail::raw::{
+    BiasGuard, Buffer, Completion, Engine, Lock, LockGuard, Operation, Outcome, Piece,
+};
 use std::cell::{Cell, RefCell, RefMut};
 use std::ffi::c_void;
 use std::mem::transmute;
@@ -54,11 +56,22 @@ impl Core {
     /// Runs `action` under the lock, unless taking that would need a call.
     #[inline(always)]
     pub fn if_free<T>(&self, action: impl FnOnce() -> Option<T>) -> Option<T> {
-        let _held = match &self.lock {
-            Some(lock) => Some(usually!(lock.lock_by_bias())),
+        let held = match &self.lock {
+            Some(lock) => {
+                unlikely();
+                Some(usually!(lock.lock_by_bias()))
+            }
             None => None,
         };
-        action()
+        let Some(result) = action() else {
+            give_up(held);
+            return None;
+        };
+        if held.is_some() {
+            unlikely();
+            drop(held);
+        }
+        Some(result)
     }
 
     #[inline(always)]
@@ -66,9 +79,16 @@ impl Core {
         self.engine.borrow_mut()
     }
 
+    /// The engine, not marked as borrowed.
+    ///
+    /// # Safety
+    /// While the result lives, no code of the program's may run, and nothing else may use the engine.
     #[inline(always)]
-    pub fn try_engine(&self) -> Option<RefMut<'_, Engine>> {
-        self.engine.try_borrow_mut().ok()
+    #[expect(clippy::mut_from_ref, reason = "it is in a cell")]
+    pub unsafe fn engine_unmarked(&self) -> &mut Engine {
+        debug_assert!(self.engine.try_borrow_mut().is_ok());
+        // SAFETY: the caller's promise.
+        unsafe { &mut *self.engine.as_ptr() }
     }
 
     #[inline(always)]
@@ -104,6 +124,11 @@ impl Core {
         Ok(())
     }
 }
+
+/// A call, so that the compiler does not join the two ways out and then test which it was.
+#[cold]
+#[inline(never)]
+fn give_up(_held: Option<BiasGuard>) {}
 
 /// What an operation reports when it ends.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -204,7 +229,10 @@ impl Request {
     pub fn begin(self, core: &Core, kind: Kind, params: Masked<RequestParams>) {
         let is_atomic = matches!(kind, Kind::Fetch32 | Kind::Fetch64);
         let reply = (params.reply_buffer().get().filter(|_| is_atomic)).unwrap_or(Data::NULL);
-        let callback = params.cb().or(Callback::NONE);
+        let (callback, user_data) = match params.cb().get() {
+            Some(callback) => (callback, params.user_data().or(Opaque(0))),
+            None => (Callback::NONE, Opaque(0)),
+        };
         let state = State {
             is_quiet: (!is_atomic && callback.0.is_null()).into(),
             status: UCS_INPROGRESS.into(),
@@ -213,7 +241,7 @@ impl Request {
             is_plain: (!is_atomic || (core.gpus.is_none() && !reply.0.is_null())).into(),
             core: Handle::of(core),
             callback: callback.into(),
-            user_data: params.user_data().or(Opaque(0)),
+            user_data,
             reply,
             info: Cell::new(TagInfo {
                 sender_tag: 0,

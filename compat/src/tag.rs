@@ -235,7 +235,8 @@ extern "C" fn ucp_tag_probe_nb(
             let worker = usually!(worker.optional());
             let probed = worker.if_free(
                 #[inline(always)]
-                || usually!(worker.try_engine()).try_probe(tag, mask, remove != 0),
+                // SAFETY: it only calls the engine.
+                || unsafe { worker.engine_unmarked() }.try_probe(tag, mask, remove != 0),
             )?;
             Some(tell(probed, info))
         },

@@ -46,7 +46,14 @@ impl Deref for Worker {
 
 impl Worker {
     /// The handle of one of the engine's endpoints, made if the program has not met it yet.
+    #[inline(always)]
     pub fn endpoint(&self, id: EndpointId) -> Handle<Endpoint> {
+        let known = self.endpoints.borrow().get(&id).copied();
+        known.unwrap_or_else(|| self.add_endpoint(id))
+    }
+
+    #[cold]
+    fn add_endpoint(&self, id: EndpointId) -> Handle<Endpoint> {
         *self.endpoints.borrow_mut().entry(id).or_insert_with(|| {
             Handle::new(Endpoint {
                 worker: Handle::of(self),

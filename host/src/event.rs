@@ -182,3 +182,10 @@ pub enum Progress {
     /// An event waits.
     Events,
 }
+
+impl Progress {
+    #[inline(always)]
+    pub(crate) fn of(moved: bool) -> Self {
+        if moved { Self::Moved } else { Self::Idle }
+    }
+}

@@ -51,30 +51,38 @@ impl<T> Posted<T> {
         self.listed.len() + self.indexed.values().map(BTreeMap::len).sum::<usize>()
     }
 
-    /// How many [`oldest`](Self::oldest) could give.
+    /// How many [`take_oldest`](Self::take_oldest) could give.
     #[inline(always)]
     pub fn listed(&self) -> usize {
         self.listed.len()
     }
 
-    /// Whether [`push`](Self::push) would not allocate.
+    /// Removes the oldest receive of all, if it matches and `wanted` makes something of it. It must
+    /// then own nothing.
     #[inline(always)]
-    pub fn has_room(&self) -> bool {
-        self.listed.has_room()
-    }
-
-    /// The oldest receive of all, if it matches.
-    #[inline(always)]
-    pub fn oldest(&self, tag: u64) -> Option<&T> {
-        let first = self.listed.front()?;
+    pub fn take_oldest<R>(&mut self, tag: u64, wanted: impl FnOnce(&T) -> Option<R>) -> Option<R> {
         require!(self.indexed.is_empty());
-        (tag & first.mask == first.tag).then_some(&first.value)
+        self.listed.take_front(
+            #[inline(always)]
+            |first| {
+                require!(tag & first.mask == first.tag);
+                wanted(&first.value)
+            },
+        )
     }
 
-    /// Removes what [`oldest`](Self::oldest) has just given, which must own nothing.
+    /// As [`push`](Self::push), unless that would allocate.
     #[inline(always)]
-    pub fn forget_oldest(&mut self) {
-        self.listed.forget_front();
+    pub fn try_push(&mut self, tag: u64, mask: u64, value: impl FnOnce() -> T) -> Option<u64> {
+        let (back, order) = (self.listed.back()?, self.next_order + 1);
+        self.next_order = order;
+        back.push(Pattern {
+            order,
+            tag: tag & mask,
+            mask,
+            value: value(),
+        });
+        Some(order)
     }
 
     /// Adds a receive, and gives the number that `remove` needs.
@@ -216,6 +224,24 @@ impl<T: Copy> Unexpected<T> {
         });
     }
 
+    /// The same for the message that `make` holds, unless that fails or this would allocate.
+    #[inline(always)]
+    pub fn try_push<R>(
+        &mut self,
+        sequence: u64,
+        tag: u64,
+        make: impl FnOnce() -> Option<(T, R)>,
+    ) -> Option<R> {
+        let back = self.listed.back()?;
+        let (value, made) = make()?;
+        back.push(Waiting {
+            sequence,
+            tag,
+            value,
+        });
+        Some(made)
+    }
+
     /// Adds an earlier message, in the place that it would have had.
     pub fn insert(&mut self, sequence: u64, tag: u64, value: T) {
         if self.indexed.range(sequence..).next().is_some() {
@@ -241,15 +267,26 @@ impl<T: Copy> Unexpected<T> {
     /// The oldest message of all, if it matches.
     #[inline(always)]
     pub fn oldest(&self, tag: u64, mask: u64) -> Option<T> {
-        let first = self.listed.front()?;
         require!(self.indexed.is_empty());
+        let first = self.listed.front()?;
         ((first.tag ^ tag) & mask == 0).then_some(first.value)
     }
 
-    /// Removes what [`oldest`](Self::oldest) has just given.
+    /// Removes that message, if `wanted` makes something of it.
     #[inline(always)]
-    pub fn forget_oldest(&mut self) {
-        self.listed.forget_front();
+    pub fn take_oldest<R>(
+        &mut self,
+        [tag, mask]: [u64; 2],
+        wanted: impl FnOnce(T) -> Option<R>,
+    ) -> Option<R> {
+        require!(self.indexed.is_empty());
+        self.listed.take_front(
+            #[inline(always)]
+            |first| {
+                require!((first.tag ^ tag) & mask == 0);
+                wanted(first.value)
+            },
+        )
     }
 
     /// Takes the oldest message that matches.

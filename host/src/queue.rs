@@ -1,5 +1,7 @@
 //! A queue whose two ends cost a few instructions each, which `VecDeque`'s do not.
 
+use crate::hint::{require, usually};
+
 /// First in, first out, with removal from the middle.
 pub(crate) struct Queue<T> {
     /// Their number is 0 or a power of two.
@@ -7,6 +9,20 @@ pub(crate) struct Queue<T> {
     /// These two count all that ever left and entered.
     head: usize,
     tail: usize,
+}
+
+/// Room for one more entry of a [`Queue`].
+pub(crate) struct Back<'a, T> {
+    slot: &'a mut Option<T>,
+    tail: &'a mut usize,
+}
+
+impl<T> Back<'_, T> {
+    #[inline(always)]
+    pub fn push(self, value: T) {
+        *self.tail = self.tail.wrapping_add(1);
+        std::mem::forget(self.slot.replace(value));
+    }
 }
 
 impl<T> Default for Queue<T> {
@@ -32,7 +48,7 @@ impl<T> Queue<T> {
 
     /// Whether [`push_back`](Self::push_back) would not allocate.
     #[inline(always)]
-    pub fn has_room(&self) -> bool {
+    fn has_room(&self) -> bool {
         self.len() < self.slots.len()
     }
 
@@ -79,11 +95,24 @@ impl<T> Queue<T> {
         Some(value)
     }
 
-    /// Removes the front, which must be there and own nothing.
+    /// Removes the front if `wanted` makes something of it. It must own nothing, as it is not dropped.
     #[inline(always)]
-    pub fn forget_front(&mut self) {
-        std::mem::forget(self.slots[self.index(self.head)].take());
-        self.head = self.head.wrapping_add(1);
+    pub fn take_front<R>(&mut self, wanted: impl FnOnce(&T) -> Option<R>) -> Option<R> {
+        let head = self.head;
+        let slot = self.slots.get_mut(self.index(head))?;
+        let made = wanted(slot.as_ref()?)?;
+        std::mem::forget(slot.take());
+        self.head = head.wrapping_add(1);
+        Some(made)
+    }
+
+    /// The place behind the last entry, unless making one would allocate.
+    #[inline(always)]
+    pub fn back(&mut self) -> Option<Back<'_, T>> {
+        let slot = usually!(self.slots.get_mut(self.index(self.tail)));
+        require!(slot.is_none());
+        let tail = &mut self.tail;
+        Some(Back { slot, tail })
     }
 
     pub fn extend(&mut self, values: impl IntoIterator<Item = T>) {
@@ -181,6 +210,18 @@ mod tests {
                     let place = place % model.len();
                     let value = queue.remove(place).unwrap();
                     queue.insert(place, value);
+                }
+                105..120 => {
+                    let even = |it: &u64| it.is_multiple_of(2).then_some(*it);
+                    let wanted = model.pop_front_if(|it| even(it).is_some());
+                    assert_eq!(queue.take_front(even), wanted);
+                }
+                120..160 => {
+                    assert_eq!(queue.has_room(), queue.back().is_some());
+                    if let Some(back) = queue.back() {
+                        back.push(value);
+                        model.push_back(value);
+                    }
                 }
                 _ => {
                     queue.push_back(value);

@@ -13,21 +13,21 @@ use crate::workspace::{Workspace, root};
 /// The most instructions for both ends of each row of `xtask/bench/operations.c`, on x86-64. Each
 /// is about an eighth above its count, which leaves room for another compiler.
 const BUDGETS: &[(&str, u64)] = &[
-    ("tag-posted", 860),
-    ("tag-thread-safe", 960),
-    ("tag-unexpected", 950),
-    ("tag-probe", 1000),
-    ("tag-sync", 1720),
-    ("tag-iov", 1010),
-    ("tag-callbacks", 890),
-    ("am", 820),
-    ("am-header", 870),
-    ("am-reply", 930),
-    ("stream", 1090),
-    ("put-flush", 2120),
-    ("get", 1610),
-    ("swap32", 1780),
-    ("fetch-add64", 1780),
+    ("tag-posted", 760),
+    ("tag-thread-safe", 870),
+    ("tag-unexpected", 800),
+    ("tag-probe", 870),
+    ("tag-sync", 1540),
+    ("tag-iov", 960),
+    ("tag-callbacks", 800),
+    ("am", 740),
+    ("am-header", 790),
+    ("am-reply", 830),
+    ("stream", 1000),
+    ("put-flush", 2010),
+    ("get", 1430),
+    ("swap32", 1590),
+    ("fetch-add64", 1580),
 ];
 /// The operations of one run, of which the program's warm-up is the first part.
 const WARM_UP: u64 = 2000;

@@ -2,11 +2,11 @@
 
 use crate::abi::*;
 use crate::datatype::Block;
-use crate::hint::{unlikely, usually};
+use crate::hint::{require, unlikely, usually};
 use crate::pointer::{Data, Opaque};
 use crate::request::UNWATCHED;
 use crate::status::{Result, invalid};
-use polyrail::raw::{EndpointId, MessageId, Offered};
+use polyrail::raw::{EndpointId, MessageId, Offered, copy};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 
@@ -14,9 +14,15 @@ use std::collections::VecDeque;
 pub(super) const WHOLE: u32 = 1 << 16;
 
 #[derive(Clone, Copy)]
-pub(super) enum Handler {
-    New(ActiveCallback, Opaque),
-    Old(OldActiveCallback, Opaque),
+pub(super) struct Handler {
+    pub(super) function: Function,
+    pub(super) arg: Opaque,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Function {
+    New(ActiveCallback),
+    Old(OldActiveCallback),
 }
 
 impl Handler {
@@ -28,11 +34,13 @@ impl Handler {
         reply: EndpointHandle,
         waits: bool,
     ) -> Code {
-        match self {
-            Handler::Old(callback, arg) => {
+        let arg = self.arg;
+        match self.function {
+            Function::Old(callback) => {
+                unlikely();
                 callback(arg, data, length, reply, UCP_CB_PARAM_FLAG_DATA)
             }
-            Handler::New(callback, arg) => {
+            Function::New(callback) => {
                 let mut params = ActiveParams {
                     recv_attr: match waits {
                         true => UCP_AM_RECV_ATTR_FLAG_RNDV,
@@ -127,31 +135,30 @@ impl Active {
         *self.handlers.get((id % WHOLE) as usize)?
     }
 
-    /// Takes a message for `Worker::deliver_copy`, if nothing is in its way.
+    /// Takes a message for `Worker::deliver_copy` and has `keep` note it, if nothing is in its way.
     #[inline(always)]
-    pub fn copy(&mut self, message: Offered) -> Option<Due> {
+    pub fn copy(&mut self, message: Offered, keep: impl FnOnce(Due)) -> Option<()> {
         let (handler, copied) = (usually!(self.handler(message.id)), &mut self.copied);
         let (room, header, data) = (usually!(copied.room.as_ref()), message.header, message.data);
-        let is_free = !(copied.is_running | copied.is_kept) && self.stalled.is_empty();
-        if !is_free || header.len() + data.len() > room.length {
-            unlikely();
-            return None;
-        }
+        require!(!copied.is_running && !copied.is_kept);
+        require!(self.stalled.is_empty());
+        require!(header.len() + data.len() <= room.length);
         let start = room.data.as_ptr();
         (copied.length, copied.is_running, copied.is_kept) = (data.len(), true, true);
-        // SAFETY: the block has room for both, and nobody else is using it.
-        unsafe {
-            copy_words(data, start);
-            if !header.is_empty() {
-                copy_words(header, start.add(data.len()));
-            }
-        }
-        Some(Due {
+        keep(Due {
             handler,
             data: start,
             lengths: (data.len(), header.len()),
             reply: message.reply,
-        })
+        });
+        // SAFETY: the block has room for both, and nobody else is using it.
+        unsafe {
+            if !header.is_empty() {
+                copy::raw(header.as_ptr(), start.add(data.len()), header.len());
+            }
+            copy::raw(data.as_ptr(), start, data.len());
+        }
+        Some(())
     }
 
     pub(super) fn take(&mut self, data: Data) -> Result<Payload> {
@@ -169,22 +176,5 @@ impl Active {
         (running.find_map(|entry| entry.1.take()))
             .or_else(|| self.kept.remove(&address))
             .ok_or_else(|| invalid("the data is not that of an active message the program holds"))
-    }
-}
-
-/// Copies with no call if there are one or two words.
-///
-/// # Safety
-/// `target` must be writable for the length of `bytes`, and lie apart from them.
-#[inline(always)]
-unsafe fn copy_words(bytes: &[u8], target: *mut u8) {
-    let (source, length) = (bytes.as_ptr(), bytes.len());
-    // SAFETY: the caller's promise, and each piece is within the length.
-    unsafe {
-        if length.wrapping_sub(8) > 8 {
-            return target.copy_from_nonoverlapping(source, length);
-        }
-        target.copy_from_nonoverlapping(source, 8);
-        (target.add(length - 8)).copy_from_nonoverlapping(source.add(length - 8), 8);
     }
 }

@@ -1,10 +1,9 @@
 //! What an operation can own while it runs. Moving any of these leaves its bytes in place.
 
 use super::pieces::Work;
-use crate::memory::{Reservation, Use, overlap};
-use crate::raw::Buffer;
+use crate::raw::{Buffer, Reservation};
 use crate::{Error, Memory, MemoryType, RemoteKey, Result};
-use std::{ops::Range, sync::Arc};
+use std::sync::Arc;
 
 /// Bytes to send: `Vec<u8>`, `Box<[u8]>`, `String`, `Arc<[u8]>`, `&'static [u8]`, `&'static str`, a
 /// gather list `Vec<Vec<u8>>`, a [`Plain`], a [`Window`], a [`Packed`] or a
@@ -64,7 +63,7 @@ impl Reserved {
             return std::mem::forget(reservation);
         }
         drop(reservation);
-        let seal = |it: &Window| it.memory.reserve(it.bytes(), Use::Read).ok();
+        let seal = |it: &Window| it.memory.reserve(it.offset, it.length, false).ok();
         self.reservation = self.written.as_ref().and_then(seal);
     }
 
@@ -270,7 +269,7 @@ pub struct Window {
 impl Memory {
     /// `length` bytes from `offset`, to send from or receive into.
     pub fn window(&self, offset: usize, length: usize) -> Result<Window> {
-        self.locate(offset, length, Use::Read)?;
+        self.check_bounds(offset, length)?;
         Ok(Window {
             memory: self.clone(),
             offset,
@@ -280,21 +279,17 @@ impl Memory {
 }
 
 impl Window {
-    fn bytes(&self) -> Range<usize> {
-        self.offset..self.offset + self.length
-    }
-
-    fn reserve(&self, access: Use) -> Result<Claim> {
+    fn reserve(&self, writes: bool) -> Result<Claim> {
         Ok(Claim::Bytes(Box::new(Reserved {
-            reservation: Some(self.memory.reserve(self.bytes(), access)?),
-            written: (access == Use::Write).then(|| self.clone()),
+            reservation: Some(self.memory.reserve(self.offset, self.length, writes)?),
+            written: writes.then(|| self.clone()),
         })))
     }
 
     /// Refuses a put or get between this window and some of its own bytes.
     pub(super) fn check_apart(&self, key: &RemoteKey, offset: usize) -> Result<()> {
-        let remote = offset..offset.saturating_add(self.length);
-        if key.region_id() == self.memory.region_id() && overlap(&self.bytes(), &remote) {
+        if key.region_id() == self.memory.region_id() && offset.abs_diff(self.offset) < self.length
+        {
             return Err(Error::invalid(
                 "the source and the target are overlapping parts of one memory; copy through another buffer",
             ));
@@ -309,7 +304,7 @@ impl Readable for Window {
     }
 
     fn prepare(&mut self) -> Result<Claim> {
-        self.reserve(Use::Read)
+        self.reserve(false)
     }
 
     unsafe fn lend(&mut self) -> Result<Buffer> {
@@ -325,7 +320,7 @@ impl Writable for Window {
     }
 
     fn prepare_mut(&mut self) -> Result<Claim> {
-        self.reserve(Use::Write)
+        self.reserve(true)
     }
 
     unsafe fn lend_mut(&mut self) -> Result<Buffer> {

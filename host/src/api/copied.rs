@@ -4,6 +4,7 @@
 //! counts against the budget.
 
 use crate::raw::{EndpointId, Offered};
+use polyrail_plugin_api::copy;
 
 /// The longest message with its header, and the alignment of its data.
 const LONGEST: usize = 8 << 10;
@@ -41,9 +42,9 @@ impl Copied {
     #[inline(always)]
     pub fn fill(&mut self, message: Offered) {
         let (data, rest) = self.room[self.start..].split_at_mut(message.data.len());
-        data.copy_from_slice(message.data);
+        copy::slice(data, message.data);
         if !message.header.is_empty() {
-            rest[..message.header.len()].copy_from_slice(message.header);
+            copy::slice(&mut rest[..message.header.len()], message.header);
         }
         self.lengths = (message.data.len(), message.header.len());
         (self.id, self.reply, self.is_in_use) = (message.id, message.reply, true);

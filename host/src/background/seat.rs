@@ -6,7 +6,6 @@
 //! Between the seldom looks, a peer's traffic or its knock can call the thread once.
 
 use super::{Station, fork};
-use crate::hint::unlikely;
 use crate::iface::Presence;
 use crate::sync::Gate;
 use crate::worker::{Rest, Worker};
@@ -119,15 +118,22 @@ impl Seat {
     /// As for [`call`](Self::call).
     #[inline(always)]
     pub unsafe fn try_call<R>(&self, run: impl FnOnce(&mut Worker) -> Option<R>) -> Option<R> {
-        if !self.gate.enter() {
-            unlikely();
+        if self.gate.enter()
+            // SAFETY: the owner is inside.
+            && let Some(result) = run(unsafe { &mut (*self.inside.get()).worker })
+        {
             self.gate.leave();
-            return None;
+            return Some(result);
         }
-        // SAFETY: the owner is inside.
-        let result = run(unsafe { &mut (*self.inside.get()).worker });
+        self.decline();
+        None
+    }
+
+    /// A call, so that the compiler does not join the two ways out and then test which it was.
+    #[cold]
+    #[inline(never)]
+    extern "C" fn decline(&self) {
         self.gate.leave();
-        result
     }
 
     /// Has the owner's calls keep the descriptor's promise from now on. For a call that is inside.
@@ -214,7 +220,10 @@ impl Seat {
         if was_called && !was_in_doubt {
             // It may have left only just now.
             self.is_in_doubt.store(true, Relaxed);
-            return station.schedule(number, Some(Instant::now() + ABSENCE));
+            let now = Instant::now();
+            // One that has been absent for long enough is in a call, which needs time to end.
+            let rest = ABSENCE.checked_sub(self.presence.absence(now));
+            return station.schedule(number, Some(now + rest.unwrap_or(ABSENCE)));
         }
         if may_listen && !was_in_doubt && self.period.load(Relaxed) >= LISTENING_PERIOD {
             (self.presence).for_each_descriptor(|it| _ = station.watch(number, it));

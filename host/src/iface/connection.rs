@@ -288,8 +288,8 @@ impl Connections {
         let connection = usually!(self.get_mut(id));
         require!(connection.receives_on == iface);
         let peer = usually!(connection.peer);
-        connection.ledger.count_received();
         connection.meter.count_received(length);
+        connection.ledger.count_received();
         Some(peer)
     }
 

@@ -20,7 +20,8 @@ pub(crate) struct Unrecorded {
 pub(crate) enum Purpose {
     /// A frame that nothing waits for, with the payload if that is the engine's own.
     Frame(Block),
-    Unrecorded(Unrecorded),
+    /// With a copy of its user header.
+    Unrecorded(Unrecorded, Block),
     /// A frame with bytes of an operation.
     Piece(OpId),
     /// The same, with bytes that the caller packed.
@@ -64,7 +65,7 @@ impl Purpose {
     fn is_send(&self) -> bool {
         matches!(
             self,
-            Self::Frame(_) | Self::Unrecorded(_) | Self::Piece(_) | Self::Packed(..)
+            Self::Frame(_) | Self::Unrecorded(..) | Self::Piece(_) | Self::Packed(..)
         )
     }
 

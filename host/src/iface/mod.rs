@@ -26,7 +26,7 @@ use polyrail_loader::driver::{
     self, Device, Handler, Interface, NoRun, Plugin, Run, RunLength, ShortCalls, Transport,
 };
 use polyrail_topology::CpuSet;
-use schedule::Schedule;
+pub(crate) use schedule::Schedule;
 use sleep::Sleep;
 use std::{mem::MaybeUninit, net::SocketAddr, sync::Arc};
 
@@ -270,16 +270,17 @@ impl Ifaces {
         self.primary
     }
 
-    /// Takes up to `most` short messages from the primary interface. They borrow this, so no other
-    /// call can reach the plugin while they live.
+    /// Takes up to `most` short messages from the primary interface. They borrow `self`, which keeps
+    /// other calls from the plugin. The caller needs the interface's index and the schedule meanwhile.
     #[inline(always)]
     pub fn take_short<'a>(
         &'a mut self,
         run: &'a mut MaybeUninit<ShortRun>,
         most: RunLength,
-    ) -> Result<Run<'a>, NoRun> {
+    ) -> Result<(Run<'a>, usize, &'a mut Schedule), NoRun> {
         // SAFETY: the calls are those of no interface once theirs is closed.
-        unsafe { self.primary_calls.take(run, most) }
+        let run = unsafe { self.primary_calls.take(run, most) }?;
+        Ok((run, self.primary(), &mut self.schedule))
     }
 
     /// Says whether anything moved.

@@ -17,6 +17,10 @@ const COOLING: Duration = Duration::from_millis(10);
 const MAX_STRIDE: u32 = 128;
 /// A program whose calls take this long on average is doing work of its own between them.
 const SPINNING_CALL: Duration = Duration::from_micros(20);
+/// On a shared core, one whose calls take this long probably yields between them itself. Yields of
+/// ours would only double the switches, so they wait until it has been idle for so long.
+const YIELDING_CALL: Duration = Duration::from_micros(3);
+const YIELDING_PATIENCE: Duration = Duration::from_micros(200);
 /// The most calls between two yields while other threads want this core. They take far less time
 /// than a switch, and a peer that is running may answer within them.
 const SHARED_STRIDE: u32 = 32;
@@ -52,12 +56,11 @@ pub(crate) struct Schedule {
     hot: Vec<usize>,
     primary: usize,
     warmth: Vec<Warmth>,
-    last_look: Instant,
     last_sweep: Option<Instant>,
+    moved_at: Instant,
+    /// The same for work that was not futile.
     idle_since: Instant,
     yield_after: Duration,
-    /// Whether the last look asked for a pause.
-    has_paused: bool,
     presence: Arc<Presence>,
 }
 
@@ -81,11 +84,10 @@ impl Schedule {
             hot: Vec::new(),
             primary,
             warmth: cheap.map(warmth).collect(),
-            last_look: now,
             last_sweep: None,
+            moved_at: now,
             idle_since: now,
             yield_after,
-            has_paused: false,
             presence: Arc::default(),
         }
     }
@@ -126,7 +128,8 @@ impl Schedule {
 
     pub fn take_movement(&mut self) {
         if std::mem::take(&mut self.moved) {
-            self.idle_since = Instant::now();
+            self.moved_at = Instant::now();
+            self.idle_since = self.moved_at;
         }
     }
 
@@ -161,31 +164,33 @@ impl Schedule {
         self.hot.retain(|&other| other != index);
     }
 
+    /// Work since the last look that `was_futile` is no reason to keep a shared core.
     #[cold]
-    pub fn look_at_clock(&mut self) -> Look {
+    pub fn look_at_clock(&mut self, was_futile: bool) -> Look {
         let (now, core) = (Instant::now(), CORE.get());
-        let elapsed = now - std::mem::replace(&mut self.last_look, now);
-        // A pause says nothing of how often the program calls.
-        let spinning = self.has_paused || elapsed < SPINNING_CALL * self.stride;
+        // Since the last look or pause, as a pause says nothing of how often the program calls.
+        let elapsed = self.presence.absence(now);
+        let per_call = elapsed / self.stride;
         // Aim for a look every few microseconds, however often that is.
         self.stride = match elapsed.as_micros() {
-            _ if self.has_paused && core.is_shared => self.stride,
             0..4 => (self.stride * 2).min(MAX_STRIDE),
             4..16 => self.stride,
             16..1000 => self.stride.div_ceil(2),
             _ => 1,
         };
+        if self.moved {
+            self.moved_at = now;
+        }
+        self.moved &= !(was_futile && core.is_shared);
         // A busy worker will not yield, so it has no need to look often.
         if core.is_shared && !self.moved {
             self.stride = self.stride.min(SHARED_STRIDE);
         }
         self.countdown = self.stride;
-        let patience = match core.is_shared
-            && core.wary_until.is_none()
-            && self.yield_after != Duration::MAX
-        {
-            true => Duration::ZERO,
-            false => self.yield_after,
+        let patience = match core.is_shared && core.wary_until.is_none() {
+            true if per_call >= YIELDING_CALL => self.yield_after.max(YIELDING_PATIENCE),
+            true if self.yield_after != Duration::MAX => Duration::ZERO,
+            _ => self.yield_after,
         };
         let has_moved = std::mem::take(&mut self.moved);
         if has_moved {
@@ -200,8 +205,9 @@ impl Schedule {
             .busy_at
             .filter(|_| core.wary_until.is_some())
             .map_or(self.idle_since, |at| at.max(self.idle_since));
-        let may_pause = spinning && core.spins_until.is_none_or(|until| now >= until);
-        self.has_paused = !has_moved && may_pause && now - idle_since >= patience;
+        let may_pause =
+            per_call < SPINNING_CALL && core.spins_until.is_none_or(|until| now >= until);
+        let is_weary = !has_moved && may_pause && now - idle_since >= patience;
         self.presence.note(now);
         let period = match core.is_shared {
             true => SHARED_SWEEP_PERIOD,
@@ -210,8 +216,8 @@ impl Schedule {
         let is_due = self.last_sweep.is_none_or(|last| now - last >= period);
         Look {
             sweep: is_due.then(|| *self.last_sweep.insert(now)),
-            is_weary: self.has_paused,
-            idle: now - self.idle_since,
+            is_weary,
+            idle: now - self.moved_at,
         }
     }
 
@@ -249,13 +255,29 @@ mod tests {
         for is_busy in [false, true] {
             let mut schedule = Schedule::new([true].into_iter(), 0, Duration::MAX);
             // A look that seems to follow the last at once, however slow this thread is.
-            schedule.last_look = Instant::now() + Duration::from_secs(3600);
+            (schedule.presence).note(Instant::now() + Duration::from_secs(3600));
             (schedule.stride, schedule.moved) = (MAX_STRIDE, is_busy);
-            schedule.look_at_clock();
+            schedule.look_at_clock(false);
             assert_eq!(
                 schedule.stride,
                 if is_busy { MAX_STRIDE } else { SHARED_STRIDE }
             );
+        }
+    }
+
+    #[test]
+    fn futile_work_keeps_a_core_only_if_nobody_else_wants_it() {
+        for (is_shared, was_futile) in [(false, true), (true, false), (true, true)] {
+            CORE.set(Core {
+                is_shared,
+                ..CORE.get()
+            });
+            let mut schedule = Schedule::new([true].into_iter(), 0, Duration::ZERO);
+            (schedule.presence).note(Instant::now() + Duration::from_secs(3600));
+            schedule.moved = true;
+            let look = schedule.look_at_clock(was_futile);
+            assert_eq!(look.is_weary, is_shared && was_futile);
+            assert_eq!(look.idle, Duration::ZERO);
         }
     }
 

@@ -8,10 +8,8 @@ use crate::failover::{Entry, Payload};
 use crate::hint::unlikely;
 use crate::ids::{ConnectionId, OpId};
 use crate::memory::{Atomic, Block, Lease, Parts, Pool, Span};
-use crate::wire::{Frame, Header, Weight};
-use polyrail_loader::abi::{
-    self, Bytes, Message, Position, SHORT_HEADER, SendFlags, Status, Token, Transfer,
-};
+use crate::wire::{Frame, Header};
+use polyrail_loader::abi::{self, Bytes, Message, Position, SendFlags, Status, Token, Transfer};
 use polyrail_loader::driver::{self, Interface, Posted};
 use std::time::Instant;
 
@@ -73,46 +71,32 @@ impl Wire<'_> {
     #[inline(always)]
     pub fn send_short(&mut self, id: ConnectionId, frame: Frame, payload: Span) -> bool {
         let header = frame.encode(false);
-        let (first, carried) = match (header.split(), payload.length) {
+        let (first, Span { data, length }) = match (header.split(), payload.length) {
             (Some((first, [])), _) => (first, payload),
             (Some((first, rest)), 0) => (first, Span::new(rest.as_ptr().cast_mut(), rest.len())),
             _ => return false,
         };
-        self.send_encoded(id, (first, frame.weight()), carried, payload.length)
-    }
-
-    /// The same for a frame in the table's two parts, of which the last `length` bytes are its payload.
-    #[inline(always)]
-    pub fn send_encoded(
-        &mut self,
-        id: ConnectionId,
-        (header, weight): ([u8; SHORT_HEADER], Weight),
-        Span {
-            data,
-            length: carried,
-        }: Span,
-        length: usize,
-    ) -> bool {
         let Some(connection) = self.connections.get_mut(id) else {
             unlikely();
             return false;
         };
-        if carried >= connection.short_below || data.is_null() {
+        if length >= connection.short_below || data.is_null() {
             unlikely();
             return false;
         }
-        let bytes = Bytes {
-            data,
-            length: carried,
-        };
+        let tally = connection.meter.tally();
         // SAFETY: a connection has its interface's calls only while that is open, this has the only
         // borrow of the interfaces, and the payload's owner keeps it during the call.
-        if !unsafe { connection.short_calls.send(id, header, bytes) } {
+        if !unsafe {
+            connection
+                .short_calls
+                .send(id, first, Bytes { data, length })
+        } {
             unlikely();
             return false;
         }
-        connection.ledger.count_sent(weight);
-        connection.meter.count_sent(length);
+        connection.ledger.count_sent(frame.weight());
+        tally.count_sent(payload.length);
         self.ifaces.schedule.note_movement();
         true
     }
@@ -293,7 +277,7 @@ impl Wire<'_> {
         match self.lend(id, send, purpose) {
             Ok(Sent::Blocked) => Sent::Blocked,
             Ok(sent) => {
-                self.connections[id].meter.count_sent(parts.len());
+                self.connections[id].meter.tally().count_sent(parts.len());
                 sent
             }
             Err(error) => self.send_failed(&error),

@@ -5,8 +5,9 @@ use crate::hint::{require, unlikely};
 use crate::memory::device::Staged;
 use crate::{Error, Result};
 use polyrail_loader::abi::{Bytes, MAX_PARTS};
+use polyrail_plugin_api::copy;
 use std::mem::MaybeUninit;
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 
 /// Where a buffer lives. GPU memory carries the name of its module, such as `"cuda"` or `"rocm"`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -142,7 +143,7 @@ impl Parts {
         for part in self.as_slice() {
             let (place, rest) = target.split_at_mut(part.length);
             // SAFETY: the part's owner keeps it in place, and `place` has its length.
-            unsafe { ptr::copy_nonoverlapping(part.data, place.as_mut_ptr(), part.length) };
+            unsafe { copy::raw(part.data, place.as_mut_ptr(), part.length) };
             target = rest;
         }
     }
@@ -424,7 +425,7 @@ impl Buffer {
         self.each_run(offset, bytes.len(), |done, run| {
             // SAFETY: the run lies in the buffer, which its maker lent for writing, and
             // `done + run.length` is within `bytes`.
-            unsafe { copy(bytes.as_ptr().add(done), run.data, run.length) }
+            unsafe { copy::raw(bytes.as_ptr().add(done), run.data, run.length) }
         });
     }
 
@@ -453,7 +454,7 @@ impl Buffer {
             return self.write(0, bytes);
         }
         // SAFETY: the buffer's maker lent its bytes for writing, and `bytes` are the engine's.
-        unsafe { copy(bytes.as_ptr(), self.whole.data, bytes.len().min(self.len())) }
+        unsafe { copy::raw(bytes.as_ptr(), self.whole.data, bytes.len().min(self.len())) }
     }
 
     /// Copies the buffer's first bytes to `target`, as far as both go.
@@ -464,16 +465,16 @@ impl Buffer {
         }
         self.each_run(0, target.len(), |done, run| {
             // SAFETY: the run lies in the buffer, and `done + run.length` is within `target`.
-            unsafe { copy(run.data, target.as_mut_ptr().add(done), run.length) }
+            unsafe { copy::raw(run.data, target.as_mut_ptr().add(done), run.length) }
         });
     }
 
-    /// All the bytes of a host buffer as a frame's gather list, if they fit one.
+    /// A prefix and all the bytes of a host buffer as a frame's gather list, if they fit one.
     #[inline(always)]
-    pub(crate) fn as_parts(&self) -> Option<Parts> {
-        let mut parts = Parts::new();
+    pub(crate) fn as_parts_after(&self, prefix: &[u8]) -> Option<Parts> {
+        let mut parts = Parts::of(prefix);
         (self.place <= Place::Unknown).then(|| self.lend(0, self.len(), &mut parts))?;
-        (parts.len() == self.len()).then_some(parts)
+        (parts.len() == prefix.len() + self.len()).then_some(parts)
     }
 
     /// Fills the buffer from `source`.
@@ -522,38 +523,5 @@ impl Buffer {
             visit(done, run);
             done += run.length;
         }
-    }
-}
-
-/// Copies between slices of one length.
-#[inline(always)]
-pub(crate) fn copy_short(target: &mut [u8], source: &[u8]) {
-    assert!(target.len() == source.len());
-    // SAFETY: both have that length, and a mutable slice overlaps no other.
-    unsafe { copy(source.as_ptr(), target.as_mut_ptr(), source.len()) }
-}
-
-/// As `ptr::copy_nonoverlapping`, with no call for a few words.
-#[inline(always)]
-unsafe fn copy(source: *const u8, target: *mut u8, length: usize) {
-    // SAFETY: the caller's promise covers `length` bytes, and each piece is within them.
-    let piece = |start: usize, width: usize| unsafe {
-        ptr::copy_nonoverlapping(source.add(start), target.add(start), width)
-    };
-    let ends = |width: usize| {
-        piece(0, width);
-        piece(length - width, width);
-    };
-    if length.wrapping_sub(8) <= 8 {
-        return ends(8);
-    }
-    match length {
-        65.. => piece(0, length),
-        33.. => ends(32),
-        17.. => ends(16),
-        4.. => ends(4),
-        2.. => ends(2),
-        1 => piece(0, 1),
-        0 => {}
     }
 }

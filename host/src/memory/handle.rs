@@ -14,7 +14,7 @@ use polyrail_loader::driver::{Allocation, Registration};
 use polyrail_regcache::Keeper;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
-use std::{fmt, ops::Range, sync::Arc};
+use std::{fmt, sync::Arc};
 
 /// What peers may do with memory. Atomics need both.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -370,18 +370,26 @@ impl Memory {
         self.0.ranges.turn(offset..offset + length, access)
     }
 
-    /// Sets a checked range aside for an operation.
-    pub(crate) fn reserve(&self, bytes: Range<usize>, access: Use) -> Result<Reservation> {
-        self.0.ranges.reserve(bytes, access)
+    /// Fails unless so many bytes from `offset` lie within it.
+    pub fn check_bounds(&self, offset: usize, length: usize) -> Result<()> {
+        self.locate(offset, length, Use::Read).map(drop)
     }
 
-    /// As [`RemoteKey::region_id`](crate::RemoteKey::region_id).
-    pub(crate) fn region_id(&self) -> u64 {
+    /// Sets bytes aside for an operation that reads them, or that `writes` them. While the result
+    /// lives, this memory's own methods and other reservations refuse what would race with that.
+    pub fn reserve(&self, offset: usize, length: usize, writes: bool) -> Result<Reservation> {
+        let access = if writes { Use::Write } else { Use::Read };
+        self.locate(offset, length, access)?;
+        self.0.ranges.reserve(offset..offset + length, access)
+    }
+
+    /// The [`RemoteKey::region_id`](crate::RemoteKey::region_id) of its keys.
+    pub fn region_id(&self) -> u64 {
         self.0.key.region
     }
 
     /// The owner may do anything within bounds.
-    pub(crate) fn locate(&self, offset: usize, length: usize, access: Use) -> Result<*mut u8> {
+    pub(super) fn locate(&self, offset: usize, length: usize, access: Use) -> Result<*mut u8> {
         let grant = Grant {
             permissions: Permissions::READ_WRITE,
             ..self.0.region.grant

@@ -17,13 +17,13 @@ mod shared;
 mod word;
 
 pub use buffer::{Buffer, MemoryType};
-pub(crate) use buffer::{Parts, Place, Span, copy_short, resize};
+pub(crate) use buffer::{Parts, Place, Span, resize};
 pub use handle::{Memory, Permissions};
 pub(crate) use headroom::{Headroom, can_hold};
 pub(crate) use lease::Lease;
 pub(crate) use pages::Pages;
 pub(crate) use pool::{Block, Pool};
-pub(crate) use ranges::{Reservation, overlap};
+pub use ranges::Reservation;
 pub(crate) use region::{Backing, Region, Regions, Use, gpu_failed};
 pub use remote::RemoteKey;
 pub use word::{Atomic, AtomicOp};

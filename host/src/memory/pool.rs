@@ -2,6 +2,7 @@
 
 use super::headroom::can_hold;
 use crate::{Error, Result};
+use polyrail_plugin_api::copy;
 use std::ops::{Deref, DerefMut};
 
 const SMALLEST: usize = 64;
@@ -27,12 +28,15 @@ impl Block {
         self.storage.len()
     }
 
-    /// Changes its length if it has the room, and says whether it has.
+    /// All the bytes of its capacity.
     #[inline(always)]
-    pub fn resize(&mut self, length: usize) -> bool {
-        let fits = length <= self.capacity();
-        self.length = if fits { length } else { self.length };
-        fits
+    pub fn whole(&self) -> &[u8] {
+        &self.storage
+    }
+
+    #[inline(always)]
+    pub fn whole_mut(&mut self) -> &mut [u8] {
+        &mut self.storage
     }
 
     pub fn truncate(&mut self, length: usize) {
@@ -119,7 +123,7 @@ impl Pool {
         let mut rest = &mut block[..];
         for part in parts {
             let (filled, tail) = rest.split_at_mut(part.len());
-            filled.copy_from_slice(part);
+            copy::slice(filled, part);
             rest = tail;
         }
         Ok(block)

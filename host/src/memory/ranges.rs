@@ -24,7 +24,7 @@ impl Access {
     }
 }
 
-pub(crate) fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
+fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
     a.start.max(b.start) < a.end.min(b.end)
 }
 

@@ -2,7 +2,7 @@
 
 use super::pages::Pages;
 use super::{Atomic, Buffer, MemoryType, Permissions, Span, shared};
-use crate::hint::unlikely;
+use crate::hint::{require, unlikely, usually};
 use crate::memory::device::{Fill, Resident};
 use crate::wire::Refusal;
 use crate::{Error, ErrorKind};
@@ -196,6 +196,27 @@ impl Region {
                 // SAFETY: the span was checked against the grant, and release waits for this call.
                 unsafe { shared::copy(span.data, bytes.as_mut_ptr(), span.length) }
             },
+        )
+    }
+
+    /// Lets `send` read bytes of a region in host memory, if that is allowed.
+    #[inline(always)]
+    pub fn lend(
+        &self,
+        address: u64,
+        length: u64,
+        send: impl FnOnce(Span) -> Option<()>,
+    ) -> Option<()> {
+        require!(self.resident.is_none());
+        usually!(
+            self.access(
+                address,
+                length,
+                Use::Read,
+                #[inline(always)]
+                |span, _| send(span)
+            )
+            .ok()
         )
     }
 

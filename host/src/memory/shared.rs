@@ -5,6 +5,8 @@
 //! So these copies are made where it cannot see them, which gives them the meaning of a relaxed
 //! atomic access to each byte, at the speed of `memmove`.
 
+use crate::hint::unlikely;
+use polyrail_plugin_api::copy::in_pieces;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// # Safety
@@ -22,6 +24,13 @@ pub(super) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
         fn memmove(to: *mut u8, from: *const u8, length: usize) -> *mut u8;
     }
     static OPAQUE: Copy = memmove;
+    unlikely();
     // SAFETY: the caller's promise. The read is volatile, so the compiler cannot know the function.
-    unsafe { (&raw const OPAQUE).read_volatile()(to, from, length) };
+    let piece = move |start, length| unsafe {
+        (&raw const OPAQUE).read_volatile()(to.add(start), from.add(start), length);
+    };
+    match from.addr().abs_diff(to.addr()) < length {
+        true => piece(0, length),
+        false => in_pieces(from, to, length, piece),
+    }
 }

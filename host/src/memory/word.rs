@@ -1,5 +1,6 @@
 //! Atomic operations on one word.
 
+use crate::hint::require;
 use polyrail_loader::abi::AtomicOps;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
@@ -24,9 +25,11 @@ pub enum AtomicOp {
 /// An atomic operation on an aligned word of 32 or 64 bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Atomic {
-    op: AtomicOp,
-    pub(crate) operand: u64,
+    /// One of [`AtomicOps`], as frames and plugins take it.
+    code: u8,
     pub(crate) width: u8,
+    pub(crate) operand: u64,
+    compare: u64,
 }
 
 impl Atomic {
@@ -34,54 +37,60 @@ impl Atomic {
     #[inline(always)]
     pub fn u32(op: AtomicOp, operand: u32) -> Self {
         Self {
-            op,
-            operand: operand.into(),
             width: 4,
+            ..Self::u64(op, operand.into())
         }
     }
 
     /// An operation on a 64-bit word.
     #[inline(always)]
     pub fn u64(op: AtomicOp, operand: u64) -> Self {
+        let (code, compare) = match op {
+            AtomicOp::Add => (AtomicOps::ADD, 0),
+            AtomicOp::And => (AtomicOps::AND, 0),
+            AtomicOp::Or => (AtomicOps::OR, 0),
+            AtomicOp::Xor => (AtomicOps::XOR, 0),
+            AtomicOp::Swap => (AtomicOps::SWAP, 0),
+            AtomicOp::CompareSwap(expected) => (AtomicOps::COMPARE_SWAP, expected),
+        };
         Self {
-            op,
-            operand,
+            code: code.0 as u8,
             width: 8,
+            operand,
+            compare,
         }
     }
 
     #[inline(always)]
     pub(crate) fn from_wire(code: u8, width: u8, operand: u64, compare: u64) -> Option<Self> {
-        let op = match AtomicOps(code.into()) {
-            AtomicOps::ADD => AtomicOp::Add,
-            AtomicOps::AND => AtomicOp::And,
-            AtomicOps::OR => AtomicOp::Or,
-            AtomicOps::XOR => AtomicOp::Xor,
-            AtomicOps::SWAP => AtomicOp::Swap,
-            AtomicOps::COMPARE_SWAP => AtomicOp::CompareSwap(compare),
-            _ => return None,
+        let atomic = Self {
+            code,
+            width,
+            operand,
+            compare,
         };
-        matches!(width, 4 | 8).then_some(Self { op, operand, width })
+        require!(code.is_power_of_two() && atomic.code().0 <= AtomicOps::COMPARE_SWAP.0);
+        require!(matches!(width, 4 | 8));
+        Some(atomic)
     }
 
     #[inline(always)]
     pub(crate) fn code(self) -> AtomicOps {
-        match self.op {
-            AtomicOp::Add => AtomicOps::ADD,
-            AtomicOp::And => AtomicOps::AND,
-            AtomicOp::Or => AtomicOps::OR,
-            AtomicOp::Xor => AtomicOps::XOR,
-            AtomicOp::Swap => AtomicOps::SWAP,
-            AtomicOp::CompareSwap(_) => AtomicOps::COMPARE_SWAP,
-        }
+        AtomicOps(self.code.into())
     }
 
     #[inline(always)]
     pub(crate) fn compare(self) -> u64 {
-        if let AtomicOp::CompareSwap(expected) = self.op {
-            expected
-        } else {
-            0
+        self.compare
+    }
+
+    /// Whether it is one of the ways to try a lock or read a flag, and left this value as it was.
+    #[inline(always)]
+    pub(crate) fn was_futile(self, earlier: u64) -> bool {
+        match self.code() {
+            AtomicOps::COMPARE_SWAP => earlier != self.compare,
+            AtomicOps::SWAP => earlier == self.operand,
+            code => code != AtomicOps::AND && self.operand == 0,
         }
     }
 
@@ -96,14 +105,14 @@ impl Atomic {
                 // SAFETY: the caller's promise.
                 let word = unsafe { <$atomic>::from_ptr(word.cast()) };
                 let operand = self.operand as $integer;
-                match self.op {
-                    AtomicOp::Add => word.fetch_add(operand, SeqCst),
-                    AtomicOp::And => word.fetch_and(operand, SeqCst),
-                    AtomicOp::Or => word.fetch_or(operand, SeqCst),
-                    AtomicOp::Xor => word.fetch_xor(operand, SeqCst),
-                    AtomicOp::Swap => word.swap(operand, SeqCst),
-                    AtomicOp::CompareSwap(expected) => word
-                        .compare_exchange(expected as $integer, operand, SeqCst, SeqCst)
+                match self.code() {
+                    AtomicOps::ADD => word.fetch_add(operand, SeqCst),
+                    AtomicOps::AND => word.fetch_and(operand, SeqCst),
+                    AtomicOps::OR => word.fetch_or(operand, SeqCst),
+                    AtomicOps::XOR => word.fetch_xor(operand, SeqCst),
+                    AtomicOps::SWAP => word.swap(operand, SeqCst),
+                    _ => word
+                        .compare_exchange(self.compare as $integer, operand, SeqCst, SeqCst)
                         .unwrap_or_else(|found| found),
                 }
             }};

@@ -198,15 +198,16 @@ fn take_buffers_back(tx: &mut Tx, ids: &FxHashSet<OpId>) {
 fn abandon_unrecorded(tx: &mut Tx, (endpoint, peer): (EndpointId, PeerId), error: &Error) -> bool {
     let mut is_stuck = false;
     for token in (tx.rx.in_flight)
-        .find(|it| matches!(it, Purpose::Unrecorded(it) if it.endpoint == endpoint))
+        .find(|it| matches!(it, Purpose::Unrecorded(it, _) if it.endpoint == endpoint))
     {
         if !tx.wire().recall(token, None) {
             is_stuck = true;
-        } else if let Some(Purpose::Unrecorded(send)) = tx
+        } else if let Some(Purpose::Unrecorded(send, header)) = tx
             .rx
             .in_flight
             .repurpose(token, Purpose::Frame(Block::default()))
         {
+            tx.rx.pool.give(header);
             super::returned::end_unrecorded(
                 tx.rx,
                 peer,
@@ -291,8 +292,11 @@ pub(crate) fn abandon_all(tx: &mut Tx, peer: PeerId, error: &Error) {
 /// Ends everything after a panic, trusting no record. What is under way is leaked, not freed.
 pub(crate) fn collapse(rx: &mut Rx, error: &Error) {
     let mut cookies = rx.ops.take_cookies();
-    for token in rx.in_flight.find(|it| matches!(it, Purpose::Unrecorded(_))) {
-        if let Some(Purpose::Unrecorded(send)) = rx.in_flight.purpose(token) {
+    for token in rx
+        .in_flight
+        .find(|it| matches!(it, Purpose::Unrecorded(..)))
+    {
+        if let Some(Purpose::Unrecorded(send, _)) = rx.in_flight.purpose(token) {
             cookies.push(send.cookie);
         }
     }

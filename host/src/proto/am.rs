@@ -6,7 +6,7 @@ use super::tx::Shot;
 use super::{Fault, Peer, Rx, Tx, credit, gpu};
 use crate::event::{Event, Started, Taker};
 use crate::flow::cost;
-use crate::hint::{require, usually};
+use crate::hint::{require, unlikely, usually};
 use crate::ids::{EndpointId, MessageId, PeerId};
 use crate::memory::Buffer;
 use crate::wire::{Class, Frame, NO_REPLY};
@@ -156,9 +156,12 @@ fn shot(
         frame,
         cost(header_length + length),
         #[inline(always)]
-        move |peer| match options.waits {
-            Some(waits) => !waits,
-            None => length < peer.protocols.rendezvous_from,
+        move |peer| match length < peer.protocols.rendezvous_from {
+            true => options.waits != Some(true),
+            false => {
+                unlikely();
+                options.waits == Some(false)
+            }
         },
     )
 }
@@ -200,14 +203,8 @@ pub(crate) fn send(
         Ok(place) => place,
         Err(error) => return Started::failed(cookie, error),
     };
-    // A header is the caller's only during the call, so a plugin that might keep it needs a copy.
-    if header.is_empty()
-        && let Some(started) = tx.attempt(
-            shot(place, id, (0, buffer.len()), options),
-            &buffer,
-            (endpoint, cookie),
-        )
-    {
+    let shot = shot(place, id, (header.len(), buffer.len()), options);
+    if let Some(started) = tx.attempt(shot, (header, &buffer), (endpoint, cookie)) {
         return started;
     }
     let outgoing = Outgoing {
@@ -236,6 +233,7 @@ pub(crate) fn on_active(
     {
         return Ok(());
     }
+    unlikely();
     hold(rx, (peer, is_charged), (label, channel), payload)
 }
 

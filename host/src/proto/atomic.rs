@@ -65,15 +65,10 @@ pub(crate) fn try_start(
         tx.inject(shot, Span::EMPTY)?.order.count_write();
         return Some(Started::done(cookie));
     }
-    let shot = shot(
-        (peer, fence),
-        tx.rx.ops.next_id()?.to_wire(),
-        (key, address),
-        atomic,
-    );
     let owner = Owner::program(peer, endpoint, cookie);
     tx.ask(
-        shot,
+        #[inline(always)]
+        |op| shot((peer, fence), op, (key, address), atomic),
         Span::EMPTY,
         owner,
         Some((Use::Atomic, address)),
@@ -246,6 +241,8 @@ pub(super) fn on_atomic(
         #[inline(always)]
         |it| it.atomic(address, atomic),
     );
+    let was_futile = earlier.is_ok_and(|it| atomic.was_futile(it));
+    rx.futile_atomics = rx.futile_atomics.wrapping_add(was_futile.into());
     rma::answer(rx, peer, op, earlier);
     Ok(())
 }
@@ -254,4 +251,10 @@ pub(super) fn on_atomic(
 pub(super) fn on_result(rx: &mut Rx, id: OpId, value: u64) {
     rx.ops[id].outcome.value = value;
     rx.finish(id, Ok(()));
+}
+
+/// Whether a peer has been spinning on a word here since this was last asked. Whoever could end
+/// that may be waiting for this very core.
+pub(crate) fn take_futility(rx: &mut Rx) -> bool {
+    std::mem::take(&mut rx.futile_atomics) > 1
 }

@@ -1,6 +1,6 @@
 //! The frames of flow control. The rules are in [`crate::flow`].
 
-use super::{Fault, Rx};
+use super::{Fault, Peers, Rx};
 use crate::flow::{Budget, ReceiveCredit, Verdict};
 use crate::ids::PeerId;
 use crate::memory::can_hold;
@@ -35,6 +35,14 @@ impl Lender {
     #[inline(always)]
     pub fn hold(&mut self, account: &mut ReceiveCredit, cost: u64) {
         self.budget.hold(Some(account), cost);
+    }
+
+    /// Undoes that, and says whether [`grant_after_release`] is due.
+    #[inline(always)]
+    pub fn release(&mut self, peers: &mut Peers, id: PeerId, cost: u64) -> bool {
+        let mut account = peers.get_mut(id).map(|peer| &mut peer.receive_credit);
+        self.budget.release(account.as_deref_mut(), cost);
+        account.is_some_and(|account| account.is_low()) || !self.starved.is_empty()
     }
 
     pub fn held(&self) -> u64 {
@@ -106,18 +114,14 @@ pub(super) fn hold(rx: &mut Rx, id: PeerId, cost: u64) {
 
 #[inline(always)]
 pub(super) fn release(rx: &mut Rx, id: PeerId, cost: u64) {
-    let mut account = rx.peers.get_mut(id).map(|peer| &mut peer.receive_credit);
-    rx.lender.budget.release(account.as_deref_mut(), cost);
-    if account.is_some_and(|account| account.is_low()) {
-        refill(rx, id);
-    }
-    if !rx.lender.starved.is_empty() {
-        feed_the_starved(rx);
+    if rx.lender.release(&mut rx.peers, id, cost) {
+        grant_after_release(rx, id);
     }
 }
 
 #[cold]
-fn feed_the_starved(rx: &mut Rx) {
+pub(super) fn grant_after_release(rx: &mut Rx, id: PeerId) {
+    replenish(rx, id);
     while rx.lender.budget.has_room()
         && let Some(&id) = rx.lender.starved.first()
         && (!rx.peers[id].receive_credit.is_low() || refill(rx, id))

@@ -5,6 +5,7 @@
 //! SyncTag ───────────────────►              ◄── Fin, once a receive has it
 //! ```
 
+use super::answers::Answer;
 use super::held::{Heading, Source};
 use super::message::{self, Outgoing};
 use super::op::State as Any;
@@ -12,9 +13,11 @@ use super::tag::{self, Receive};
 use super::{Fault, Rx, Step, Tx, credit, flush, gpu};
 use crate::event::{Event, Taker};
 use crate::flow::cost;
+use crate::hint::unlikely;
 use crate::ids::{ConnectionId, OpId, PeerId};
 use crate::iface::Batching;
 use crate::wire::{Class, Frame, Refusal};
+use polyrail_plugin_api::copy;
 
 #[derive(Clone, Copy)]
 pub(super) enum State {
@@ -112,18 +115,15 @@ pub(crate) fn on_tag(
         confirm_match(rx, id, sender_op);
         return Ok(());
     }
-    if is_charged && sender_op.is_none() && !rx.tags.has_receives() {
-        let heading = Heading {
-            sequence: rx.tags.count_arrival(),
-            ..tag::heading(id, tag, length)
-        };
-        let (held, message) = rx.messages.insert(&mut rx.pool, heading, (length, 1))?;
+    if is_charged
+        && sender_op.is_none()
+        && let Some(room) = (rx.tags).try_hold(&mut rx.messages, tag::heading(id, tag, length))
+    {
         rx.lender.hold(account, cost(length));
-        rx.tags.add_unexpected(&heading, held);
-        message.cost = cost(length);
-        message.complete(payload);
+        copy::slice(room, payload);
         return Ok(());
     }
+    unlikely();
     if !is_charged {
         credit::charge(rx, id, cost(length))?;
     }
@@ -159,7 +159,7 @@ fn on_other_tag(rx: &mut Rx, mut heading: Heading, payload: &[u8]) -> Result<(),
 #[inline(always)]
 fn confirm_match(rx: &mut Rx, peer: PeerId, sender_op: Option<u64>) {
     if let Some(op) = sender_op {
-        rx.answer(peer, Frame::Fin { op, value: 0 });
+        rx.answer(peer, Answer::Fin { op, value: 0 });
     }
 }
 

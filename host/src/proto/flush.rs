@@ -9,9 +9,10 @@
 //! ```
 
 use super::op::{Owner, State as Any};
+use super::tx::wire;
 use super::{Deferred, Rx, Tx, landing, stream};
 use crate::event::{Outcome, Started, Taker};
-use crate::hint::{require, usually};
+use crate::hint::{require, unlikely};
 use crate::ids::{ConnectionId, EndpointId, OpId, PeerId};
 use crate::memory::{Buffer, Span};
 use crate::queue::Queue;
@@ -67,13 +68,18 @@ impl Flushes {
     /// Says whether a flush can now go on.
     #[inline(always)]
     pub fn untrack(&mut self, segment: u64) -> bool {
+        if self.waiting.is_empty() {
+            self.open -= 1;
+            return false;
+        }
+        unlikely();
         let place = (segment - self.first) as usize;
         let count = self
             .waiting
             .get_mut(place)
             .map_or(&mut self.open, |it| &mut it.0);
         *count -= 1;
-        *count == 0 && place == 0 && !self.waiting.is_empty()
+        *count == 0 && place == 0
     }
 
     #[inline]
@@ -215,9 +221,9 @@ fn add(rx: &mut Rx, owner: Owner, state: State) -> OpId {
 #[inline(always)]
 pub(crate) fn try_flush(tx: &mut Tx, endpoint: EndpointId, cookie: u64) -> Option<Started> {
     fence(Ordering::Release);
-    let ((id, _), _) = (tx.rx.endpoints.if_open(endpoint)?, tx.rx.ops.next_id()?);
-    let (mut wire, peers, ops) = tx.split();
-    let (peer, lane) = peers.open_lane(id)?;
+    let (id, _) = tx.rx.endpoints.if_open(endpoint)?;
+    let ((peer, lane), vacancy) = (tx.rx.peers.open_lane(id)?, tx.rx.ops.vacancy()?);
+    let mut wire = wire!(tx);
     peer.order.awaits_only_a_flush().then_some(())?;
     require!(peer.flushes.open == 0 && !peer.flushes.has_flushes());
     require!(peer.route.is_ready() && !peer.has_lost_frames && peer.recovery.is_idle());
@@ -235,11 +241,7 @@ pub(crate) fn try_flush(tx: &mut Tx, endpoint: EndpointId, cookie: u64) -> Optio
         lane: Some(lane),
     });
     let (owner, state) = (Owner::program(id, endpoint, cookie), State::Flush(endpoint));
-    let (op, _) = ops.insert_pristine(
-        owner,
-        #[inline(always)]
-        || (Any::Flush(state), Buffer::empty()),
-    );
+    let (op, _) = vacancy.fill(owner, Any::Flush(state), Buffer::empty());
     peer.flushes.confirming.push_back(op);
     Some(Started::pending(op))
 }
@@ -247,25 +249,26 @@ pub(crate) fn try_flush(tx: &mut Tx, endpoint: EndpointId, cookie: u64) -> Optio
 /// The peer has applied so many writes.
 #[inline(always)]
 pub(super) fn on_flushed(rx: &mut Rx, id: PeerId, writes: u64, taker: &mut impl Taker) {
-    rx.peers[id].order.on_applied(writes);
-    match end_lone_flush(rx, id) {
+    match end_lone_flush(rx, id, writes) {
         Some(cookie) => rx.succeed(cookie, Outcome::default(), taker),
         None => rx.peers.wake(id),
     }
 }
 
-/// Ends what [`try_flush`] began if nothing else waits for the answer, and gives its cookie.
+/// Counts the applied writes. If only a flush by [`try_flush`] waits for them, ends it and gives its cookie.
 #[inline(always)]
-fn end_lone_flush(rx: &mut Rx, id: PeerId) -> Option<u64> {
+fn end_lone_flush(rx: &mut Rx, id: PeerId, writes: u64) -> Option<u64> {
     let peer = &mut rx.peers[id];
+    peer.order.on_applied(writes);
     let (round, flushes) = (peer.flushes.round?, &mut peer.flushes);
     let lane = round.lane?;
     require!(peer.outbox.is_open() && peer.route.lane() == Some(lane));
     require!(flushes.confirming.len() == 1 && flushes.waiting.is_empty());
     require!(peer.order.has_applied(round.writes) && !peer.order.has_refusal());
-    let op = usually!(flushes.confirming.front()).to_wire();
-    let (_, cookie, _) = rx.ops.take_pristine(id, op, |_| true)?;
-    flushes.confirming.forget_front();
+    let cookie = flushes.confirming.take_front(
+        #[inline(always)]
+        |op| Some(rx.ops.take_pristine(id, op.to_wire(), |_| true)?.1),
+    )?;
     flushes.round = None;
     rx.connections[lane].ledger.reach_goal();
     Some(cookie)

@@ -1,10 +1,13 @@
 //! Messages that are held until the program takes them.
 
+use crate::flow::cost;
 use crate::hint::{require, unlikely, usually};
 use crate::ids::{MessageId, OpId, PeerId};
+use crate::iface::LONGEST_SHORT;
 use crate::memory::{Block, Headroom, Pool, Span};
-use crate::wire::Class;
+use crate::wire::{Class, NO_REPLY};
 use crate::{Error, Result};
+use polyrail_plugin_api::copy;
 use slotmap::Key;
 use std::ops::{Index, IndexMut, Range};
 
@@ -96,21 +99,28 @@ pub(super) struct Message {
 
 impl Message {
     #[inline(always)]
+    fn occupy(&mut self, id: MessageId, heading: Heading, taker: Taker, inline: Range<usize>) {
+        (self.id, self.heading, self.taker, self.inline) = (id, heading, taker, inline);
+        (self.is_whole, self.is_promised, self.cost) = (false, false, 0);
+    }
+
+    #[inline(always)]
     pub fn inline_mut(&mut self) -> &mut [u8] {
-        &mut self.bytes[self.inline.clone()]
+        &mut self.bytes.whole_mut()[self.inline.clone()]
     }
 
     /// Takes all its inline bytes at once.
     #[inline(always)]
     pub fn complete(&mut self, bytes: &[u8]) {
-        crate::memory::copy_short(self.inline_mut(), bytes);
+        copy::slice(self.inline_mut(), bytes);
         self.is_whole = true;
     }
 
     /// What follows the user header: the offer if the payload waits, or else the payload.
     #[inline(always)]
     pub fn body(&self) -> &[u8] {
-        &self.bytes[self.inline.start + usize::from(self.heading.header_length)..self.inline.end]
+        let start = self.inline.start + usize::from(self.heading.header_length);
+        &self.bytes.whole()[start..self.inline.end]
     }
 
     /// Moves a whole message, unless what follows its user header is aligned already.
@@ -120,7 +130,7 @@ impl Message {
             let mut bytes = pool.take(self.inline.len() + alignment)?;
             let start = padding(&bytes, self.heading, alignment);
             let inline = start..start + self.inline.len();
-            bytes[inline.clone()].copy_from_slice(self.inline_mut());
+            copy::slice(&mut bytes[inline.clone()], self.inline_mut());
             pool.give(std::mem::replace(&mut self.bytes, bytes));
             self.inline = inline;
         }
@@ -133,6 +143,7 @@ impl Message {
         self.is_whole
             && self.heading.source == Source::Inline
             && self.error.is_none()
+            && self.heading.channel == NO_REPLY
             && self.heading.length <= room
     }
 
@@ -164,12 +175,15 @@ impl Message {
 /// The bytes to leave free at the start of a block, so that what follows the user header is aligned.
 #[inline(always)]
 fn padding(bytes: &Block, heading: Heading, alignment: usize) -> usize {
-    let body = bytes.as_ptr().addr() + usize::from(heading.header_length);
+    let body = bytes.whole().as_ptr().addr() + usize::from(heading.header_length);
     body.wrapping_neg() & (alignment - 1)
 }
 
-/// So many records keep a short block while they are vacant, which spares two visits to the pool.
-const FURNISHED: (usize, usize) = (64, 1 << 10);
+/// The longest block that a record keeps while it is vacant, which spares two visits to the pool.
+/// Only a flood uses the later records, so they keep less: under 2 MiB for all together.
+fn kept_capacity(index: usize) -> usize {
+    ((256 << 10) / (index + 1)).min(LONGEST_SHORT)
+}
 
 pub(super) struct Messages {
     all: Vec<Message>,
@@ -202,25 +216,30 @@ impl Messages {
             Class::Tagged => (stored, Taker::Matching),
             Class::Active => (stored.saturating_add(alignment), Taker::Program),
         };
-        let bits = self.first_vacant;
-        let vacant = self.all.get_mut(bits as u32 as usize);
-        let (bits, message) = match vacant.is_some_and(|it| it.bytes.resize(length)) {
-            true => (bits, &mut self.all[bits as u32 as usize]),
-            false => {
-                unlikely();
-                self.furnish(pool, length)?;
-                (
-                    self.first_vacant,
-                    &mut self.all[self.first_vacant as u32 as usize],
-                )
-            }
-        };
+        let vacant = self.all.get(self.first_vacant as u32 as usize);
+        if vacant.is_none_or(|it| it.bytes.capacity() < length) {
+            unlikely();
+            self.furnish(pool, length)?;
+        }
+        let id = MessageId::from_bits(self.first_vacant);
+        let message = &mut self.all[self.first_vacant as u32 as usize];
         self.first_vacant = message.next_vacant;
         let start = padding(&message.bytes, heading, alignment);
-        (message.id, message.heading, message.taker) = (MessageId::from_bits(bits), heading, taker);
-        (message.is_whole, message.cost, message.inline) = (false, 0, start..start + stored);
-        message.is_promised = false;
-        Ok((message.id, message))
+        message.occupy(id, heading, taker, start..start + stored);
+        Ok((id, message))
+    }
+
+    /// The same for a whole tagged message that counts against the budget, unless that would
+    /// allocate. The caller fills the room.
+    #[inline(always)]
+    pub fn try_insert_whole(&mut self, heading: Heading) -> Option<(MessageId, &mut [u8])> {
+        let (id, length) = (MessageId::from_bits(self.first_vacant), heading.length);
+        let message = usually!(self.all.get_mut(self.first_vacant as u32 as usize));
+        require!(length <= message.bytes.capacity());
+        self.first_vacant = message.next_vacant;
+        message.occupy(id, heading, Taker::Matching, 0..length);
+        (message.is_whole, message.cost) = (true, cost(length));
+        Some((id, &mut message.bytes.whole_mut()[..length]))
     }
 
     /// Sees to it that the next vacant record has a block of this length.
@@ -238,11 +257,7 @@ impl Messages {
                 cost: 0,
                 id: MessageId::null(),
                 next_vacant: u64::MAX,
-                kept_capacity: if self.all.len() < FURNISHED.0 {
-                    FURNISHED.1
-                } else {
-                    0
-                },
+                kept_capacity: kept_capacity(self.all.len()),
                 bytes: Block::default(),
                 inline: 0..0,
             });

@@ -1,5 +1,6 @@
 //! The way in for the frames of an open connection. Nothing in one is trusted.
 
+use super::answers::Answer;
 use super::held::{Heading, Source};
 use super::op::State;
 use super::{
@@ -7,6 +8,7 @@ use super::{
     stream, tag,
 };
 use crate::event::{Outcome, Taker};
+use crate::hint::unlikely;
 use crate::ids::{ConnectionId, PeerId};
 use crate::iface::{Placing, Purpose};
 use crate::memory::{Atomic, Span, Use};
@@ -57,7 +59,15 @@ pub(crate) fn on_frame(
             region,
             address,
             length,
-        } => rma::on_get(rx, peer, (region, address), length, op),
+        } => rx.answer(
+            peer,
+            Answer::Read(rma::Read {
+                op,
+                region,
+                address,
+                length,
+            }),
+        ),
         Frame::Atomic {
             op,
             region,
@@ -94,7 +104,7 @@ pub(crate) fn on_frame(
             position,
             known,
         } => doubt::on_receipt(rx, peer, name, known.then_some(position)),
-        Frame::Flush { writes } => rx.answer(peer, Frame::Flushed { writes }),
+        Frame::Flush { writes } => rx.answer(peer, Answer::Flushed { writes }),
         Frame::Flushed { writes } => flush::on_flushed(rx, peer, writes, taker),
         Frame::WantCredit { need } => credit::on_want_credit(rx, peer, need),
         Frame::Credit { amount } => credit::on_credit(rx, peer, amount),
@@ -202,15 +212,18 @@ fn on_data(
     );
     match is_ended {
         true => Ok(()),
-        false => on_other_data(rx, (peer, op), offset, payload),
+        false => {
+            unlikely();
+            on_other_data(rx, peer, (op, offset), payload)
+        }
     }
 }
 
 #[inline(never)]
 fn on_other_data(
     rx: &mut Rx,
-    (peer, op): (PeerId, u64),
-    offset: u64,
+    peer: PeerId,
+    (op, offset): (u64, u64),
     payload: &[u8],
 ) -> Result<(), Fault> {
     if let Some((id, offset)) = bulk::target(rx, peer, op, (offset, payload.len()))? {
@@ -237,7 +250,10 @@ fn on_fin(
     );
     match is_ended {
         true => Ok(()),
-        false => on_other_fin(rx, peer, op, value),
+        false => {
+            unlikely();
+            on_other_fin(rx, peer, op, value)
+        }
     }
 }
 

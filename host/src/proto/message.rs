@@ -1,6 +1,6 @@
 //! What tagged and active messages share: choosing a protocol, going in fragments, and being held.
 
-use super::held::{Heading, Source, Taker};
+use super::held::{Heading, Message, Messages, Source, Taker};
 use super::op::{Owner, State};
 use super::tag::Receive;
 use super::{Fault, Rx, Step, Tx, am, credit, eager, gpu, pieces, rndv, tag};
@@ -14,6 +14,7 @@ use crate::select::{MAX_EAGER, Protocol};
 use crate::wire::{Class, Frame, Offer, Refusal};
 use crate::{Error, Result};
 use polyrail_loader::abi::Bytes;
+use polyrail_plugin_api::copy;
 use rustc_hash::FxHashMap;
 
 /// The longest user header of an active message.
@@ -267,9 +268,10 @@ pub(super) fn fill(rx: &mut Rx, peer: PeerId, bytes: &[u8]) -> Result<(), Fault>
                 op.transfer.reach(filled + bytes.len());
             }
         }
-        Target::Held(id) => {
-            rx.messages[id].inline_mut()[filled..][..bytes.len()].copy_from_slice(bytes)
-        }
+        Target::Held(id) => copy::slice(
+            &mut rx.messages[id].inline_mut()[filled..][..bytes.len()],
+            bytes,
+        ),
     }
     advance(rx, peer, bytes.len());
     Ok(())
@@ -430,41 +432,38 @@ pub(crate) fn release(rx: &mut Rx, id: MessageId, refusal: Option<i32>) {
     discard(rx, id, refusal.map(Refusal::ByHandler).or(unwanted));
 }
 
-/// Receives a message that waits for `taker` if a copy is all that it takes, and then has it `unlist`ed.
+/// Receives a waiting message if a copy is all that it takes. `remove` takes it off its list, unless
+/// it is longer than the room that is given.
 #[inline(always)]
 pub(super) fn try_copy_out(
     rx: &mut Rx,
-    (id, taker): (MessageId, Taker),
     buffer: &Buffer,
-    unlist: impl FnOnce(&mut tag::Tags),
+    remove: impl for<'a> FnOnce(&mut tag::Tags, &'a mut Messages, usize) -> Option<&'a mut Message>,
 ) -> Option<Outcome> {
     let buffer = buffer.copy_if_bare()?;
     require!(gpu::is_host(rx, &buffer));
-    let message = usually!(rx.messages.remove_if(
-        id,
-        #[inline(always)]
-        |message| {
-            let is_plain =
-                message.is_copied_by(buffer.len()) && !am::is_answerable(&message.heading);
-            is_plain && (taker == Taker::Matching || message.taker == taker)
-        }
-    ));
-    unlist(&mut rx.tags);
+    let message = usually!(remove(&mut rx.tags, &mut rx.messages, buffer.len()));
+    let (outcome, peer) = (outcome(&message.heading), message.heading.peer);
+    let is_grant_due = rx.lender.release(&mut rx.peers, peer, message.cost);
     buffer.fill(message.body());
     message.shed(&mut rx.pool);
-    let (outcome, peer, cost) = (
-        outcome(&message.heading),
-        message.heading.peer,
-        message.cost,
-    );
-    credit::release(rx, peer, cost);
+    if is_grant_due {
+        credit::grant_after_release(rx, peer);
+    }
     Some(outcome)
 }
 
 /// Does a whole [`fetch`] if a copy is all that it takes.
 #[inline(always)]
 pub(crate) fn try_fetch(rx: &mut Rx, id: MessageId, buffer: &Buffer) -> Option<Outcome> {
-    try_copy_out(rx, (id, Taker::Program), buffer, |_| {})
+    try_copy_out(
+        rx,
+        buffer,
+        #[inline(always)]
+        |_, messages, room| {
+            messages.remove_if(id, |it| it.is_copied_by(room) && it.taker == Taker::Program)
+        },
+    )
 }
 
 /// Receives the payload of a message that the program was given.
@@ -597,8 +596,7 @@ pub(crate) fn receive_bytes(rx: &mut Rx, bytes: &[u8], mut buffer: Buffer, cooki
             return Ok(None);
         }
         let id = hold(rx, heading, bytes.len(), 1)?;
-        rx.messages[id].inline_mut().copy_from_slice(bytes);
-        rx.messages[id].is_whole = true;
+        rx.messages[id].complete(bytes);
         Ok(Some(id))
     });
     match (held, Receive { buffer, cookie }) {

@@ -138,6 +138,8 @@ pub(crate) struct Rx {
     regions: rma::Regions,
     adaptive: rndv::adaptive::Adaptive,
     gpus: gpu::Gpus,
+    /// Counts the peers' atomics that changed nothing, since that was last read.
+    futile_atomics: u32,
     /// Counts the program's fences.
     fences: u64,
     /// Where the parts of a short message are joined.
@@ -170,6 +172,7 @@ impl Rx {
             regions: rma::Regions::default(),
             adaptive: rndv::adaptive::Adaptive::default(),
             gpus: gpu::Gpus::new(&context),
+            futile_atomics: 0,
             fences: 0,
             scratch: vec![0; LONGEST_SHORT].into(),
             context,

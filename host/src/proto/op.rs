@@ -66,7 +66,7 @@ pub(super) struct Op {
     pristine_as: u64,
     /// Its place in the list of its endpoint or peer.
     place: Option<u32>,
-    /// Whether the record's index is in `Ops::unlisted`.
+    /// Whether the record's index is in `Roll::unlisted`.
     is_noted: bool,
     next_vacant: u32,
     holds: u32,
@@ -172,31 +172,77 @@ impl Op {
 /// An index that no record has.
 const NONE: u32 = u32::MAX;
 
+#[derive(Default)]
 pub(super) struct Ops {
     /// A record stays in place when its operation ends, and owns nothing until it is used again.
     all: Vec<Op>,
-    first_vacant: u32,
-    in_use: u32,
+    roll: Roll,
     groups: Groups,
-    /// The records that were filled since `groups` was last read. Most operations end before that.
-    unlisted: Vec<u32>,
-    serial: u64,
-    newest: usize,
     headroom: Headroom,
 }
 
-impl Default for Ops {
+/// Which records are in use.
+struct Roll {
+    first_vacant: u32,
+    in_use: u32,
+    /// The records that were filled since the groups were last read. Most operations end before that.
+    unlisted: Vec<u32>,
+    serial: u64,
+    newest: usize,
+}
+
+impl Default for Roll {
     fn default() -> Self {
         Self {
-            all: Vec::new(),
             first_vacant: NONE,
             in_use: 0,
-            groups: Groups::default(),
             unlisted: Vec::new(),
             serial: 0,
             newest: 0,
-            headroom: Headroom::default(),
         }
+    }
+}
+
+impl Roll {
+    #[inline(always)]
+    fn vacate(&mut self, op: &mut Op, index: usize) {
+        (op.id, op.pristine_as, op.next_vacant) = (None, 0, self.first_vacant);
+        (self.first_vacant, self.in_use) = (index as u32, self.in_use - 1);
+    }
+}
+
+/// A vacant record, with the id that it gets when it is filled.
+pub(super) struct Vacancy<'a> {
+    pub id: OpId,
+    op: &'a mut Op,
+    index: usize,
+    roll: &'a mut Roll,
+}
+
+impl<'a> Vacancy<'a> {
+    /// Makes it a pristine record. The caller may set its segment, its outcome and how it can be
+    /// overtaken.
+    #[inline(always)]
+    pub fn fill(self, owner: Owner, state: State, buffer: Buffer) -> (OpId, &'a mut Op) {
+        let Self {
+            id,
+            op,
+            index,
+            roll,
+        } = self;
+        (roll.first_vacant, roll.newest) = (op.next_vacant, index);
+        (roll.serial, roll.in_use) = (roll.serial + 1, roll.in_use + 1);
+        op.pristine_as = if buffer.is_bare() { id.to_wire() } else { 0 };
+        (op.transfer.length, op.outcome) = (buffer.len(), Outcome::default());
+        // A vacant record has nothing to drop.
+        std::mem::forget(std::mem::replace(&mut op.state, state));
+        std::mem::forget(std::mem::replace(&mut op.buffer, buffer));
+        (op.id, op.peer, op.cookie, op.endpoint) =
+            (Some(id), owner.peer, owner.cookie, owner.endpoint);
+        if !op.is_noted {
+            note(&mut roll.unlisted, op, index);
+        }
+        (id, op)
     }
 }
 
@@ -231,14 +277,14 @@ impl Owner {
 
 impl Ops {
     pub fn len(&self) -> usize {
-        self.in_use as usize
+        self.roll.in_use as usize
     }
 
     /// Makes room for one more of the program's or a peer's.
     #[inline(always)]
     pub fn admit(&mut self) -> Result<()> {
         match self.all.len() {
-            _ if self.first_vacant != NONE => Ok(()),
+            _ if self.roll.first_vacant != NONE => Ok(()),
             count if count >= OpId::MOST / 2 => Err(too_many()),
             count => self.headroom.admit(count).map(|()| self.grow()),
         }
@@ -250,57 +296,32 @@ impl Ops {
         self.headroom.admit(queued)
     }
 
-    /// The id that the next record will have, unless the table must grow first.
+    /// The record that the next operation will have, unless the table must grow first.
     #[inline(always)]
-    pub fn next_id(&self) -> Option<OpId> {
-        let index = self.first_vacant as usize;
-        require!(index < self.all.len());
-        Some(OpId::new(self.serial + 1, index))
+    pub fn vacancy(&mut self) -> Option<Vacancy<'_>> {
+        let index = self.roll.first_vacant as usize;
+        Some(Vacancy {
+            op: usually!(self.all.get_mut(index)),
+            id: OpId::new(self.roll.serial + 1, index),
+            index,
+            roll: &mut self.roll,
+        })
     }
 
     #[inline(always)]
     pub fn insert(&mut self, owner: Owner, state: State, buffer: Buffer) -> (OpId, &mut Op) {
-        if self.first_vacant == NONE {
+        if self.roll.first_vacant == NONE {
             self.grow();
         }
-        let (id, op) = self.insert_pristine(
-            owner,
-            #[inline(always)]
-            || (state, buffer),
-        );
+        let vacancy = self.vacancy().expect("the table has a vacant record");
+        let (id, op) = vacancy.fill(owner, state, buffer);
         op.pristine_as = 0;
-        (id, op)
-    }
-
-    /// Fills the record of [`next_id`](Self::next_id). The caller may set its segment, its outcome
-    /// and how it can be overtaken.
-    #[inline(always)]
-    pub fn insert_pristine(
-        &mut self,
-        owner: Owner,
-        make: impl FnOnce() -> (State, Buffer),
-    ) -> (OpId, &mut Op) {
-        let index = self.first_vacant as usize;
-        let (id, op) = (OpId::new(self.serial + 1, index), &mut self.all[index]);
-        (self.first_vacant, self.newest) = (op.next_vacant, index);
-        (self.serial, self.in_use) = (self.serial + 1, self.in_use + 1);
-        let (state, buffer) = make();
-        op.pristine_as = if buffer.is_bare() { id.to_wire() } else { 0 };
-        (op.transfer.length, op.outcome) = (buffer.len(), Outcome::default());
-        // A vacant record has nothing to drop.
-        std::mem::forget(std::mem::replace(&mut op.state, state));
-        std::mem::forget(std::mem::replace(&mut op.buffer, buffer));
-        (op.id, op.peer, op.cookie, op.endpoint) =
-            (Some(id), owner.peer, owner.cookie, owner.endpoint);
-        if !op.is_noted {
-            note(&mut self.unlisted, op, index);
-        }
         (id, op)
     }
 
     #[inline(never)]
     fn grow(&mut self) {
-        self.first_vacant = self.all.len() as u32;
+        self.roll.first_vacant = self.all.len() as u32;
         self.all.push(Op::vacant());
     }
 
@@ -349,20 +370,21 @@ impl Ops {
         let index = OpId::index_in(wire);
         let op = usually!(self.all.get_mut(index));
         require!(op.pristine_as == wire && op.peer == peer && wanted(op));
-        let (cookie, id) = (usually!(op.cookie), usually!(op.id.take()));
-        (op.pristine_as, op.next_vacant) = (0, self.first_vacant);
-        (self.first_vacant, self.in_use) = (index as u32, self.in_use - 1);
+        let (cookie, id) = (usually!(op.cookie), usually!(op.id));
+        self.roll.vacate(op, index);
         Some((id, cookie, op))
     }
 
     /// Counts the operations that have ever had a record.
     pub fn serial(&self) -> u64 {
-        self.serial
+        self.roll.serial
     }
 
     /// The peers that operations are waiting for, among so many records around the newest.
     pub fn awaited(&self, records: usize) -> impl Iterator<Item = PeerId> {
-        let (older, newer) = self.all.split_at(self.newest.saturating_sub(records / 2));
+        let (older, newer) = self
+            .all
+            .split_at(self.roll.newest.saturating_sub(records / 2));
         let waits = |op: &&Op| {
             op.id.is_some() && !matches!(op.state, State::Stream(stream::State::Receiving { .. }))
         };
@@ -371,7 +393,7 @@ impl Ops {
 
     /// The operations by endpoint and by peer.
     pub fn groups(&mut self) -> &mut Groups {
-        for index in self.unlisted.drain(..) {
+        for index in self.roll.unlisted.drain(..) {
             let op = &mut self.all[index as usize];
             (op.is_noted, op.pristine_as) = (false, 0);
             op.place = (op.id).and_then(|id| self.groups.add(op.endpoint, op.peer, id));
@@ -411,8 +433,7 @@ impl Ops {
     #[inline(always)]
     fn vacate(&mut self, id: OpId) -> Option<OpId> {
         let op = &mut self.all[id.index()];
-        (op.id, op.pristine_as, op.next_vacant) = (None, 0, self.first_vacant);
-        (self.first_vacant, self.in_use) = (id.index() as u32, self.in_use - 1);
+        self.roll.vacate(op, id.index());
         let (owner, place) = ((op.endpoint, op.peer), op.place.take()?);
         (self.groups).remove(owner, (id, place), |moved| {
             self.all[moved.index()].place = Some(place)
@@ -491,12 +512,9 @@ mod tests {
             [|ops, id| ops[id].hold(), |ops, _| _ = ops.groups()];
         for touch in touches {
             ops.admit().unwrap();
-            let (next, state) = (ops.next_id(), State::Claiming(MessageId::null()));
-            let (id, _) = ops.insert_pristine(Owner::peer(peer, None), || (state, Buffer::empty()));
-            assert_eq!(
-                (next, ops.live(id).unwrap().pristine_as),
-                (Some(id), id.to_wire())
-            );
+            let (vacancy, state) = (ops.vacancy().unwrap(), State::Claiming(MessageId::null()));
+            let (id, op) = vacancy.fill(Owner::peer(peer, None), state, Buffer::empty());
+            assert_eq!(op.pristine_as, id.to_wire());
             touch(&mut ops, id);
             assert_eq!(ops.live(id).unwrap().pristine_as, 0);
         }

@@ -6,6 +6,7 @@
 
 use super::landing::Landing;
 use crate::Error;
+use crate::hint::unlikely;
 use crate::ids::OpId;
 use crate::memory::Use;
 use crate::queue::Queue;
@@ -65,6 +66,7 @@ impl Order {
         if self.fence == fence {
             return true;
         }
+        unlikely();
         if self.overtakable == 0 {
             match self.landing.is_none() {
                 true => (self.fence, self.fenced, self.clear_from) = (fence, self.sent, self.sent),
@@ -130,6 +132,7 @@ impl Order {
         !self.gets.is_empty() && self.overlaps_a_get(address..address.saturating_add(length as u64))
     }
 
+    #[cold]
     #[inline(never)]
     fn overlaps_a_get(&self, bytes: Range<u64>) -> bool {
         let overlaps =
@@ -151,15 +154,14 @@ impl Order {
     pub fn on_end(&mut self, id: OpId, access: Use) {
         self.overtakable -= 1;
         match access {
-            Use::Read if self.gets.front().is_some_and(|it| it.0 == id) => {
-                _ = self.gets.pop_front()
-            }
-            Use::Read => self.remove_later_get(id),
+            Use::Read => (self.gets.take_front(|it| (it.0 == id).then_some(())))
+                .unwrap_or_else(|| self.remove_later_get(id)),
             Use::Write => self.writing -= 1,
             Use::Atomic => {}
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn remove_later_get(&mut self, id: OpId) {
         (self.gets.find_sorted(id, |it| it.0)).and_then(|place| self.gets.remove(place));
@@ -203,7 +205,7 @@ impl Order {
 
     #[inline]
     pub fn on_applied(&mut self, writes: u64) {
-        self.applied = writes.clamp(self.applied, self.sent);
+        self.applied = writes.min(self.sent).max(self.applied);
     }
 
     pub fn on_refused(&mut self, error: Error) {

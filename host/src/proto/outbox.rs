@@ -126,6 +126,11 @@ impl Outbox {
         self.replies.pop_front()
     }
 
+    /// Moves so many of the first replies behind the others.
+    pub fn postpone_replies(&mut self, count: usize) {
+        self.replies.rotate_left(count);
+    }
+
     pub fn push_first_reply(&mut self, frame: Frame, payload: Block) {
         self.gate |= gate::QUEUED;
         self.replies.push_front((frame, payload));

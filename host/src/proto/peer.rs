@@ -78,8 +78,11 @@ impl Peer {
     /// Whether a payload is shared out over the rails.
     #[inline]
     pub(super) fn stripes(&self, length: usize) -> bool {
-        length >= self.protocols.striped_from()
-            && (!self.route.rails().is_empty() || (self.may_have_flows && length >= OUTLASTS_FLOWS))
+        if length < self.protocols.striped_from() {
+            return false;
+        }
+        unlikely();
+        !self.route.rails().is_empty() || (self.may_have_flows && length >= OUTLASTS_FLOWS)
     }
 
     /// Holds the program's operations back while the connections are being released.

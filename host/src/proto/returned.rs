@@ -75,12 +75,11 @@ fn on_success(
         }
     }
     match purpose {
-        Purpose::Unrecorded(send) => end_unrecorded(
-            rx,
-            peer,
-            send,
-            Completion::new(send.cookie, Outcome::default(), None),
-        ),
+        Purpose::Unrecorded(send, header) => {
+            rx.pool.give(header);
+            let completion = Completion::new(send.cookie, Outcome::default(), None);
+            end_unrecorded(rx, peer, send, completion);
+        }
         Purpose::Transfer { op, length, .. } => bulk::on_transferred(rx, id, op, length),
         Purpose::Data { op, length, .. } => bulk::land(rx, op, length),
         Purpose::Landing => landing::on_flushed(rx, id),
@@ -103,7 +102,9 @@ fn on_success(
 #[inline]
 fn recycle(rx: &mut Rx, purpose: Purpose) {
     match purpose {
-        Purpose::Frame(bytes) | Purpose::Packed(_, bytes) => rx.pool.give(bytes),
+        Purpose::Frame(bytes) | Purpose::Packed(_, bytes) | Purpose::Unrecorded(_, bytes) => {
+            rx.pool.give(bytes)
+        }
         Purpose::Bounce(whole) => rx.pool.give(whole.1),
         _ => {}
     }
@@ -152,7 +153,7 @@ fn fail_send(
         failure::error_of(rx, id, cause),
         rx.connections[id].peer().unwrap_or_default(),
     );
-    if let &Purpose::Unrecorded(send) = purpose {
+    if let &Purpose::Unrecorded(send, _) = purpose {
         end_unrecorded(
             rx,
             peer,

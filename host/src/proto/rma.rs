@@ -8,14 +8,14 @@
 mod target;
 pub(crate) mod unaided;
 
-pub(super) use target::{Regions, answer, on_get, on_put, region};
+pub(super) use target::{Read, Regions, answer, on_put, queue_read, region, send_read};
 
 use super::bulk::{self, Method, Remote};
 use super::op::{Owner, State as Any};
 use super::tx::Shot;
 use super::{Peer, Rx, Step, Tx, flush, gpu, landing};
 use crate::event::{Outcome, Started};
-use crate::hint::require;
+use crate::hint::{require, unlikely};
 use crate::ids::{ConnectionId, EndpointId, OpId, PeerId};
 use crate::iface::{Batching, Ifaces};
 use crate::memory::{Backing, Buffer, Parts, RemoteKey, Span, Use};
@@ -84,7 +84,10 @@ fn is_for_device(peer: &Peer, key: &RemoteKey, access: Use, length: usize) -> bo
         Use::Read => length >= peer.protocols.device_get_from,
         _ => peer.protocols.device_put,
     };
-    is_able && !key.contents().devices.is_empty()
+    is_able && {
+        unlikely();
+        !key.contents().devices.is_empty()
+    }
 }
 
 #[inline(always)]
@@ -211,17 +214,18 @@ fn ask(
     (length, buffer): (usize, impl FnOnce() -> Buffer),
     (key, address): (&RemoteKey, u64),
 ) -> Option<Started> {
-    let frame = get_frame(tx.rx.ops.next_id()?.to_wire(), key, address, length);
     let fence = tx.rx.fences;
-    let shot = Shot::new(
-        owner.peer,
-        frame,
-        0,
-        #[inline(always)]
-        |peer| !is_for_device(peer, key, Use::Read, length) && peer.order.pass(fence),
-    );
     tx.ask(
-        shot,
+        #[inline(always)]
+        |op| {
+            Shot::new(
+                owner.peer,
+                get_frame(op, key, address, length),
+                0,
+                #[inline(always)]
+                |peer| !is_for_device(peer, key, Use::Read, length) && peer.order.pass(fence),
+            )
+        },
         Span::EMPTY,
         owner,
         Some((Use::Read, address)),
@@ -274,7 +278,7 @@ pub(crate) fn put(
         return Started::done(cookie);
     }
     let shot = put_shot(peer, tx.rx.fences, (key, address), buffer.len());
-    if let Some(started) = tx.attempt(shot, &buffer, (endpoint, cookie)) {
+    if let Some(started) = tx.attempt(shot, (&[], &buffer), (endpoint, cookie)) {
         tx.rx.peers[peer].order.count_write();
         return started;
     }

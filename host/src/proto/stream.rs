@@ -14,7 +14,7 @@ use super::op::{Op, Ops, Owner, State as Any};
 use super::{Fault, Rx, credit, gpu};
 use crate::event::{Completion, Outcome, Started, Taker};
 use crate::flow::cost;
-use crate::hint::{require, usually};
+use crate::hint::{require, unlikely, usually};
 use crate::ids::{EndpointId, OpId, PeerId};
 use crate::memory::{Block, Buffer};
 use crate::queue::Queue;
@@ -157,7 +157,10 @@ pub(super) fn on_stream(
 ) -> Result<(), Fault> {
     match end_oldest(rx, (peer, channel), payload) {
         Some((cookie, outcome)) => rx.succeed(cookie, outcome, taker),
-        None => return take_in(rx, (peer, channel), payload),
+        None => {
+            unlikely();
+            return take_in(rx, peer, channel, payload);
+        }
     }
     Ok(())
 }
@@ -171,26 +174,19 @@ fn end_oldest(
 ) -> Option<(u64, Outcome)> {
     let (id, _) = usually!(rx.endpoints.find(peer, channel));
     let (stream, length) = (usually!(rx.streams.all.get_mut(id)), payload.len());
-    let oldest = stream.receives.front()?.to_wire();
     require!(stream.buffered == 0);
-    let account = &mut rx.peers[peer].receive_credit;
-    let (_, cookie, op) = rx.ops.take_pristine(
-        peer,
-        oldest,
+    let (account, sequence) = (&mut rx.peers[peer].receive_credit, stream.arrived);
+    let (_, cookie, op) = stream.receives.take_front(
         #[inline(always)]
-        |op| match op.state {
-            Any::Stream(State::Receiving {
-                at_least, unit: 1, ..
-            }) => {
-                at_least <= length
-                    && length <= op.buffer.len()
-                    && account.charge_if_ample(cost(length))
-            }
-            _ => false,
+        |oldest| {
+            rx.ops.take_pristine(
+                peer,
+                oldest.to_wire(),
+                #[inline(always)]
+                |op| is_ended_by(op, length) && account.charge_if_ample(cost(length)),
+            )
         },
     )?;
-    let sequence = stream.arrived;
-    stream.receives.forget_front();
     stream.gaps.note_read(sequence, length);
     stream.arrived += length as u64;
     op.buffer.fill(payload);
@@ -201,8 +197,16 @@ fn end_oldest(
     Some((cookie, outcome))
 }
 
+#[inline(always)]
+fn is_ended_by(op: &Op, length: usize) -> bool {
+    let Any::Stream(State::Receiving { at_least, unit, .. }) = op.state else {
+        return false;
+    };
+    unit == 1 && at_least <= length && length <= op.buffer.len()
+}
+
 #[inline(never)]
-fn take_in(rx: &mut Rx, (peer, channel): (PeerId, u64), mut payload: &[u8]) -> Result<(), Fault> {
+fn take_in(rx: &mut Rx, peer: PeerId, channel: u64, mut payload: &[u8]) -> Result<(), Fault> {
     let Some(id) = admit(rx, (peer, channel), payload.len())? else {
         return Ok(());
     };
@@ -352,20 +356,16 @@ pub(crate) fn try_post(
     let ((peer, _), buffer) = (rx.if_usual(endpoint, buffer)?, buffer.copy_if_bare()?);
     let stream = usually!(rx.streams.all.get_mut(endpoint));
     (stream.buffered == 0).then_some(())?;
-    require!(!buffer.is_empty() && !stream.has_ended && stream.receives.has_room());
-    rx.ops.next_id()?;
+    require!(!buffer.is_empty() && !stream.has_ended);
+    let (back, vacancy) = (stream.receives.back()?, rx.ops.vacancy()?);
     let state = State::Receiving {
         endpoint,
         at_least: if wait_all { buffer.len() } else { 1 },
         unit: 1,
     };
     let owner = Owner::program(peer, endpoint, cookie);
-    let (id, _) = (rx.ops).insert_pristine(
-        owner,
-        #[inline(always)]
-        || (Any::Stream(state), buffer),
-    );
-    stream.receives.push_back(id);
+    back.push(vacancy.id);
+    let (id, _) = vacancy.fill(owner, Any::Stream(state), buffer);
     Some(Started::pending(id))
 }
 

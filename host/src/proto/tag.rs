@@ -1,6 +1,6 @@
 //! Tagged messages: the program's calls, and giving a message back to matching.
 
-use super::held::{Heading, Source, Taker};
+use super::held::{Heading, Messages, Source, Taker};
 use super::message::{self, Outgoing};
 use super::op::{Owner, State};
 use super::tx::Shot;
@@ -91,39 +91,56 @@ impl Tags {
     /// Ends the oldest receive with a whole message, if that takes no more than a copy.
     #[inline(always)]
     pub fn fill_oldest(&mut self, tag: u64, payload: &[u8]) -> Option<(u64, Outcome)> {
-        let (length, receive) = (payload.len(), self.posted.oldest(tag)?);
-        let (buffer, cookie) = (receive.buffer.copy_if_bare()?, receive.cookie);
-        require!(buffer.len() >= length);
-        self.posted.forget_oldest();
-        buffer.fill(payload);
-        self.arrivals += 1;
-        let (value, sequence) = (tag, self.arrivals);
-        Some((
-            cookie,
-            Outcome {
-                length,
-                value,
-                sequence,
+        let (length, sequence) = (payload.len(), self.arrivals + 1);
+        let (buffer, cookie) = self.posted.take_oldest(
+            tag,
+            #[inline(always)]
+            |receive| {
+                let buffer = receive.buffer.copy_if_bare()?;
+                require!(buffer.len() >= length);
+                Some((buffer, receive.cookie))
             },
-        ))
+        )?;
+        self.arrivals = sequence;
+        buffer.fill(payload);
+        let outcome = Outcome {
+            sequence,
+            ..Outcome::of(length, tag)
+        };
+        Some((cookie, outcome))
     }
 
+    /// Lists a whole message that no receive waits for, unless that would allocate. Gives the room
+    /// for its bytes.
     #[inline(always)]
-    pub fn has_receives(&self) -> bool {
-        !self.posted.is_empty()
+    pub fn try_hold<'a>(
+        &mut self,
+        messages: &'a mut Messages,
+        heading: Heading,
+    ) -> Option<&'a mut [u8]> {
+        require!(self.posted.is_empty());
+        let sequence = self.arrivals + 1;
+        let room = self.unexpected.try_push(
+            sequence,
+            heading.key,
+            #[inline(always)]
+            || {
+                messages.try_insert_whole(Heading {
+                    sequence,
+                    ..heading
+                })
+            },
+        )?;
+        self.arrivals = sequence;
+        Some(room)
     }
 
     /// Gives a message its place in the order of arrival, and takes the receive that it matches.
     #[inline(always)]
     pub fn match_arrival(&mut self, heading: &mut Heading) -> Option<(u64, Receive)> {
-        heading.sequence = self.count_arrival();
-        self.posted.take(heading.key)
-    }
-
-    #[inline(always)]
-    pub fn count_arrival(&mut self) -> u64 {
         self.arrivals += 1;
-        self.arrivals
+        heading.sequence = self.arrivals;
+        self.posted.take(heading.key)
     }
 
     #[inline(always)]
@@ -205,10 +222,8 @@ pub(crate) fn try_send_sync(
 ) -> Option<Started> {
     let (peer, _) = tx.rx.if_usual(endpoint, buffer)?;
     let payload = tx.join(peer, &[], buffer)?;
-    let op = tx.rx.ops.next_id()?.to_wire();
-    let shot = shot(peer, Frame::SyncTag { op, tag }, payload.length);
     tx.ask(
-        shot,
+        |op| shot(peer, Frame::SyncTag { op, tag }, payload.length),
         payload,
         Owner::program(peer, endpoint, cookie),
         None,
@@ -234,7 +249,7 @@ pub(crate) fn send(
     if !is_synchronous
         && let Some(started) = tx.attempt(
             shot(peer, Frame::Tag { tag }, buffer.len()),
-            &buffer,
+            (&[], &buffer),
             (endpoint, cookie),
         )
     {
@@ -262,20 +277,24 @@ pub(crate) fn try_post(
     require!(gpu::is_host(rx, &buffer));
     let tags = &mut rx.tags;
     tags.unexpected.is_empty().then_some(())?;
-    require!(tags.posted.has_room() && tags.closed.is_none());
-    Some(tags.posted.push(tag, mask, Receive { buffer, cookie }))
+    require!(tags.closed.is_none());
+    (tags.posted).try_push(tag, mask, || Receive { buffer, cookie })
 }
 
 /// Does a whole [`receive`] if the oldest message matches, and a copy is all that it takes.
 #[inline(always)]
-pub(crate) fn try_take(rx: &mut Rx, [tag, mask]: [u64; 2], buffer: &Buffer) -> Option<Outcome> {
-    let id = usually!(rx.tags.unexpected.oldest(tag, mask));
+pub(crate) fn try_take(rx: &mut Rx, pattern: [u64; 2], buffer: &Buffer) -> Option<Outcome> {
     message::try_copy_out(
         rx,
-        (id, Taker::Matching),
         buffer,
         #[inline(always)]
-        |tags| tags.unexpected.forget_oldest(),
+        |tags, messages, room| {
+            tags.unexpected.take_oldest(
+                pattern,
+                #[inline(always)]
+                |id| messages.remove_if(id, |it| it.is_copied_by(room)),
+            )
+        },
     )
 }
 
@@ -306,12 +325,13 @@ pub(crate) fn receive(
 #[inline(always)]
 pub(crate) fn try_probe(rx: &mut Rx, tag: u64, mask: u64, remove: bool) -> Option<Option<Probed>> {
     let unexpected = &mut rx.tags.unexpected;
-    let Some(id) = unexpected.oldest(tag, mask) else {
+    let oldest = match remove {
+        true => unexpected.take_oldest([tag, mask], Some),
+        false => unexpected.oldest(tag, mask),
+    };
+    let Some(id) = oldest else {
         return unexpected.is_empty().then_some(None);
     };
-    if remove {
-        unexpected.forget_oldest();
-    }
     Some(promise(rx, id, remove))
 }
 

@@ -1,7 +1,7 @@
 //! The context of a step that sends. Every frame leaves through here, which keeps the accounts:
 //! it debits the credit, and has the operation wait for a token that the plugin kept.
 
-use super::op::{Ops, Owner, State};
+use super::op::{Owner, State};
 use super::outbox::Queue;
 use super::{Peer, Peers, Rx, Step, pending};
 use crate::event::{Operation, Started, Waiting};
@@ -10,6 +10,7 @@ use crate::ids::{ConnectionId, EndpointId, OpId, PeerId};
 use crate::iface::{Batching, Ifaces, Purpose, Sent, Unrecorded, Wire};
 use crate::memory::{Block, Buffer, Parts, Span, Use};
 use crate::wire::Frame;
+use polyrail_plugin_api::copy;
 
 pub(crate) struct Tx<'a> {
     pub rx: &'a mut Rx,
@@ -37,9 +38,10 @@ impl<F: FnOnce(&mut Peer) -> bool> Shot<F> {
     }
 }
 
+/// As [`Tx::wire`], for a step that borrows other parts meanwhile.
 macro_rules! wire {
     ($tx:ident) => {
-        Wire {
+        $crate::iface::Wire {
             ifaces: &mut *$tx.ifaces,
             connections: &mut $tx.rx.connections,
             in_flight: &mut $tx.rx.in_flight,
@@ -47,6 +49,7 @@ macro_rules! wire {
         }
     };
 }
+pub(super) use wire;
 
 #[inline(always)]
 fn inject<'a>(
@@ -69,11 +72,6 @@ impl Tx<'_> {
         wire!(self)
     }
 
-    #[inline(always)]
-    pub(super) fn split(&mut self) -> (Wire<'_>, &mut Peers, &mut Ops) {
-        (wire!(self), &mut self.rx.peers, &mut self.rx.ops)
-    }
-
     /// Completes a shot as a short message, or does nothing and gives `None`.
     #[inline(always)]
     pub(super) fn inject(
@@ -84,19 +82,22 @@ impl Tx<'_> {
         inject(&mut self.rx.peers, wire!(self), shot, payload)
     }
 
-    /// Sends a request as a short message, and makes the pristine record that waits for its answer.
-    /// The request names the next record. With `access`, it is a one-sided operation at an address.
+    /// Sends a request as a short message, and makes the pristine record that waits for its answer,
+    /// which the shot names. With `access`, it is a one-sided operation at an address.
     #[inline(always)]
-    pub(super) fn ask(
+    pub(super) fn ask<F: FnOnce(&mut Peer) -> bool>(
         &mut self,
-        shot: Shot<impl FnOnce(&mut Peer) -> bool>,
+        shot: impl FnOnce(u64) -> Shot<F>,
         payload: Span,
         owner: Owner,
         access: Option<(Use, u64)>,
         record: impl FnOnce() -> (State, Buffer),
     ) -> Option<Started> {
+        let vacancy = self.rx.ops.vacancy()?;
+        let shot = shot(vacancy.id.to_wire());
         let peer = inject(&mut self.rx.peers, wire!(self), shot, payload)?;
-        let (id, op) = self.rx.ops.insert_pristine(owner, record);
+        let (state, buffer) = record();
+        let (id, op) = vacancy.fill(owner, state, buffer);
         if let Some((access, address)) = access {
             let length = op.transfer.length;
             (op.segment, op.overtakable) = (Some(peer.flushes.track()), Some(access));
@@ -116,7 +117,7 @@ impl Tx<'_> {
         require!(self.rx.may_be_short(peer, length));
         let joined = usually!(self.rx.scratch.get_mut(..length));
         let (front, back) = joined.split_at_mut(header.len());
-        crate::memory::copy_short(front, header);
+        copy::slice(front, header);
         buffer.read(back);
         Some(Span::new(joined.as_mut_ptr(), joined.len()))
     }
@@ -126,7 +127,7 @@ impl Tx<'_> {
     pub(super) fn attempt(
         &mut self,
         shot: Shot<impl FnOnce(&mut Peer) -> bool>,
-        buffer: &Buffer,
+        (header, buffer): (&[u8], &Buffer),
         (endpoint, cookie): (EndpointId, u64),
     ) -> Option<Started> {
         let (peer, lane) = self.rx.peers.open_lane(shot.peer)?;
@@ -134,23 +135,34 @@ impl Tx<'_> {
         // A lone payload goes in pieces where both ends then copy at once.
         let is_lone = buffer.len() > peer.protocols.overlap_piece && !connection.has_sent(calls);
         let may_go = peer.send_credit.covers(shot.cost) && (shot.allowed)(peer);
-        if !may_go || is_lone || buffer.len() > connection.max_payload() {
+        if !may_go || is_lone || header.len() + buffer.len() > connection.max_payload() {
             return None;
         }
-        let parts = buffer.as_parts()?;
+        // A header is the caller's only during the call, and the plugin may keep it for longer.
+        let mut header = match header {
+            [] => Block::default(),
+            _ => self.rx.pool.copy(&[header]).ok()?,
+        };
+        let Some(parts) = buffer.as_parts_after(&header) else {
+            self.rx.pool.give(header);
+            return None;
+        };
         // The first send after a progress call leaves at once, so that it travels while the program
         // computes. Later ones may wait for company.
         let batching = Batching::from(connection.note_send(calls));
         let unrecorded = || {
             let segment = peer.flushes.track();
             self.rx.ops.add_unrecorded(endpoint);
-            Purpose::Unrecorded(Unrecorded {
+            let send = Unrecorded {
                 cookie,
                 endpoint,
                 segment,
-            })
+            };
+            Purpose::Unrecorded(send, std::mem::take(&mut header))
         };
-        let started = match wire!(self).send(lane, shot.frame, &parts, batching, unrecorded) {
+        let sent = wire!(self).send(lane, shot.frame, &parts, batching, unrecorded);
+        self.rx.pool.give(header);
+        let started = match sent {
             Sent::Done => Started::done(cookie),
             Sent::Pending(_) => Started::Pending(Operation(Waiting::Unrecorded)),
             Sent::Blocked => return None,

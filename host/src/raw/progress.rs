@@ -1,7 +1,7 @@
 //! Progress, events, cancelling, sleeping and stopping.
 
 use super::{
-    Completion, Engine, Event, Operation, Outcome, Pause, Piece, Progress, Started, Taker,
+    Completion, Engine, Event, Operation, Outcome, Pause, Piece, Progress, Started, Taker, vigil,
 };
 use crate::Result;
 use crate::background::Call;
@@ -224,16 +224,20 @@ impl Engine {
     /// Polls on before a sleep, for some tens of microseconds and only while that tends to pay. Says
     /// whether it found work, which the next progress call reports.
     pub fn keep_vigil(&mut self) -> bool {
-        while self.vigil.goes_on(Instant::now()) {
-            if self.progress() {
-                self.vigil.note_success();
-                self.look(Worker::keep_news, drop);
-                return true;
-            }
-            // The caller holds a lock, or the pause would have been taken.
-            drop(self.due_pause());
+        if !self.vigil.is_due() {
+            return false;
         }
-        false
+        let (end, mut has_work) = (Instant::now() + vigil::LENGTH, self.progress());
+        while !has_work && Instant::now() < end {
+            has_work = self.progress();
+        }
+        // Where a pause is due, the caller holds a lock, or it would have been taken.
+        drop(self.due_pause());
+        self.vigil.note_end(has_work);
+        if has_work {
+            self.look(Worker::keep_news, drop);
+        }
+        has_work
     }
 
     /// Sleeps until there may be work, a [`Signal`](crate::Signal) is raised or the time passes.

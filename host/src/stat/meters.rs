@@ -5,7 +5,7 @@
 use super::counters::CounterRows;
 use super::figures::{IS_ENCRYPTED, Kind, MemoryUse, PeerLoad, Traffic, WorkerLoad};
 use super::now;
-use super::sheet::{Row, Sheet};
+use super::sheet::{Row, Sheet, Values};
 use crate::Error;
 use polyrail_loader::ModuleReport;
 use polyrail_loader::driver::Interface;
@@ -93,7 +93,7 @@ pub(crate) struct WorkerMeter {
 impl WorkerMeter {
     #[inline(always)]
     pub fn count_direct(&self, length: usize) {
-        self.row
+        (self.row.values_in_place())
             .add([(3 + offset_of!(WorkerLoad, direct_bytes) / 8, length as u64)]);
     }
 
@@ -177,9 +177,18 @@ impl PeerMeter {
 pub(crate) struct LaneMeter(Row);
 
 macro_rules! count {
-    ($lane:ident, $($field:ident += $amount:expr),*) => {
-        $lane.0.add([$((2 + offset_of!(Traffic, $field) / 8, $amount as u64)),*])
+    ($tally:expr, $($field:ident += $amount:expr),*) => {
+        $tally.0.add([$((2 + offset_of!(Traffic, $field) / 8, $amount as u64)),*])
     };
+}
+
+pub(crate) struct Tally<'a>(Values<'a>);
+
+impl Tally<'_> {
+    #[inline(always)]
+    pub fn count_sent(self, length: usize) {
+        count!(self, sent_frames += 1, sent_bytes += length);
+    }
 }
 
 impl LaneMeter {
@@ -190,21 +199,22 @@ impl LaneMeter {
         }
     }
 
+    /// Its counts, to be found ahead of the work that they count.
     #[inline(always)]
-    pub fn count_sent(&self, length: usize) {
-        count!(self, sent_frames += 1, sent_bytes += length);
+    pub fn tally(&self) -> Tally<'_> {
+        Tally(self.0.values_in_place())
     }
 
     #[inline(always)]
     pub fn count_received(&self, length: usize) {
-        count!(self, received_frames += 1, received_bytes += length);
+        count!(self.tally(), received_frames += 1, received_bytes += length);
     }
 
     pub fn count_transfer(&self, is_put: bool, length: usize) {
         if is_put {
-            count!(self, put_bytes += length);
+            count!(self.tally(), put_bytes += length);
         } else {
-            count!(self, get_bytes += length);
+            count!(self.tally(), get_bytes += length);
         }
     }
 }

@@ -212,20 +212,29 @@ pub(crate) struct Row {
     text: Vec<Row>,
 }
 
+/// Where a row's values are.
+pub(super) struct Values<'a>(&'a Words);
+
+impl Values<'_> {
+    /// Adds amounts to the values at these indexes, which only one thread writes.
+    #[inline(always)]
+    pub fn add<const N: usize>(self, amounts: [(usize, u64); N]) {
+        for (index, amount) in amounts {
+            let word = &self.0[PREFIX + index];
+            let sum = word.load(Ordering::Relaxed).wrapping_add(amount);
+            word.store(sum, Ordering::Relaxed);
+        }
+    }
+}
+
 impl Row {
     pub fn serial(&self) -> u64 {
         self.place[0].load(Ordering::Relaxed) >> 8
     }
 
-    /// Adds amounts to the values at these indexes, which only one thread writes.
     #[inline(always)]
-    pub fn add<const N: usize>(&self, amounts: [(usize, u64); N]) {
-        let words = &*self.place;
-        for (index, amount) in amounts {
-            let word = &words[PREFIX + index];
-            let sum = word.load(Ordering::Relaxed).wrapping_add(amount);
-            word.store(sum, Ordering::Relaxed);
-        }
+    pub fn values_in_place(&self) -> Values<'_> {
+        Values(&self.place)
     }
 
     /// Adds to, or takes from, values that any thread may write.

@@ -6,7 +6,7 @@ use crate::event::{Progress, Taker};
 use crate::hint::unlikely;
 use crate::ids::{EndpointId, PeerId};
 use crate::iface::{Look, Pause, is_wary};
-use crate::proto::{failure, flush, pending, report};
+use crate::proto::{atomic, failure, flush, pending, report};
 use polyrail_loader::driver;
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -24,28 +24,17 @@ impl Worker {
     /// `None` if it has been idle for so long that other threads should have the core.
     #[inline(always)]
     pub fn progress(&mut self, taker: &mut impl Taker) -> Option<Progress> {
-        let mut moved = self
-            .take_short(taker)
-            .unwrap_or_else(|| self.poll_primary());
+        let moved = self.take_short(taker).unwrap_or_else(|| {
+            unlikely();
+            self.poll_primary()
+        });
         if self.ifaces.schedule.count_call() {
-            unlikely();
-            moved |= match self.do_the_rest() {
-                None if !moved && self.rx.events.is_empty() => return None,
-                rest => rest == Some(true),
-            };
-        } else if self.rx.has_work() {
-            unlikely();
-            moved |= self.work();
+            return self.do_the_rest(moved);
         }
-        if !self.rx.events.is_empty() {
-            unlikely();
-            return Some(Progress::Events);
+        if self.rx.has_work() || !self.rx.events.is_empty() {
+            return Some(self.work_and_report(moved));
         }
-        Some(if moved {
-            Progress::Moved
-        } else {
-            Progress::Idle
-        })
+        Some(Progress::of(moved))
     }
 
     #[inline(never)]
@@ -62,11 +51,13 @@ impl Worker {
             })
     }
 
+    /// Polls the other interfaces that are due, and keeps the clock.
+    #[cold]
     #[inline(never)]
-    fn do_the_rest(&mut self) -> Option<bool> {
+    fn do_the_rest(&mut self, has_moved: bool) -> Option<Progress> {
         let schedule = &mut self.ifaces.schedule;
         let look = match schedule.look_is_due() {
-            true => schedule.look_at_clock(),
+            true => schedule.look_at_clock(atomic::take_futility(&mut self.rx)),
             false => Look::default(),
         };
         let mut moved = match look.sweep {
@@ -74,8 +65,18 @@ impl Worker {
             None => self.poll_hot(),
         };
         moved = moved || (!look.idle.is_zero() && self.on_stall(look.idle));
-        moved |= self.rx.has_work() && self.work();
-        (moved || !look.is_weary).then_some(moved)
+        let found = self.work_and_report(moved | has_moved);
+        (found != Progress::Idle || !look.is_weary).then_some(found)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn work_and_report(&mut self, has_moved: bool) -> Progress {
+        let moved = has_moved | (self.rx.has_work() && self.work());
+        match self.rx.events.is_empty() {
+            true => Progress::of(moved),
+            false => Progress::Events,
+        }
     }
 
     #[inline(always)]
@@ -233,8 +234,7 @@ impl Worker {
         if self.work() || self.has_news || !self.rx.events.is_empty() || !self.arm_plugins() {
             return Ok(false);
         }
-        self.begin_wait(Duration::ZERO);
-        self.knock();
+        self.note_wait(Duration::ZERO, true);
         self.ifaces.set_alarm(self.next_alarm())?;
         self.note_stilled();
         self.publish(true);
@@ -269,7 +269,7 @@ impl Worker {
     /// The wait for a worker that is weary.
     pub fn pause(&mut self) -> Option<Pause> {
         let presence = self.ifaces.schedule.presence().clone();
-        self.begin_wait(Duration::ZERO);
+        self.note_wait(Duration::ZERO, false);
         if !is_wary() {
             return Some(Pause::new(presence, None));
         }

@@ -7,6 +7,7 @@ use super::{Sink, Worker};
 use crate::event::Taker;
 use crate::hint::{unlikely, usually};
 use crate::ids::ConnectionId;
+use crate::iface::Schedule;
 use crate::proto::{Rx, answers, failure, gpu, inbound, tag};
 use crate::wire::{Frame, Kind};
 use polyrail_loader::abi::SHORT_HEADER;
@@ -19,8 +20,7 @@ type Origin = (usize, ConnectionId);
 /// How many messages to ask for. A look beyond one that is alone takes the next line of a ring from
 /// its sender and can miss the cache, which delays both.
 pub(super) struct Appetite {
-    /// `None` is one for each receive, since a tagged message with none costs a second copy.
-    most: Option<RunLength>,
+    most: RunLength,
     lone_messages: u8,
 }
 
@@ -30,18 +30,36 @@ impl Appetite {
 
     pub const fn new() -> Self {
         Self {
-            most: Some(RunLength::ONE),
+            most: RunLength::ONE,
             lone_messages: 0,
         }
     }
 
+    /// Follows a run whose last frame was of this kind.
     #[inline(always)]
-    fn after_lone_message(&mut self) {
+    fn adapt(&mut self, last: Option<Kind>, was_alone: bool, rx: &Rx, schedule: &Schedule) {
+        self.most = match last {
+            // One for each receive, since a message with none costs a second copy.
+            Some(Kind::Tag) if tag::ready_receives(rx) <= 1 => RunLength::ONE,
+            Some(Kind::Tag) => {
+                unlikely();
+                RunLength::nearest(tag::ready_receives(rx))
+            }
+            // The program has room for one. Any others would have to be held, which costs far more
+            // than the calls that take them, unless it is slow to make those.
+            Some(Kind::Active | Kind::Stream) if schedule.is_called_often() => RunLength::ONE,
+            _ if was_alone && !self.is_probe_due() => RunLength::ONE,
+            _ => {
+                unlikely();
+                RunLength::MAX
+            }
+        };
+    }
+
+    #[inline(always)]
+    fn is_probe_due(&mut self) -> bool {
         self.lone_messages = self.lone_messages.wrapping_add(1);
-        self.most = Some(match self.lone_messages % Self::PROBE_EVERY {
-            0 => RunLength::MAX,
-            _ => RunLength::ONE,
-        });
+        self.lone_messages.is_multiple_of(Self::PROBE_EVERY)
     }
 }
 
@@ -49,97 +67,115 @@ impl Worker {
     /// Says whether there were any. `None` if the interface has something else, for a poll.
     #[inline(always)]
     pub(super) fn take_short(&mut self, taker: &mut impl Taker) -> Option<bool> {
-        let (primary, mut room) = (self.ifaces.primary(), MaybeUninit::uninit());
-        let most = match self.appetite.most {
-            Some(most) => most,
-            None if tag::ready_receives(&self.rx) <= 1 => RunLength::ONE,
-            None => {
-                unlikely();
-                RunLength::nearest(tag::ready_receives(&self.rx))
-            }
-        };
-        let run = match self.ifaces.take_short(&mut room, most) {
-            Ok(run) => run,
+        let mut room = MaybeUninit::uninit();
+        let (run, primary, schedule) = match self.ifaces.take_short(&mut room, self.appetite.most) {
+            Ok(taken) => taken,
             Err(none) if none.is_idle() => {
-                self.appetite.most = Some(RunLength::ONE);
+                self.appetite.most = RunLength::ONE;
                 return Some(false);
             }
             Err(_) => return None,
         };
-        let (rx, origin) = (&mut self.rx, (primary, run.connection()));
-        let lone = run.only();
-        if lone.is_some_and(
-            #[inline(always)]
-            |it| deliver_tag(rx, origin, it.header(), it.payload(), taker),
-        ) {
-            self.appetite.most = None;
-        } else if lone.is_some_and(
-            #[inline(always)]
-            |it| deliver_active(rx, origin, it, taker),
-        ) {
-            // The taker has room for one. Any others would have to be held, which costs far more than
-            // the calls that take them, unless the program is slow to make those.
-            match rx.events.is_empty() && self.ifaces.schedule.is_called_often() {
-                true => self.appetite.most = Some(RunLength::ONE),
-                false => self.appetite.after_lone_message(),
-            }
-        } else {
-            match lone {
-                Some(_) => self.appetite.after_lone_message(),
-                None => self.appetite.most = Some(RunLength::MAX),
-            }
-            let is_stream =
-                lone.is_some_and(|it| Kind::if_plain(it.header()) == Some(Kind::Stream));
-            let mut wants_more = false;
-            if !lone.is_some_and(
-                #[inline(always)]
-                |it| deliver_other(rx, (primary, run.connection()), it, taker),
-            ) {
-                let mut sink = Sink::new(rx, (&mut self.lobby, &mut self.directory), primary);
-                match deliver_run(&mut sink, run, taker) {
-                    Some(Kind::Tag) => self.appetite.most = None,
-                    Some(Kind::Active) if self.ifaces.schedule.is_called_often() => {
-                        self.appetite.most = Some(RunLength::ONE)
-                    }
-                    _ => {}
+        schedule.note_movement();
+        let (rx, appetite) = (&mut self.rx, (&mut self.appetite, &*schedule));
+        if let Some(header) = run.only().map(Arrival::header) {
+            if Kind::is_plain_tag(header) {
+                if deliver_lone(Kind::Tag, rx, (primary, run), appetite, taker).is_some() {
+                    return Some(true);
                 }
-                // A run can be very short, and each batch of GPU copies costs calls to the driver.
-                wants_more = gpu::has_open_batch(&self.rx);
-            }
-            // Likewise, bytes beyond those of the next receive would have to be held.
-            if is_stream && self.ifaces.schedule.is_called_often() {
-                self.appetite.most = Some(RunLength::ONE);
-            }
-            if !self.rx.answers.is_empty() {
+            } else if Kind::if_plain(header) == Some(Kind::Active) {
+                if deliver_lone(Kind::Active, rx, (primary, run), appetite, taker).is_some() {
+                    return Some(true);
+                }
+            } else if deliver_other(rx, (primary, run), appetite, taker).is_some() {
                 answers::send(&mut self.rx, &mut self.ifaces);
-            }
-            if wants_more {
-                self.poll_primary();
+                return Some(true);
             }
         }
-        self.ifaces.schedule.note_movement();
+        unlikely();
+        let mut sink = Sink::new(rx, (&mut self.lobby, &mut self.directory), primary);
+        let last = deliver_run(&mut sink, run, taker);
+        (self.appetite).adapt(last, run.only().is_some(), &self.rx, schedule);
+        self.finish_run();
         Some(true)
+    }
+
+    #[inline(never)]
+    fn finish_run(&mut self) {
+        answers::send(&mut self.rx, &mut self.ifaces);
+        // A run can be very short, and each batch of GPU copies costs calls to the driver.
+        if gpu::has_open_batch(&self.rx) {
+            self.poll_primary();
+        }
     }
 }
 
-/// Handles any messages, and gives the kind of the last if that was a `Tag` or an `Active`.
+/// Handles a run of one common frame of an open connection, or does nothing.
+#[inline(always)]
+fn deliver_lone(
+    kind: Kind,
+    rx: &mut Rx,
+    (iface, run): (usize, Run),
+    (appetite, schedule): (&mut Appetite, &Schedule),
+    taker: &mut impl Taker,
+) -> Option<()> {
+    deliver(kind, rx, (iface, run.connection()), run.first(), taker)?;
+    appetite.adapt(Some(kind), true, rx, schedule);
+    Some(())
+}
+
+/// The same for any kind. With it in line, the worker's guard against panics would become a call.
+#[inline(never)]
+fn deliver_other(
+    rx: &mut Rx,
+    (iface, run): (usize, Run),
+    (appetite, schedule): (&mut Appetite, &Schedule),
+    taker: &mut impl Taker,
+) -> Option<()> {
+    by_kind(
+        run.first().header(),
+        #[inline(always)]
+        |kind| deliver_lone(kind, rx, (iface, run), (appetite, schedule), taker),
+    )
+}
+
+/// Handles any messages, and gives the kind of the last if that is a common one.
 #[inline(never)]
 fn deliver_run(sink: &mut Sink, run: Run, taker: &mut impl Taker) -> Option<Kind> {
     let (origin, mut last) = ((sink.iface(), run.connection()), None);
     for message in run.messages() {
-        let (header, payload) = (message.header(), message.payload());
-        last = if deliver_tag(sink.rx(), origin, header, payload, taker) {
-            Some(Kind::Tag)
-        } else if deliver_active(sink.rx(), origin, message, taker) {
-            Some(Kind::Active)
-        } else {
-            if !deliver_other(sink.rx(), origin, message, taker) {
-                sink.deliver(origin.1, header, payload);
-            }
-            None
-        };
+        last = by_kind(
+            message.header(),
+            #[inline(always)]
+            |kind| deliver(kind, sink.rx(), origin, message, taker).map(|()| kind),
+        );
+        if last.is_none() {
+            sink.deliver(origin.1, message.header(), message.payload());
+        }
     }
     last
+}
+
+/// Has `handle` take the kind of a common frame. Each call of it sees a constant.
+#[inline(always)]
+fn by_kind<R>(header: &[u8; SHORT_HEADER], mut handle: impl FnMut(Kind) -> Option<R>) -> Option<R> {
+    macro_rules! one_of {
+        ($($kind:ident),*) => {
+            match Kind::if_plain(header) {
+                $(Some(Kind::$kind) => handle(Kind::$kind),)*
+                _ => None,
+            }
+        };
+    }
+    one_of!(
+        Tag, Active, SyncTag, Stream, Put, Get, Data, Atomic, Fin, Flush, Flushed
+    )
+}
+
+/// Whether a common frame's answer can leave with the run's.
+#[inline(always)]
+fn is_request(kind: Kind) -> bool {
+    matches!(kind, Kind::SyncTag | Kind::Get | Kind::Atomic | Kind::Flush)
 }
 
 /// Handles a `Tag` of an open connection, or does nothing and gives `false`.
@@ -149,45 +185,23 @@ pub(super) fn deliver_tag(
     origin: Origin,
     header: &[u8; SHORT_HEADER],
     payload: &[u8],
-    taker: &mut impl Taker,
 ) -> bool {
     Kind::is_plain_tag(header)
-        && deliver_as(Kind::Tag, rx, origin, (header, payload), taker).is_some()
+        && deliver_as(Kind::Tag, rx, origin, (header, payload), &mut ()).is_some()
 }
 
-/// The same for an `Active`.
+/// Handles a common frame of an open connection, or does nothing.
 #[inline(always)]
-fn deliver_active(rx: &mut Rx, origin: Origin, message: Arrival, taker: &mut impl Taker) -> bool {
-    let parts = (message.header(), message.payload());
-    Kind::if_plain(parts.0) == Some(Kind::Active)
-        && deliver_as(Kind::Active, rx, origin, parts, taker).is_some()
-}
-
-/// The same for the other common kinds, which may leave answers.
-#[inline(always)]
-fn deliver_other(rx: &mut Rx, origin: Origin, message: Arrival, taker: &mut impl Taker) -> bool {
-    macro_rules! apart {
-        ($($kind:ident),*) => {
-            match Kind::if_plain(message.header()) {
-                $(Some(Kind::$kind) => deliver_apart::<{ Kind::$kind as u16 }>(rx, origin, message, taker),)*
-                _ => false,
-            }
-        };
-    }
-    apart!(SyncTag, Stream, Put, Get, Data, Atomic, Fin, Flush, Flushed)
-}
-
-#[inline(never)]
-fn deliver_apart<const CODE: u16>(
+fn deliver(
+    kind: Kind,
     rx: &mut Rx,
     origin: Origin,
     message: Arrival,
     taker: &mut impl Taker,
-) -> bool {
-    let Some(kind) = Kind::of(CODE) else {
-        return false;
-    };
-    rx.answers.is_open = true;
+) -> Option<()> {
+    if is_request(kind) {
+        rx.answers.is_open = true;
+    }
     let handled = deliver_as(
         kind,
         rx,
@@ -195,8 +209,10 @@ fn deliver_apart<const CODE: u16>(
         (message.header(), message.payload()),
         taker,
     );
-    rx.answers.is_open = false;
-    handled.is_some()
+    if is_request(kind) {
+        rx.answers.is_open = false;
+    }
+    handled
 }
 
 #[inline(always)]

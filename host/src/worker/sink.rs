@@ -200,7 +200,7 @@ unsafe impl Handler for Sink<'_> {
     fn message(&mut self, id: ConnectionId, header: &[u8], payload: &[u8]) -> Flow {
         self.guard(Flow::ENOUGH, |sink| {
             if let Ok(header) = header.try_into()
-                && short::deliver_tag(sink.rx, (sink.iface, id), header, payload, &mut ())
+                && short::deliver_tag(sink.rx, (sink.iface, id), header, payload)
             {
                 return tag::appetite(sink.rx);
             }

@@ -9,16 +9,34 @@ use std::time::{Duration, Instant};
 const OVERTAKE_AFTER: Duration = Duration::from_micros(10);
 /// A peer that is present answers sooner than this.
 const KNOCK_AFTER: Duration = Duration::from_micros(25);
-/// A knock costs each side a system call, so a peer that is only slow must not get many.
+/// A knock costs each side a system call, so a peer that is only slow must not get many. This is the
+/// least gap between them on average.
 const KNOCK_GAP: Duration = Duration::from_millis(1);
+/// A lock, a put and an unlock may need one each.
+const KNOCKS_AT_ONCE: u32 = 3;
 
 #[derive(Default)]
 pub(super) struct Knocks {
-    /// When the worker last knocked, and which operation was the newest then.
+    /// When the gaps of all knocks so far end, and which operation was the newest at the last knock.
     last: Option<(Instant, u64)>,
     /// Which operation was the newest when the last wait began.
     timed: u64,
     peers: Vec<PeerId>,
+}
+
+impl Knocks {
+    /// Counts a knock if one may be made. The same operations get another only if frames are `stuck`.
+    fn take(&mut self, newest: u64, is_stuck: bool, now: Instant) -> bool {
+        let (free_at, known) = self.last.unwrap_or((now, !newest));
+        let is_due = match known == newest {
+            true => is_stuck && free_at <= now,
+            false => free_at <= now + KNOCK_GAP * (KNOCKS_AT_ONCE - 1),
+        };
+        if is_due {
+            self.last = Some((free_at.max(now) + KNOCK_GAP, newest));
+        }
+        is_due
+    }
 }
 
 impl Worker {
@@ -27,47 +45,51 @@ impl Worker {
         if idle < OVERTAKE_AFTER || self.rx.waits().is_none() {
             return false;
         }
-        self.begin_wait(idle);
         let moved = adaptive::overtake(&mut self.tx());
-        if !moved && idle >= KNOCK_AFTER {
-            self.knock();
-        }
+        self.note_wait(idle, !moved && idle >= KNOCK_AFTER);
         moved
     }
 
-    /// Has the answers timed for which the worker has been waiting for so long.
-    pub(super) fn begin_wait(&mut self, idle: Duration) {
-        let Some(newest) = self.rx.waits().filter(|&it| it != self.knocks.timed) else {
+    /// Has the answers timed for which the worker has been waiting for so long. If it `may_knock`,
+    /// it also has the background threads of those peers look in.
+    pub(super) fn note_wait(&mut self, idle: Duration, may_knock: bool) {
+        let (Some(newest), knocks) = (self.rx.waits(), &mut self.knocks) else {
             return;
         };
-        self.knocks.timed = newest;
-        self.knocks.peers.extend(self.rx.awaited_peers());
-        let since = Instant::now() - idle;
-        for peer in self.knocks.peers.drain(..) {
-            unaided::note_wait(&mut self.rx, peer, since);
-        }
-    }
-
-    /// Has the background threads of the peers that operations wait for look in.
-    pub(super) fn knock(&mut self) {
-        let Some(newest) = self.rx.waits() else {
-            return;
-        };
-        let has_news = |known| known != newest || !self.rx.peers.busy().is_empty();
-        if (self.knocks.last)
-            .is_some_and(|(at, known)| !has_news(known) || at.elapsed() < KNOCK_GAP)
-        {
+        let is_new = std::mem::replace(&mut knocks.timed, newest) != newest;
+        if !is_new && !may_knock {
             return;
         }
-        self.knocks.last = Some((Instant::now(), newest));
-        let peers = &mut self.knocks.peers;
-        peers.extend(self.rx.awaited_peers());
-        peers.sort_unstable();
-        peers.dedup();
-        for peer in peers.drain(..) {
-            if let Some(lane) = self.rx.peers.get(peer).and_then(|it| it.route.lane()) {
+        let (now, is_stuck) = (Instant::now(), !self.rx.peers.busy().is_empty());
+        let is_knocking = may_knock && knocks.take(newest, is_stuck, now);
+        if is_new || is_knocking {
+            knocks.peers.extend(self.rx.awaited_peers());
+            knocks.peers.sort_unstable();
+            knocks.peers.dedup();
+        }
+        for peer in knocks.peers.drain(..) {
+            if is_new {
+                unaided::note_wait(&mut self.rx, peer, now - idle);
+            }
+            let lane = self.rx.peers.get(peer).and_then(|it| it.route.lane());
+            if let Some(lane) = lane.filter(|_| is_knocking) {
                 self.ifaces.knock(self.rx.connections[lane].iface(), lane);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_few_operations_may_knock_at_once_but_not_many() {
+        let (mut knocks, start) = (Knocks::default(), Instant::now());
+        let at_once = (1..10).filter(|&newest| knocks.take(newest, false, start));
+        assert_eq!(Vec::from_iter(at_once), [1, 2, 3]);
+        let later = start + 10 * KNOCK_GAP;
+        assert!(!knocks.take(3, false, later));
+        assert!(knocks.take(3, true, later) && !knocks.take(3, true, later));
     }
 }

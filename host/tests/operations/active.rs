@@ -6,6 +6,7 @@ use std::{cell::RefCell, collections::VecDeque, rc::Rc};
 
 on_fabrics!(
     headers_and_payloads_arrive_at_every_size,
+    a_header_may_change_once_its_call_returns,
     the_sender_chooses_eager_or_rendezvous,
     kept_data_stays_aligned_and_unchanged,
     messages_keep_their_order_and_bytes_whichever_are_kept,
@@ -50,6 +51,24 @@ fn headers_and_payloads_arrive_at_every_size(fabric: Fabric) {
         }
     }
     assert_eq!(rig.far().counters().unexpected_bytes, 0);
+}
+
+fn a_header_may_change_once_its_call_returns(fabric: Fabric) {
+    let rig = Rig::new(fabric);
+    let inbox = Inbox::new(rig.far(), 1, 1);
+    let mut header = [0; 40];
+    for size in [8, 900, 4096, 30_000] {
+        let sends = Vec::from_iter((0..30).map(|turn| {
+            header.fill(turn);
+            let options = ActiveOptions::default().eager();
+            rig.out.send_active(1, &header, pattern(2, size), options)
+        }));
+        header.fill(0xff);
+        for (turn, send) in (0..).zip(sends) {
+            assert_same(inbox.next(&rig).header(), &[turn; 40]);
+            rig.ok(send);
+        }
+    }
 }
 
 fn the_sender_chooses_eager_or_rendezvous(fabric: Fabric) {

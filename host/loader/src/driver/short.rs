@@ -127,8 +127,14 @@ impl<'a> Run<'a> {
     /// Its message, if it has only one.
     #[inline(always)]
     pub fn only(self) -> Option<Arrival<'a>> {
-        // SAFETY: the first is always filled in.
-        (self.count() <= 1).then_some(Arrival(unsafe { &(*self.0.as_ptr()).messages[0] }))
+        (self.count() <= 1).then_some(self.first())
+    }
+
+    /// Its first message.
+    #[inline(always)]
+    pub fn first(self) -> Arrival<'a> {
+        // SAFETY: that is always filled in.
+        Arrival(unsafe { &(*self.0.as_ptr()).messages[0] })
     }
 
     /// Its messages, in order.

@@ -1,12 +1,14 @@
 //! The side of a put or get that owns the memory.
 
 use super::State;
-use crate::hint::{require, usually};
-use crate::ids::PeerId;
+use crate::hint::{unlikely, usually};
+use crate::ids::{ConnectionId, PeerId};
 use crate::memory::{Backing, Buffer, Region};
+use crate::proto::answers::Answer;
 use crate::proto::bulk::{self, Method};
 use crate::proto::op::{Owner, State as Any};
-use crate::proto::{Rx, gpu};
+use crate::proto::tx::wire;
+use crate::proto::{Rx, Tx, gpu};
 use crate::wire::{Frame, Refusal};
 use polyrail_loader::abi::MIN_PAYLOAD;
 use rustc_hash::FxHashMap;
@@ -26,7 +28,8 @@ pub(in crate::proto) fn region<'a>(
     context: &crate::Context,
     id: u64,
 ) -> Result<&'a Arc<Region>, Refusal> {
-    if regions.last.as_ref().is_none_or(|last| last.0 != id) {
+    if !matches!(regions.last, Some((last, _)) if last == id) {
+        unlikely();
         regions.last = Some((id, find_region(&mut regions.known, context, id)?.clone()));
     }
     regions
@@ -59,7 +62,7 @@ fn find_region<'a>(
 pub(in crate::proto) fn answer(rx: &mut Rx, peer: PeerId, op: u64, result: Result<u64, Refusal>) {
     match result {
         Ok(_) if op == 0 => {}
-        Ok(value) => rx.answer(peer, Frame::Fin { op, value }),
+        Ok(value) => rx.answer(peer, Answer::Fin { op, value }),
         Err(reason) => refuse(rx, peer, op, reason),
     }
 }
@@ -84,42 +87,45 @@ pub(in crate::proto) fn on_put(
     answer(rx, peer, op, written.map(|()| payload.len() as u64));
 }
 
-#[inline(always)]
-pub(in crate::proto) fn on_get(
-    rx: &mut Rx,
-    peer: PeerId,
-    (id, address): (u64, u64),
-    length: u64,
-    op: u64,
-) {
-    if answer_get(rx, (peer, op), (id, address), length).is_none() {
-        queue_answer(rx, peer, (id, address), length, op);
-    }
+/// A peer's get.
+#[derive(Clone, Copy)]
+pub(in crate::proto) struct Read {
+    pub op: u64,
+    pub region: u64,
+    pub address: u64,
+    pub length: u64,
 }
 
-/// Answers a short get of host memory that is allowed, if that can leave with this run's answers.
+/// Answers a get of host memory that is allowed, if that can go as a short message.
 #[inline(always)]
-fn answer_get(
+pub(in crate::proto) fn send_read(tx: &mut Tx, lane: ConnectionId, read: Read) -> Option<()> {
+    let Read {
+        op,
+        address,
+        length,
+        ..
+    } = read;
+    let mut wire = wire!(tx);
+    let region = usually!(region(&mut tx.rx.regions, &tx.rx.context, read.region).ok());
+    region.lend(
+        address,
+        length,
+        #[inline(always)]
+        |bytes| {
+            wire.send_short(lane, Frame::Data { op, offset: 0 }, bytes)
+                .then_some(())
+        },
+    )
+}
+
+/// Answers any get by the peer's outbox.
+#[inline(never)]
+pub(in crate::proto) fn queue_read(
     rx: &mut Rx,
     (peer, op): (PeerId, u64),
     (id, address): (u64, u64),
     length: u64,
-) -> Option<()> {
-    require!(rx.may_be_short(peer, usually!(length.try_into().ok())));
-    let region = usually!(region(&mut rx.regions, &rx.context, id).ok());
-    require!(region.resident.is_none());
-    let (to, frame) = ((peer, &rx.peers[peer]), Frame::Data { op, offset: 0 });
-    rx.answers.add(
-        to,
-        frame,
-        length as usize,
-        #[inline(always)]
-        |room| region.read(address, room).is_ok(),
-    )
-}
-
-#[inline(never)]
-fn queue_answer(rx: &mut Rx, peer: PeerId, (id, address): (u64, u64), length: u64, op: u64) {
+) {
     let served = region(&mut rx.regions, &rx.context, id).and_then(|region| {
         if length > MIN_PAYLOAD as u64 || region.resident.is_some() {
             return region.source(address, length).map(Some);

@@ -44,7 +44,7 @@ pub(crate) fn send(tx: &mut Tx, endpoint: EndpointId, mut buffer: Buffer, cookie
     };
     if let Some(started) = tx.attempt(
         shot((peer, channel), buffer.len()),
-        &buffer,
+        (&[], &buffer),
         (endpoint, cookie),
     ) {
         return started;

@@ -26,6 +26,9 @@ pub(crate) enum Rest {
 #[derive(Default)]
 pub(super) struct Lingering {
     hasty_visits: u8,
+    /// Whether the last visit that moved anything answered a peer. What comes next is then likely to
+    /// be the start of another request, such as a put before its flush.
+    is_conversing: bool,
 }
 
 impl Lingering {
@@ -43,56 +46,98 @@ impl Lingering {
     }
 }
 
+/// What one visit has seen so far.
+#[derive(Default)]
+struct Visit {
+    moved_at: Option<Instant>,
+    has_sent: bool,
+    wait: Wait,
+}
+
+/// How far a visit has come in waiting for more, after something has moved.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Wait {
+    #[default]
+    NotYet,
+    Begun,
+    Paid,
+}
+
+impl Visit {
+    fn note_poll(&mut self, moved: bool, sent: bool) {
+        self.has_sent |= sent;
+        self.wait = match (self.wait, moved | sent) {
+            (Wait::NotYet, false) if self.moved_at.is_some() => Wait::Begun,
+            (Wait::Begun, true) => Wait::Paid,
+            (wait, _) => wait,
+        };
+        if moved | sent {
+            self.moved_at = Some(Instant::now());
+        }
+    }
+
+    fn is_over(&self, may_linger: bool) -> bool {
+        (self.wait == Wait::Begun && !may_linger)
+            || self.moved_at.is_none_or(|at| at.elapsed() > LINGER)
+    }
+}
+
 impl Worker {
     /// Moves what it can while it `may_stay`. Says whether anybody may have been waiting for that.
     ///
     /// Unless it `is_wanted`, it leaves the interfaces unarmed at first. A program that is soon back
     /// would gain nothing, and its peers would pay a system call for a message.
     pub fn serve(&mut self, is_wanted: bool, may_stay: impl Fn() -> bool) -> (bool, Rest) {
-        let (mut moved_at, mut is_thorough, mut has_sent) = (None, true, false);
-        let (mut has_waited, mut has_paid) = (false, false);
+        let (mut visit, mut is_thorough) = (Visit::default(), true);
         let rest = loop {
             if self.require_running().is_err() {
                 break Rest::ForGood;
             }
-            let moved = if is_thorough {
-                self.poll_and_keep_up()
-            } else {
-                self.poll_primary() | self.poll_hot()
+            let moved = match is_thorough {
+                true => self.poll_and_keep_up(),
+                false => self.poll_primary() | self.poll_hot(),
             };
             let sent = self.rx.has_work() && self.work();
-            has_sent |= sent;
-            has_paid |= has_waited && (moved | sent);
-            has_waited |= moved_at.is_some() && !(moved | sent);
-            if moved | sent {
-                moved_at = Some(Instant::now());
-            }
-            let may_linger = self.lingering.is_on() || self.rx.waits().is_some() || !has_sent;
-            is_thorough = (has_waited && !has_paid && !may_linger)
-                || moved_at.is_none_or(|at| at.elapsed() > LINGER);
-            if is_thorough && self.on_stall(LINGER) {
-                moved_at = Some(Instant::now());
-            } else if is_thorough && !is_wanted && !has_sent {
-                break Rest::Until(Some(SECOND_LOOK));
-            } else if is_thorough && !has_sent && moved_at.is_some() && !self.rx.has_work() {
-                break Rest::Until(Some(AFTER_DRAINING));
-            } else if is_thorough && !sent && self.arm_plugins() {
-                break Rest::Until(self.next_alarm());
+            visit.note_poll(moved, sent);
+            let is_answering = visit.has_sent || self.lingering.is_conversing;
+            is_thorough =
+                visit.is_over(self.lingering.is_on() || self.rx.waits().is_some() || !is_answering);
+            if is_thorough {
+                if self.on_stall(LINGER) {
+                    visit.moved_at = Some(Instant::now());
+                } else if let Some(rest) = self.try_leave(&visit, is_wanted, sent) {
+                    break rest;
+                }
             }
             if !may_stay() {
                 break Rest::None;
             }
         };
-        if has_sent {
-            self.lingering.note_visit(has_paid);
+        if visit.has_sent {
+            self.lingering.note_visit(visit.wait == Wait::Paid);
         }
-        if moved_at.is_some() || !self.rx.events.is_empty() {
+        let has_moved = visit.moved_at.is_some();
+        if has_moved {
+            self.lingering.is_conversing = visit.has_sent;
+        }
+        if has_moved || !self.rx.events.is_empty() {
             self.has_news = true;
             self.wake_program();
         }
         // Merely to empty a ring helps nobody, and its sender would pay for each wake-up.
-        let has_other_traffic = moved_at.is_some() && self.ifaces.schedule.hot(0).is_some();
-        (has_sent || has_other_traffic, rest)
+        let has_other_traffic = has_moved && self.ifaces.schedule.hot(0).is_some();
+        (visit.has_sent || has_other_traffic, rest)
+    }
+
+    /// `None` if there is more to do now.
+    fn try_leave(&mut self, visit: &Visit, is_wanted: bool, is_sending: bool) -> Option<Rest> {
+        let has_only_drained = visit.moved_at.is_some() && !self.rx.has_work();
+        Some(Rest::Until(match visit.has_sent {
+            false if !is_wanted => Some(SECOND_LOOK),
+            false if has_only_drained && !self.lingering.is_conversing => Some(AFTER_DRAINING),
+            _ if !is_sending && self.arm_plugins() => self.next_alarm(),
+            _ => return None,
+        }))
     }
 }
 

@@ -7,7 +7,7 @@ use crate::pointer::{Data, Handle, Masked, Opaque, Out};
 use crate::status::{Failure, Result, fail, invalid};
 use parking_lot::RwLock;
 use polyrail::MemoryType;
-use polyrail::raw::{Buffer, Piece};
+use polyrail::raw::{Buffer, Piece, copy};
 use slab::Slab;
 use std::alloc::{self, Layout};
 use std::ops::Range;
@@ -373,7 +373,7 @@ impl Staging {
             let ahead = &unsafe { Data(self.block.data.as_ptr()).slice(stream.ahead.end)? }
                 [stream.ahead.start..];
             let (filled, rest) = target.split_at_mut(ahead.len().min(target.len()));
-            filled.copy_from_slice(&ahead[..filled.len()]);
+            copy::slice(filled, &ahead[..filled.len()]);
             (stream.ahead.start, target) = (stream.ahead.start + filled.len(), rest);
         }
         Ok(())

@@ -3,8 +3,7 @@
 //! While the program has that message, the others go by those queues, so that whatever more it keeps
 //! counts against the budget.
 
-use crate::raw::{EndpointId, Offered};
-use polyrail_plugin_api::copy;
+use crate::raw::{EndpointId, Offered, copy};
 
 /// The longest message with its header, and the alignment of its data.
 const LONGEST: usize = 8 << 10;

@@ -5,7 +5,7 @@
 
 use crate::{causes, certificates};
 use parking_lot::Mutex;
-use polyrail_plugin_api::{LogLevel, Result, log};
+use polyrail_plugin_api::{LogLevel, Result, copy, log};
 use polyrail_tcp_transport::tunnel::{Received, Tunnel};
 use rustix::io::{self, Errno};
 use rustix::net::{RecvFlags, SendFlags, recv, send};
@@ -338,8 +338,8 @@ impl<S: Side> Tunnel for Session<S> {
             let free = room.len().saturating_sub(length);
             let (placed, rest) = bytes.split_at(bytes.len().min(free));
             let start = room.len() - free;
-            room[start..][..placed.len()].copy_from_slice(placed);
-            spill[length - start..][..rest.len()].copy_from_slice(rest);
+            copy::slice(&mut room[start..][..placed.len()], placed);
+            copy::slice(&mut spill[length - start..][..rest.len()], rest);
             length += bytes.len();
         });
         // The handshake's next flight, or an alert, leaves now. The connection retries it if need be.

@@ -7,6 +7,7 @@ use super::calls::{ReceiveStream, SendStream};
 use super::core::DETACHED;
 use super::mode::{Local, Mode};
 use super::{Endpoint, Request};
+use crate::raw::copy;
 use crate::{Error, ErrorKind, Result};
 use std::{collections::VecDeque, fmt, io, ops::Range, sync::Arc};
 
@@ -192,7 +193,7 @@ impl<M: Mode> io::Read for ByteReader<M> {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         let unread = self.take_unread(bytes.len());
         if !unread.is_empty() || bytes.is_empty() {
-            bytes[..unread.len()].copy_from_slice(unread);
+            copy::slice(&mut bytes[..unread.len()], unread);
             return Ok(unread.len());
         }
         // What it had got is read again.

@@ -5,6 +5,7 @@ use super::pinned::{Chunk, SMALLEST};
 use super::staged::Other;
 use crate::memory::{Parts, Span};
 use polyrail_loader::abi::{Bytes, Token};
+use polyrail_plugin_api::copy;
 use std::collections::VecDeque;
 use std::{ops::Range, sync::Arc};
 
@@ -104,7 +105,7 @@ impl Staged {
     pub fn write(&self, offset: usize, bytes: &[u8]) {
         let span = self.reserve(offset, bytes.len()).0;
         // SAFETY: the span is no longer than `bytes`, and lies in a chunk that nothing else uses yet.
-        unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), span.data, span.length) };
+        unsafe { copy::raw(bytes.as_ptr(), span.data, span.length) };
         self.store(|piece| piece.room() == 0);
     }
 

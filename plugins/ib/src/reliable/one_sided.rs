@@ -8,7 +8,7 @@ use super::{Engine, LinkId, MAX_PAYLOAD};
 use crate::verbs::{Remote, RemoteOp};
 use ibverbs_sys::ibv_sge;
 use polyrail_plugin_api::optional::{Access, Atomic, AtomicOps, Flush, Transfer};
-use polyrail_plugin_api::{Error, Result, Sent};
+use polyrail_plugin_api::{Error, Result, Sent, copy};
 
 const WORD: usize = 8;
 
@@ -73,7 +73,7 @@ impl Engine {
             return Ok(Sent::WouldBlock);
         };
         self.start(id, |outbox, link| {
-            let kept = outbox.keep(link, length, |room| room.copy_from_slice(bytes))?;
+            let kept = outbox.keep(link, length, |room| copy::slice(room, bytes))?;
             Ok(kept.map(|kept| Request::new(Kind::Access(RemoteOp::Write, remote), kept, None)))
         })
     }

@@ -5,7 +5,7 @@ use super::request::{Bytes, Kind, Request};
 use super::{BUFFER, FIRST_SENDS};
 use crate::options::Options;
 use crate::verbs::{Buffers, Channel, CompletionQueue, Operation, Remote, RemoteOp, Work, piece};
-use polyrail_plugin_api::{Error, Events, Message, Result, Sent};
+use polyrail_plugin_api::{Error, Events, Message, Result, Sent, copy};
 use std::sync::Arc;
 
 /// The most of the host's work requests on all connections. Each may end in an error completion.
@@ -310,9 +310,7 @@ impl Outbox {
             let bytes = self.own(request.bytes);
             if let Some(target) = request.target {
                 // SAFETY: the host lends that many bytes there until the completion is handed back.
-                unsafe {
-                    (target as *mut u8).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
-                };
+                unsafe { copy::raw(bytes.as_ptr(), target as *mut u8, bytes.len()) };
             }
             let word = bytes.first_chunk().filter(|_| request.kind.is_atomic());
             events.complete_with(completion, word.map_or(0, |&it| u64::from_ne_bytes(it)));

@@ -124,3 +124,26 @@ impl Atomic {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peer_may_name_just_one_known_operation() {
+        let known = (0..=u8::MAX).filter(|&code| Atomic::from_wire(code, 8, 0, 0).is_some());
+        assert_eq!(Vec::from_iter(known), [1, 2, 4, 8, 16, 32]);
+        assert!(Atomic::from_wire(1, 2, 0, 0).is_none());
+    }
+
+    #[test]
+    fn a_failed_try_of_a_lock_is_futile_and_one_that_takes_it_is_not() {
+        for op in [AtomicOp::CompareSwap(0), AtomicOp::Swap] {
+            let lock = Atomic::u32(op, 1);
+            assert!(lock.was_futile(1) && !lock.was_futile(0));
+        }
+        assert!(Atomic::u64(AtomicOp::Add, 0).was_futile(7));
+        assert!(!Atomic::u64(AtomicOp::Add, 1).was_futile(7));
+        assert!(!Atomic::u64(AtomicOp::And, 0).was_futile(7));
+    }
+}

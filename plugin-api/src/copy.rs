@@ -42,21 +42,17 @@ pub unsafe fn raw(from: *const u8, to: *mut u8, length: usize) {
         return ends(8);
     }
     unlikely();
-    if length < 8 {
-        match length {
-            0 => {}
-            1 => piece(0, 1),
-            2..4 => ends(2),
-            _ => ends(4),
-        }
-    } else if length <= 32 {
-        ends(16)
-    } else if length <= 64 {
-        ends(32)
-    } else if length <= FEW {
-        ends(64)
-    } else {
+    if length > FEW {
         in_pieces(from, to, length, piece)
+    } else if length > 32 {
+        if length > 64 { ends(64) } else { ends(32) }
+    } else if length >= 4 {
+        // From 8 to 16 bytes were copied above.
+        if length > 16 { ends(16) } else { ends(4) }
+    } else if length >= 2 {
+        ends(2)
+    } else if length == 1 {
+        piece(0, 1)
     }
 }
 

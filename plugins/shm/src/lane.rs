@@ -7,6 +7,7 @@
 //! ```
 
 use crate::mapping::Mapping;
+use crate::prefetch;
 use polyrail_plugin_api::copy;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -138,27 +139,22 @@ impl Lane {
         self.atomic(CONTROL + line * LINE)
     }
 
-    /// Asks for a line of the ring to be brought to this core. It changes nothing.
+    /// Asks for so many lines of the ring to be brought to this core. It changes nothing.
     #[inline(always)]
-    pub fn prepare_to_read(&self, line: usize) {
-        crate::prefetch::for_reading(self.word(line));
+    pub fn prepare_to_read(&self, first: usize, lines: usize) {
+        prefetch::for_reading(self.control.wrapping_add(CONTROL + first * LINE), lines);
     }
 
-    /// Asks for it to be taken from the other cores too.
+    /// Asks for them to be taken from the other cores too.
     #[inline(always)]
-    pub fn prepare_to_write(&self, line: usize) {
-        crate::prefetch::for_writing(self.word(line));
+    pub fn prepare_to_write(&self, first: usize, lines: usize) {
+        prefetch::for_writing(self.control.wrapping_add(CONTROL + first * LINE), lines);
     }
 
     /// The same for a part of the window.
+    #[inline(always)]
     pub fn prepare_window(&self, offset: usize, length: usize) {
-        let (blocks, rest) = self
-            .bytes(WINDOW_START + offset, length)
-            .as_chunks::<{ 8 * LINE }>();
-        for block in blocks {
-            (0..8).for_each(|line| crate::prefetch::for_writing(&block[line * LINE]));
-        }
-        (rest.iter().step_by(LINE)).for_each(crate::prefetch::for_writing);
+        prefetch::for_writing(self.window.wrapping_add(offset), length.div_ceil(LINE));
     }
 
     /// The address of a range that lies wholly in the ring or wholly in the window.

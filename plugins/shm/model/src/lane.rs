@@ -61,9 +61,9 @@ impl Lane {
         &self.0.words[line]
     }
 
-    pub fn prepare_to_read(&self, _line: usize) {}
+    pub fn prepare_to_read(&self, _first: usize, _lines: usize) {}
 
-    pub fn prepare_to_write(&self, _line: usize) {}
+    pub fn prepare_to_write(&self, _first: usize, _lines: usize) {}
 
     pub fn prepare_window(&self, _offset: usize, _length: usize) {}
 

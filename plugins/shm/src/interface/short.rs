@@ -3,7 +3,7 @@
 use super::ShmInterface;
 use crate::lane::{INLINE_MAX, MAX_PAYLOAD};
 use crate::link::Link;
-use crate::ring::{Front, LINE_PAYLOAD, Pushed, unlikely};
+use crate::ring::{Front, PAIR_PAYLOAD, Pushed, unlikely};
 use polyrail_plugin_api::ConnectionId;
 use polyrail_plugin_api::optional::{Arrived, Next, SHORT_HEADER, Short};
 
@@ -15,7 +15,7 @@ impl Short for ShmInterface {
         header: [u8; SHORT_HEADER],
         payload: &[u8],
     ) -> Option<bool> {
-        (payload.len() <= LINE_PAYLOAD).then_some(())?;
+        (payload.len() <= PAIR_PAYLOAD).then_some(())?;
         let link = self.links.get(id.0)?;
         link.producer.push_short(header, payload).then_some(())?;
         Some(link.producer.is_watched() || notify(link))
@@ -38,18 +38,17 @@ impl Short for ShmInterface {
     #[inline(always)]
     fn try_take_short(&mut self, wants_more: bool) -> Option<Option<(ConnectionId, Arrived<'_>)>> {
         let (id, has_rung) = (self.latest, self.doorbell.has_rung());
-        let consumer = &mut self.links.get(id).filter(|_| !has_rung)?.consumer;
-        match consumer.front() {
-            Front::Short(record) if record.is_one_line() => {
-                if wants_more {
-                    unlikely();
-                    consumer.is_last(record).then_some(())?;
-                }
-                Some(Some((ConnectionId(id), consumer.run_from(record).0)))
-            }
-            Front::Empty if self.polled[..] == [id] => Some(None),
-            _ => None,
+        let record = match self.links.get(id).filter(|_| !has_rung)?.consumer.front() {
+            Front::Short(record) => record,
+            Front::Empty => return self.are_others_quiet(id).then_some(None),
+            _ => return None,
+        };
+        let consumer = &mut self.links.get(id)?.consumer;
+        if wants_more {
+            unlikely();
+            consumer.is_last(record).then_some(())?;
         }
+        Some(Some((ConnectionId(id), consumer.run_from(record).0)))
     }
 
     #[inline(always)]
@@ -92,6 +91,15 @@ impl ShmInterface {
                 self.pool.push(id, link, &header, payload.len(), [payload].into_iter()),
                 Ok(Pushed::Done(call)) if call.is_none_or(|call| link.call(call))
             )
+    }
+
+    /// Whether no polled ring but this one has anything to report.
+    #[inline(always)]
+    fn are_others_quiet(&mut self, id: u32) -> bool {
+        let is_quiet =
+            |link: &mut Link| link.consumer.front() == Front::Empty && link.ending().is_none();
+        (self.polled.iter())
+            .all(|&other| other == id || self.links.get(other).is_some_and(is_quiet))
     }
 
     /// Finds the first polled ring that is not empty, and puts it first.

@@ -17,13 +17,6 @@ pub struct Record {
     in_window: Option<usize>,
 }
 
-impl Record {
-    #[inline(always)]
-    pub fn is_one_line(self) -> bool {
-        self.length <= LINE_PAYLOAD
-    }
-}
-
 /// The front of a ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Front {
@@ -152,15 +145,15 @@ impl Cursor {
         }
         let payload = lane.bytes(line * LINE + start, record.length);
         // By a branch, so that the next record's place need not wait for this one's line.
-        if record.is_one_line() {
+        if record.length <= LINE_PAYLOAD {
             self.position += 1;
         } else {
             unlikely();
-            let lines = span(line, start + record.length);
+            let lines = lines_for(record.length);
             if lone {
-                (line + 1..LINES.min(line + lines)).for_each(|later| lane.prepare_to_read(later));
+                lane.prepare_to_read(line + 1, lines - 1);
             }
-            self.position += lines as u64;
+            self.position += lines.min(LINES - line) as u64;
         }
         (header, payload)
     }
@@ -207,7 +200,7 @@ impl Consumer {
     /// Whether nothing has been published after the record at the front, or a report comes first.
     #[inline(always)]
     pub fn is_last(&self, record: Record) -> bool {
-        let next = record.line + (payload_start(SHORT_HEADER) + record.length).div_ceil(LINE);
+        let next = record.line + lines_for(record.length);
         next >= LINES
             || (self.lane.word(next).load(Relaxed) ^ self.cursor.lap.short_word) >> 32 != 0
     }
@@ -255,7 +248,7 @@ impl Consumer {
     /// Starts to fetch a line that a burst will soon reach.
     #[inline(always)]
     pub fn look_ahead(&self) {
-        (self.lane).prepare_to_read((self.cursor.place().1 + AHEAD as usize) % LINES);
+        (self.lane).prepare_to_read((self.cursor.place().1 + AHEAD as usize) % LINES, 1);
     }
 
     /// Shows the next header and payload to `deliver`. Gives its result, and the call that the
@@ -282,7 +275,7 @@ impl Consumer {
             length @ ..=INLINE_MAX => (line * LINE + start, length, start + length),
             _ => return Err(Corrupt),
         };
-        (1..span(line, length)).for_each(|later| self.lane.prepare_to_read(line + later));
+        self.lane.prepare_to_read(line + 1, span(line, length) - 1);
         // The host decides by the header, so it gets a copy that the peer cannot change.
         let mut header = [0; MAX_HEADER];
         if header_len <= SHORT_HEADER {

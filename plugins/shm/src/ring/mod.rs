@@ -24,6 +24,11 @@ const WORD: usize = 8;
 pub const SHORT_HEADER: usize = MAX_HEADER / 4;
 /// The payload that shares a line with such a header.
 pub const LINE_PAYLOAD: usize = LINE - payload_start(SHORT_HEADER);
+/// The longest payload that takes one more line.
+pub const PAIR_PAYLOAD: usize = match LINE_PAYLOAD + LINE {
+    length @ ..=INLINE_MAX => length,
+    _ => INLINE_MAX,
+};
 /// How far ahead the lines of a burst are fetched, so that their transfers between cores overlap.
 const AHEAD: u64 = 2;
 /// In a record's word: its payload is in the window.
@@ -53,6 +58,13 @@ pub fn unlikely() {}
 #[inline(always)]
 const fn payload_start(header_len: usize) -> usize {
     WORD + header_len.next_multiple_of(WORD)
+}
+
+/// The lines of a record with a short header and a payload of this length.
+#[inline(always)]
+#[expect(clippy::manual_div_ceil, reason = "that takes more instructions")]
+fn lines_for(length: usize) -> usize {
+    (payload_start(SHORT_HEADER) + length + LINE - 1) / LINE
 }
 
 /// One round of the ring. Keeping it spares a division for each record.

@@ -73,22 +73,34 @@ impl Producer {
     /// Then [`notify`](Self::notify), unless it [`is_watched`](Self::is_watched).
     #[inline(always)]
     pub fn push_short(&mut self, header: [u8; SHORT_HEADER], payload: &[u8]) -> bool {
+        // The first two see a constant, which spares them loops and calls.
+        match payload.len() {
+            ..=LINE_PAYLOAD => self.push_lines(1, header, payload),
+            length if length <= PAIR_PAYLOAD => self.push_lines(2, header, payload),
+            length if length <= INLINE_MAX => self.push_lines(lines_for(length), header, payload),
+            _ => false,
+        }
+    }
+
+    #[inline(always)]
+    fn push_lines(&mut self, lines: usize, header: [u8; SHORT_HEADER], payload: &[u8]) -> bool {
         let (position, line) = (self.position, self.lap.line(self.position));
-        let start = payload_start(SHORT_HEADER);
-        let (lines, until) = match payload.len() {
-            length if length <= LINE_PAYLOAD => (1, self.clear_until),
-            length => ((start + length).div_ceil(LINE), self.inline_until),
+        let until = match lines {
+            1 => self.clear_until,
+            _ => self.inline_until,
         };
-        let end = position + lines as u64;
-        // The test of the line is implied by the others, and spares several below.
-        if payload.len() > INLINE_MAX || end > until || line >= LINES - lines {
+        // The test of the line is implied by the other, and spares several below.
+        if position + lines as u64 > until || line >= LINES - lines {
             unlikely();
             return false;
         }
         // As many lines as it takes, for a like message a little later.
         let next = line + lines + AHEAD as usize;
-        self.lane.prepare_to_write(next);
-        (next + 1..(next + lines).min(LINES)).for_each(|later| self.lane.prepare_to_write(later));
+        let ahead = match lines {
+            1 | 2 => lines,
+            _ => lines.min(LINES.saturating_sub(next)),
+        };
+        self.lane.prepare_to_write(next, ahead);
         let word = self.lap.short_word | payload.len() as u64;
         self.publish(line, lines, word, [&header, payload]);
         true
@@ -186,9 +198,7 @@ impl Producer {
     /// payload of this length.
     pub fn catch_up(&mut self, length: usize) -> Result<(), Corrupt> {
         match length > LINE_PAYLOAD {
-            true => {
-                _ = self.is_keeping_up((payload_start(SHORT_HEADER) + length).div_ceil(LINE))?
-            }
+            true => _ = self.is_keeping_up(lines_for(length))?,
             false => self.refresh()?,
         }
         self.note_room();

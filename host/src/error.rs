@@ -59,8 +59,9 @@ static OUT_OF_MEMORY: LazyLock<Error> =
     LazyLock::new(|| Error::new(ErrorKind::Exhausted, "the process is out of memory"));
 
 impl Error {
+    /// An error of this kind and text, for a layer on top of [`raw`](crate::raw).
     #[cold]
-    pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+    pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         Self(Arc::new((kind, message.to_string(), None)))
     }
 
@@ -78,18 +79,21 @@ impl Error {
         Self::new(ErrorKind::Cancelled, "the request was cancelled")
     }
 
-    pub(crate) fn invalid(message: impl fmt::Display) -> Self {
+    /// One of kind [`InvalidArgument`](ErrorKind::InvalidArgument).
+    pub fn invalid(message: impl fmt::Display) -> Self {
         Self::new(ErrorKind::InvalidArgument, message)
     }
 
-    pub(crate) fn truncated(length: usize, room: usize) -> Self {
+    /// That of a message of `length` bytes, where there was `room` for fewer.
+    pub fn truncated(length: usize, room: usize) -> Self {
         Self::new(
             ErrorKind::Truncated,
             format!("a message of {length} bytes does not fit a buffer of {room}"),
         )
     }
 
-    pub(crate) fn system(action: &str, error: impl Into<std::io::Error>) -> Self {
+    /// One of the nearest kind to the system's, whose text starts with the `action` that failed.
+    pub fn system(action: &str, error: impl Into<std::io::Error>) -> Self {
         Self::from_plugin(action, &driver::Error::from(error.into()))
     }
 

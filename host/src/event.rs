@@ -44,8 +44,9 @@ pub struct Completion {
 }
 
 impl Completion {
+    /// The end of an operation whose buffer is not lost.
     #[inline(always)]
-    pub(crate) fn new(cookie: u64, outcome: Outcome, error: Option<Error>) -> Self {
+    pub fn new(cookie: u64, outcome: Outcome, error: Option<Error>) -> Self {
         Self {
             cookie,
             outcome,

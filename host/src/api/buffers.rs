@@ -124,6 +124,7 @@ pub trait Writable {
         None
     }
 
+    /// Follows a success, unless its bytes are [plain](Self::plain_mut).
     #[inline(always)]
     fn filled(&mut self, _length: usize) {}
 

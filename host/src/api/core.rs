@@ -117,6 +117,7 @@ impl<M: Mode> Core<M> {
         self.note_move();
     }
 
+    #[cold]
     #[inline(never)]
     fn sort_events(&mut self, next: impl Fn(&mut Engine) -> Option<Event>) {
         while self.piecework.is_empty()
@@ -295,6 +296,7 @@ impl<M: Mode> Handle<M> {
     }
 
     /// A panic of the program's ends here, since the caller may have just lent a buffer.
+    #[cold]
     #[inline(never)]
     fn do_later(&self) {
         while let Some(later) = self.enter(|core| core.later.pop()) {

@@ -1,5 +1,6 @@
 //! Running users' handlers: one at a time and in order, whichever thread or nested call progresses.
 
+use super::by_id::ById;
 use super::core::{Core, Handle};
 use super::message::ActiveMessage;
 use super::mode::{Handler, Mode};
@@ -12,8 +13,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 type MessageHandler<M> = Handler<ActiveMessage<M>, M>;
 
 pub(super) struct Handlers<M: Mode> {
-    /// By active-message id. A handler is out of its place while it runs.
-    pub messages: FxHashMap<u32, Option<MessageHandler<M>>>,
+    pub messages: ById<MessageHandler<M>>,
     /// Every endpoint that the program owns, with its failure handler.
     pub endpoints: FxHashMap<EndpointId, Option<Handler<Error, M>>>,
     pub calls: VecDeque<Event>,
@@ -25,7 +25,7 @@ pub(super) struct Handlers<M: Mode> {
 impl<M: Mode> Default for Handlers<M> {
     fn default() -> Self {
         Self {
-            messages: FxHashMap::default(),
+            messages: ById::default(),
             endpoints: FxHashMap::default(),
             calls: VecDeque::new(),
             first: None,
@@ -44,10 +44,12 @@ impl<M: Mode> Handlers<M> {
     #[inline(always)]
     pub fn call_first(&mut self, id: u32) -> bool {
         let is_first = !self.running && self.calls.is_empty() && self.first.is_none();
-        if is_first && let Some(place) = self.messages.get_mut(&id) {
-            std::mem::swap(&mut self.first, place);
-        }
-        is_first && self.first.is_some()
+        let handler = is_first.then(|| self.messages.lend(id)).flatten();
+        handler.is_some_and(|handler| {
+            // It was empty, and so needs no drop.
+            std::mem::forget(self.first.replace(handler));
+            true
+        })
     }
 }
 
@@ -121,23 +123,18 @@ impl<M: Mode> Handle<M> {
 
     /// Puts a handler back, and says whether more are due.
     #[inline(always)]
-    fn end_call(&self, mut used: Option<(u32, MessageHandler<M>)>) -> bool {
-        let are_due = self.with(
+    fn end_call(&self, used: Option<(u32, MessageHandler<M>)>) -> bool {
+        let (removed, are_due) = self.with(
             #[inline(always)]
             |core| {
-                // Otherwise it was replaced or removed meanwhile.
-                if let Some((id, _)) = &used
-                    && let Some(place @ None) = core.handlers.messages.get_mut(id)
-                {
-                    *place = used.take().map(|(_, handler)| handler);
-                }
+                let removed = used.and_then(|(id, it)| core.handlers.messages.give_back(id, it));
                 core.handlers.running = false;
                 // Another thread may be waiting for what the handler did.
                 core.note_move();
-                core.handlers.are_due()
+                (removed, core.handlers.are_due())
             },
         );
-        if let Some(removed) = used {
+        if let Some(removed) = removed {
             contain("a handler's destructor", || drop(removed));
         }
         are_due
@@ -156,8 +153,7 @@ impl<M: Mode> Handle<M> {
                     let Some(id) = core.engine.held(message).map(|held| held.id) else {
                         continue;
                     };
-                    let Some(handler) = core.handlers.messages.get_mut(&id).and_then(Option::take)
-                    else {
+                    let Some(handler) = core.handlers.messages.lend(id) else {
                         core.engine.drop_unhandled(message);
                         continue;
                     };

@@ -39,7 +39,7 @@ impl<M: Mode> Worker<M> {
     /// if the id has a handler or an inbox.
     pub fn inbox(&self, id: u32, alignment: usize) -> Result<Inbox<M>> {
         self.core.peek(|core| {
-            if core.inboxes.contains_key(&id) || core.handlers.messages.contains_key(&id) {
+            if core.inboxes.contains_key(&id) || core.handlers.messages.contains(id) {
                 return Err(taken(id));
             }
             core.engine.accept_active(id, alignment)?;

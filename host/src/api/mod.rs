@@ -1,6 +1,7 @@
 //! The safe API: it owns buffers for the engine, runs handlers, and waits.
 
 mod buffers;
+mod by_id;
 mod calls;
 mod connecting;
 mod copied;

@@ -9,8 +9,9 @@ use super::waiting::{Patience, Poller};
 
 use crate::raw::{Buffer, Outcome};
 use crate::{Error, Result};
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::task::{Context, Poll, Waker, ready};
-use std::{fmt, mem::MaybeUninit, pin::Pin, time::Duration};
+use std::{fmt, pin::Pin, time::Duration};
 
 /// What a receive got.
 ///
@@ -30,6 +31,10 @@ pub struct Received {
     pub length: usize,
     /// The message's tag, if it has one.
     pub tag: u64,
+}
+
+impl Received {
+    const NOTHING: Self = Self { length: 0, tag: 0 };
 }
 
 impl From<Outcome> for Received {
@@ -157,7 +162,8 @@ impl<B: Writable> Writable for Abandoned<B> {
 
 /// What a request that brings something in does with its buffer.
 pub(super) struct Intake<B> {
-    pub fill: fn(&mut B, &mut Outcome),
+    /// Unless the bytes are all that it needs.
+    pub fill: Option<fn(&mut B, &mut Received)>,
     /// Only for a sink.
     pub leave: Option<fn(Abandoned<B>) -> Left>,
 }
@@ -184,7 +190,7 @@ pub(super) struct Intake<B> {
 #[must_use = "the buffer and the result are lost unless the request is waited for"]
 pub struct Request<B: Send + 'static = (), M: Mode = Local> {
     /// With its slot there, unless it succeeded in its call and has nothing to say.
-    core: Option<Handle<M>>,
+    core: ManuallyDrop<Option<Handle<M>>>,
     slot: usize,
     /// Until the result is taken.
     buffer: Option<Kept<B>>,
@@ -193,10 +199,16 @@ pub struct Request<B: Send + 'static = (), M: Mode = Local> {
 
 impl<B: Send + 'static, M: Mode> Request<B, M> {
     /// Whether it has ended. This does not progress the worker.
-    #[inline]
+    #[inline(always)]
     pub fn is_done(&mut self) -> bool {
         let slot = self.slot;
-        (self.core.as_ref()).is_none_or(|core| core.enter(|core| core.has_ended(slot, None)))
+        match &*self.core {
+            Some(core) => core.enter(
+                #[inline(always)]
+                |core| core.has_ended(slot, None),
+            ),
+            None => true,
+        }
     }
 
     /// Progresses the worker until it ends or the time passes, and says whether it ended.
@@ -210,15 +222,8 @@ impl<B: Send + 'static, M: Mode> Request<B, M> {
 
     /// Progresses the worker until it ends: spinning at first, then sleeping.
     #[inline(always)]
-    pub fn wait(mut self) -> Result<Done<B>, Failed<B>> {
-        loop {
-            if let Some(result) = self.take() {
-                return result;
-            }
-            if let Some(core) = &self.core {
-                core.await_end(self.slot);
-            }
-        }
+    pub fn wait(self) -> Result<Done<B>, Failed<B>> {
+        ManuallyDrop::new(self).finish()
     }
 
     /// Asks for an early end, with [`Cancelled`](crate::ErrorKind::Cancelled). The result says
@@ -229,7 +234,7 @@ impl<B: Send + 'static, M: Mode> Request<B, M> {
     /// One whose payload waits for its receive ends when the peer has answered, unless a receive or a probe had found it.
     /// Anything else goes on.
     pub fn cancel(&mut self) {
-        if let Some(core) = &self.core {
+        if let Some(core) = &*self.core {
             core.with(|core| core.cancel(self.slot));
         }
     }
@@ -242,7 +247,7 @@ impl<B: Send + 'static, M: Mode> Request<B, M> {
         intake: Option<&'static Intake<B>>,
     ) -> Self {
         Self {
-            core: slot.map(|_| core.clone()),
+            core: ManuallyDrop::new(slot.map(|_| core.clone())),
             slot: slot.unwrap_or_default(),
             buffer: Some(buffer),
             intake,
@@ -261,69 +266,82 @@ impl<B: Send + 'static, M: Mode> Request<B, M> {
         let slot = self.slot;
         let ended =
             |core: &mut Core<M>, waker: Option<&Waker>| core.has_ended(slot, waker).then_some(());
-        if let Some(core) = &self.core {
+        if let Some(core) = &*self.core {
             ready!(core.poll(context.waker(), Poller::Request, ended));
         }
-        self.take().map_or(Poll::Pending, Poll::Ready)
+        Poll::Ready(self.finish())
     }
 
-    /// Its result, if it has ended.
+    /// Waits for its result. The calls that it makes take its parts by value, since a reference to
+    /// one would keep the whole request out of registers.
     #[inline(always)]
-    fn take(&mut self) -> Option<Result<Done<B>, Failed<B>>> {
-        let (mut outcome, mut failure, mut is_behind) = (Outcome::default(), None, false);
-        if let Some(core) = &self.core {
-            core.enter(
-                #[inline(always)]
-                |core| {
-                    core.has_ended(self.slot, None).then(|| {
-                        (outcome, failure) = core.slots.take(self.slot);
-                        is_behind = core.is_behind();
-                    })
+    fn finish(&mut self) -> Result<Done<B>, Failed<B>> {
+        let (core, slot) = (self.core.take(), self.slot);
+        let buffer = (self.buffer.take()).expect("a request was polled after it gave its result");
+        let mut received = Received::NOTHING;
+        if let Some(core) = core {
+            received = match core.enter(|core| core.take_success(slot)) {
+                Some(outcome) => outcome.into(),
+                None => match core.await_result(slot) {
+                    Ok(received) => received,
+                    Err(failed) => return Err(failed.with(buffer)),
                 },
-            )?;
-        }
-        let (core, buffer) = (self.core.take(), self.buffer.take());
-        let buffer = buffer.expect("a request was polled after it gave its result");
-        if let Some(core) = core.filter(|_| is_behind) {
-            core.catch_up();
-        }
-        if let Some((error, is_buffer_lost)) = failure {
-            return Some(Err(Failed {
-                error,
-                buffer: (!is_buffer_lost).then(|| buffer.into_inner()),
-                received: outcome.into(),
-            }));
+            };
         }
         let mut buffer = buffer.into_inner();
-        if let Some(intake) = self.intake {
-            (intake.fill)(&mut buffer, &mut outcome);
+        if let Some(fill) = self.intake.and_then(|intake| intake.fill) {
+            let mut lent = (buffer, received);
+            fill(&mut lent.0, &mut lent.1);
+            (buffer, received) = lent;
         }
-        Some(Ok(Done {
+        Ok(Done {
             buffer,
-            length: outcome.length,
-            tag: outcome.value,
-        }))
+            length: received.length,
+            tag: received.tag,
+        })
     }
 
+    #[cold]
     #[inline(never)]
-    fn abandon(&mut self, buffer: Kept<B>) {
-        let Some(core) = &self.core else {
+    fn abandon(core: Option<Handle<M>>, slot: usize, buffer: Kept<B>, intake: Option<&Intake<B>>) {
+        let Some(core) = core else {
             return drop(buffer.into_inner());
         };
-        let left = match self.intake.and_then(|intake| intake.leave) {
+        let left = match intake.and_then(|intake| intake.leave) {
             Some(leave) => leave(Abandoned(buffer)),
             None => Left::Unwanted(Box::new(Abandoned(buffer))),
         };
-        core.with(|core| core.orphan(self.slot, left));
+        core.with(|core| core.orphan(slot, left));
+    }
+}
+
+impl Failed<()> {
+    #[inline(always)]
+    fn with<B>(self, buffer: Kept<B>) -> Failed<B> {
+        Failed {
+            error: self.error,
+            buffer: self.buffer.map(|()| buffer.into_inner()),
+            received: self.received,
+        }
     }
 }
 
 impl<M: Mode> Handle<M> {
+    /// A failure has a `buffer` unless that is lost.
     #[inline(never)]
-    fn await_end(&self, slot: usize) {
-        let ended =
-            |core: &mut Core<M>, waker: Option<&Waker>| core.has_ended(slot, waker).then_some(());
-        self.block(Patience::ENDLESS, ended);
+    fn await_result(self, slot: usize) -> Result<Received, Failed<()>> {
+        let take = |core: &mut Core<M>, waker: Option<&Waker>| {
+            core.has_ended(slot, waker).then(|| core.slots.take(slot))
+        };
+        let (outcome, failure) = (self.block(Patience::ENDLESS, take)).expect("it has no deadline");
+        self.catch_up();
+        failure.map_or(Ok(outcome.into()), |(error, is_buffer_lost)| {
+            Err(Failed {
+                error,
+                buffer: (!is_buffer_lost).then_some(()),
+                received: outcome.into(),
+            })
+        })
     }
 }
 
@@ -342,7 +360,7 @@ impl<B: Send + 'static, M: Mode> Drop for Request<B, M> {
     #[inline(always)]
     fn drop(&mut self) {
         if let Some(buffer) = self.buffer.take() {
-            self.abandon(buffer);
+            Self::abandon(self.core.take(), self.slot, buffer, self.intake);
         }
     }
 }

@@ -28,6 +28,8 @@ pub(super) struct Slot {
     /// While it is pending.
     operation: Option<Operation>,
     ended: Completion,
+    /// It ended in its call, and so perhaps ahead of events that came before its result.
+    is_early: bool,
     origin: Option<Origin>,
     waker: Option<Waker>,
     /// The bytes that it has reserved, if its buffer is a window.
@@ -59,6 +61,7 @@ impl Slots {
         self.all.push(Slot {
             operation: None,
             ended: Completion::new(self.all.len() as u64, Outcome::default(), None),
+            is_early: false,
             origin: None,
             waker: None,
             reserved: None,
@@ -71,6 +74,7 @@ impl Slots {
     pub fn fill(&mut self, started: Started, origin: Option<Origin>) -> &mut Slot {
         let slot = &mut self.all[self.first_vacant];
         (self.first_vacant, slot.origin) = (slot.next_vacant, origin);
+        slot.is_early = matches!(started, Started::Ended(_));
         match started {
             Started::Pending(operation) => slot.operation = Some(operation),
             Started::Ended(ended) => slot.record(ended),
@@ -136,6 +140,7 @@ impl Slot {
     }
 
     /// The program now knows that it can read its window, so the message counts as delivered.
+    #[cold]
     #[inline(never)]
     fn free_window(&mut self) {
         (self.reserved, self.origin) = (None, None);
@@ -160,6 +165,21 @@ impl<M: Mode> Core<M> {
                 self.dispose(index);
             }
         }
+    }
+
+    /// Makes the slot of an operation vacant if that has succeeded, and nothing else is to be done.
+    #[inline(always)]
+    pub(super) fn take_success(&mut self, index: usize) -> Option<Outcome> {
+        let slot = self.slots.all.get_mut(index)?;
+        let is_plain = slot.operation.is_none() && slot.reserved.is_none();
+        if !is_plain || slot.ended.error.is_some() || self.handlers.are_due() {
+            return None;
+        }
+        if slot.is_early && self.engine.has_events() {
+            return None;
+        }
+        slot.next_vacant = std::mem::replace(&mut self.slots.first_vacant, index);
+        Some(slot.ended.outcome)
     }
 
     /// Says whether an operation has ended, or else leaves `waker` in its slot.

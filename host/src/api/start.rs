@@ -148,7 +148,7 @@ impl<M: Mode> Handle<M> {
     #[inline(always)]
     pub fn start_fetch(&self, call: impl Call) -> Request<u64, M> {
         let intake = &Intake {
-            fill: |word, outcome| *word = std::mem::take(&mut outcome.value),
+            fill: Some(|word, received| *word = std::mem::take(&mut received.tag)),
             leave: None,
         };
         // SAFETY: there are no bytes.
@@ -177,7 +177,8 @@ impl<M: Mode> Handle<M> {
     /// Starts an operation that writes `sink`: a receive or a get.
     #[inline(always)]
     pub fn start_into<B: Sink>(&self, mut sink: B, call: impl Call) -> Request<B, M> {
-        let claim = sink.plain_mut().is_none().then(|| sink.prepare_mut());
+        let is_plain = sink.plain_mut().is_some();
+        let claim = (!is_plain).then(|| sink.prepare_mut());
         let mut sink = Kept::new(sink);
         // SAFETY: as in `start_from`.
         let slot = unsafe {
@@ -193,13 +194,24 @@ impl<M: Mode> Handle<M> {
                 self.begin::<true>(call, (bytes.as_mut_ptr(), bytes.len()))
             }
         };
-        let intake = &const {
+        let plain = &const {
             Intake {
-                fill: |sink: &mut B, outcome| sink.filled(outcome.length),
+                fill: None,
                 leave: Some(|sink| Left::Received(Box::new(sink))),
             }
         };
-        Request::new(self, slot, sink, Some(intake))
+        let prepared = &const {
+            Intake {
+                fill: Some(|sink: &mut B, received| sink.filled(received.length)),
+                leave: Some(|sink| Left::Received(Box::new(sink))),
+            }
+        };
+        Request::new(
+            self,
+            slot,
+            sink,
+            Some(if is_plain { plain } else { prepared }),
+        )
     }
 
     /// Runs an operation that reads `bytes` to its end.

@@ -148,7 +148,7 @@ impl<M: Mode> Worker<M> {
         let handler = Handler::new(handler);
         let _earlier = self.core.peek(|core| {
             core.copied.prepare_for(alignment);
-            core.handlers.messages.insert(id, Some(handler))
+            core.handlers.messages.insert(id, handler)
         });
         Ok(())
     }
@@ -159,7 +159,7 @@ impl<M: Mode> Worker<M> {
             if !core.inboxes.contains_key(&id) {
                 core.engine.ignore_active(id);
             }
-            core.handlers.messages.remove(&id)
+            core.handlers.messages.remove(id)
         });
     }
 

@@ -39,6 +39,7 @@ struct Iface {
     address: Vec<u8>,
     has_manager: bool,
     has_recall: bool,
+    has_knock: bool,
     /// Whether an idle poll costs about as little as a function call.
     is_cheap: bool,
 }
@@ -58,6 +59,7 @@ impl Iface {
             address,
             has_manager: transport.has_manager(),
             has_recall: transport.has_recall(),
+            has_knock: transport.has_knock(),
             is_cheap: device.costs.poll_ns < 100,
         })
     }
@@ -223,6 +225,10 @@ impl Ifaces {
     ) -> driver::Result<()> {
         self.schedule.stir(index);
         sockets::dial(config, self.plugin(index)?, id, remote, local)
+    }
+
+    pub fn has_knock(&self, index: usize) -> bool {
+        self.list[index].has_knock
     }
 
     pub fn knock(&mut self, index: usize, id: ConnectionId) {

@@ -259,11 +259,11 @@ impl Worker {
             .busy()
             .iter()
             .filter_map(|&id| self.rx.peers.get(id));
-        if busy.any(|peer| peer.polls_delivery()) {
-            Some(DELIVERY_ALARM)
-        } else {
-            self.alarm()
-        }
+        let alarm = match busy.any(|peer| peer.polls_delivery()) {
+            true => Some(DELIVERY_ALARM),
+            false => self.alarm(),
+        };
+        alarm.into_iter().chain(self.knock_alarm()).min()
     }
 
     /// The wait for a worker that is weary.

@@ -17,24 +17,41 @@ const KNOCKS_AT_ONCE: u32 = 3;
 
 #[derive(Default)]
 pub(super) struct Knocks {
-    /// When the gaps of all knocks so far end, and which operation was the newest at the last knock.
-    last: Option<(Instant, u64)>,
+    limit: Limit,
     /// Which operation was the newest when the last wait began.
     timed: u64,
     peers: Vec<PeerId>,
+    /// Whether any peer of that wait can hear a knock.
+    are_heard: bool,
 }
 
-impl Knocks {
+#[derive(Default)]
+struct Limit {
+    /// When the gaps of all knocks so far end, and which operation was the newest at the last knock.
+    last: Option<(Instant, u64)>,
+    /// Whether those operations have had more than one.
+    has_repeated: bool,
+    /// When a knock that was refused may be made.
+    owed: Option<Instant>,
+}
+
+impl Limit {
     /// Counts a knock if one may be made. The same operations get another only if frames are `stuck`.
+    /// Only the first repeat is ever owed, so that a sleeper is not woken for each.
     fn take(&mut self, newest: u64, is_stuck: bool, now: Instant) -> bool {
         let (free_at, known) = self.last.unwrap_or((now, !newest));
-        let is_due = match known == newest {
-            true => is_stuck && free_at <= now,
-            false => free_at <= now + KNOCK_GAP * (KNOCKS_AT_ONCE - 1),
+        let is_repeat = known == newest;
+        let wait = match is_repeat {
+            true => is_stuck.then(|| free_at - now),
+            false => Some((free_at - now).saturating_sub(KNOCK_GAP * (KNOCKS_AT_ONCE - 1))),
         };
+        let is_due = wait == Some(Duration::ZERO);
         if is_due {
             self.last = Some((free_at.max(now) + KNOCK_GAP, newest));
+            self.has_repeated = is_repeat;
         }
+        let is_owed = !(is_due || (is_repeat && self.has_repeated));
+        self.owed = wait.filter(|_| is_owed).map(|wait| now + wait);
         is_due
     }
 }
@@ -61,21 +78,35 @@ impl Worker {
             return;
         }
         let (now, is_stuck) = (Instant::now(), !self.rx.peers.busy().is_empty());
-        let is_knocking = may_knock && knocks.take(newest, is_stuck, now);
-        if is_new || is_knocking {
+        let is_knocking = may_knock && knocks.limit.take(newest, is_stuck, now);
+        // A peer may have got its lane since.
+        let is_unheard = knocks.limit.owed.is_some() && !knocks.are_heard;
+        if is_new || is_knocking || is_unheard {
             knocks.peers.extend(self.rx.awaited_peers());
             knocks.peers.sort_unstable();
             knocks.peers.dedup();
+            knocks.are_heard = false;
         }
         for peer in knocks.peers.drain(..) {
             if is_new {
                 unaided::note_wait(&mut self.rx, peer, now - idle);
             }
             let lane = self.rx.peers.get(peer).and_then(|it| it.route.lane());
-            if let Some(lane) = lane.filter(|_| is_knocking) {
-                self.ifaces.knock(self.rx.connections[lane].iface(), lane);
+            if let Some(lane) = lane {
+                let iface = self.rx.connections[lane].iface();
+                knocks.are_heard |= self.ifaces.has_knock(iface);
+                if is_knocking {
+                    self.ifaces.knock(iface, lane);
+                }
             }
         }
+    }
+
+    /// How long a sleeper may sleep before it makes a knock that it was refused.
+    pub(super) fn knock_alarm(&self) -> Option<Duration> {
+        let is_of_use = self.knocks.are_heard && self.rx.waits().is_some();
+        let owed = self.knocks.limit.owed.filter(|_| is_of_use)?;
+        Some((owed - Instant::now()).max(KNOCK_AFTER))
     }
 }
 
@@ -85,11 +116,32 @@ mod tests {
 
     #[test]
     fn a_few_operations_may_knock_at_once_but_not_many() {
-        let (mut knocks, start) = (Knocks::default(), Instant::now());
-        let at_once = (1..10).filter(|&newest| knocks.take(newest, false, start));
+        let (mut limit, start) = (Limit::default(), Instant::now());
+        let at_once = (1..10).filter(|&newest| limit.take(newest, false, start));
         assert_eq!(Vec::from_iter(at_once), [1, 2, 3]);
         let later = start + 10 * KNOCK_GAP;
-        assert!(!knocks.take(3, false, later));
-        assert!(knocks.take(3, true, later) && !knocks.take(3, true, later));
+        assert!(!limit.take(3, false, later));
+        assert!(limit.take(3, true, later) && !limit.take(3, true, later));
+    }
+
+    #[test]
+    fn a_refused_knock_is_owed_but_a_stuck_sleeper_is_not_woken_for_ever() {
+        for (newest, is_stuck, gaps) in [
+            (3, true, vec![3]),
+            (4, false, vec![1]),
+            (4, true, vec![1, 4]),
+        ] {
+            let (mut limit, start) = (Limit::default(), Instant::now());
+            assert!((1..4).all(|newest| limit.take(newest, false, start)));
+            let (mut now, mut wakes) = (start, Vec::new());
+            while !limit.take(newest, is_stuck, now)
+                && let Some(owed) = limit.owed
+            {
+                now = owed;
+                assert!(limit.take(newest, is_stuck, now) && wakes.len() < 5);
+                wakes.push((now - start).as_millis());
+            }
+            assert_eq!(wakes, gaps);
+        }
     }
 }

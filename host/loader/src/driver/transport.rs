@@ -138,6 +138,11 @@ impl Transport {
         self.stalls.is_some()
     }
 
+    /// Whether it can call a peer's background thread.
+    pub fn has_knock(&self) -> bool {
+        self.knock.is_some()
+    }
+
     /// Whether it gives lent memory back on request.
     pub fn has_recall(&self) -> bool {
         self.recall.is_some()

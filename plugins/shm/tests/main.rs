@@ -1,7 +1,7 @@
 //! The conformance suite, and tests of what is particular to the shared-memory transport.
 
 #[expect(dead_code, reason = "only the copy is tested")]
-#[path = "../../src/bypass.rs"]
+#[path = "../src/bypass.rs"]
 mod bypass;
 mod child;
 mod delivery;

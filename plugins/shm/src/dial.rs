@@ -2,7 +2,7 @@
 #![forbid(unsafe_code)]
 
 use crate::address::{Address, path_socket};
-use crate::lane::SEGMENT;
+use crate::direction::SEGMENT;
 use crate::mapping::{Mapping, sealed_file};
 use crate::packet;
 use polyrail_plugin_api::{Context, Error, Result};

@@ -10,11 +10,11 @@ mod address;
 mod barrier;
 mod bypass;
 mod cma;
+mod connection;
 mod dial;
+mod direction;
 mod doorbell;
 mod interface;
-mod lane;
-mod link;
 mod listener;
 mod mapping;
 mod packet;
@@ -131,7 +131,7 @@ impl Transport for Shm {
             poll_ns: 5,
             peer_latency_ps: 0,
         };
-        let mut device = Device::new("memory", lane::MAX_PAYLOAD, costs);
+        let mut device = Device::new("memory", direction::MAX_PAYLOAD, costs);
         device.flags = DeviceFlags::INTRA_NODE | DeviceFlags::CONNECT_PROVES;
         device.capabilities = Capabilities::FREE_REGISTRATION
             | Capabilities::NEVER_CUT

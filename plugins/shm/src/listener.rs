@@ -6,9 +6,9 @@
 #![forbid(unsafe_code)]
 
 use crate::address::{Address, path_socket};
+use crate::connection::Contact;
+use crate::direction::SEGMENT;
 use crate::doorbell::Doorbell;
-use crate::lane::SEGMENT;
-use crate::link::Contact;
 use crate::mapping::Mapping;
 use crate::packet::{self, MAX_FILES, MAX_PACKET};
 use crate::poller::{Polled, Poller, Source, is_readable};
@@ -23,8 +23,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 /// The most sockets kept that have not given the secret. A real peer that is dropped dials again.
-const MAX_STRANGERS: usize = 32;
-const STRANGER_PATIENCE: Duration = Duration::from_secs(5);
+const MAX_UNAUTHENTICATED: usize = 32;
+const NEWCOMER_PATIENCE: Duration = Duration::from_secs(5);
 /// How long peers wait for this process to free a descriptor before they are refused.
 const SHORTAGE_PATIENCE: Duration = Duration::from_secs(2);
 /// The most sockets accepted from one listener in one call.
@@ -38,7 +38,7 @@ pub struct Arrival {
     pub segment: Mapping,
 }
 
-struct Stranger {
+struct Newcomer {
     serial: u32,
     socket: Polled,
     since: Instant,
@@ -46,7 +46,7 @@ struct Stranger {
     refusal: Option<Error>,
 }
 
-impl Stranger {
+impl Newcomer {
     /// Afterwards the peer can send nothing more, and what it has sent can still be read.
     fn refuse(&mut self, cause: Error) {
         if self.refusal.is_none() {
@@ -63,11 +63,11 @@ pub struct Listener {
     sockets: Vec<Polled>,
     path: Option<PathBuf>,
     secret: u128,
-    strangers: VecDeque<Stranger>,
+    unauthenticated: VecDeque<Newcomer>,
     /// Those that gave the secret, and whose hello may be held up by the limit on files in flight.
-    trusted: Vec<Stranger>,
+    trusted: Vec<Newcomer>,
     /// Those whose hello has come, and waits for a descriptor or memory.
-    starved: Vec<Stranger>,
+    starved: Vec<Newcomer>,
     serial: u32,
     /// Descriptors to give up, so that a hello's files can be received at the limit.
     spares: Vec<OwnedFd>,
@@ -83,7 +83,7 @@ impl Listener {
             sockets: Vec::new(),
             path: address.path(directory),
             secret: address.secret,
-            strangers: VecDeque::new(),
+            unauthenticated: VecDeque::new(),
             trusted: Vec::new(),
             starved: Vec::new(),
             serial: 0,
@@ -174,19 +174,19 @@ impl Listener {
     fn admit(&mut self, socket: Descriptor, refusal: Option<Error>) {
         self.serial = self.serial.wrapping_add(1);
         let serial = self.serial;
-        let mut stranger = Stranger {
+        let mut newcomer = Newcomer {
             serial,
             socket: self.poller.adopt(socket),
             since: Instant::now(),
             refusal: None,
         };
-        let watch = || stranger.socket.watch(Source::Stranger(serial)).err();
+        let watch = || newcomer.socket.watch(Source::Newcomer(serial)).err();
         if let Some(cause) = refusal.or_else(watch) {
-            stranger.refuse(cause);
+            newcomer.refuse(cause);
         }
-        self.strangers.push_back(stranger);
+        self.unauthenticated.push_back(newcomer);
         self.hear(serial);
-        if self.strangers.len() > MAX_STRANGERS {
+        if self.unauthenticated.len() > MAX_UNAUTHENTICATED {
             self.evict();
         }
     }
@@ -199,7 +199,7 @@ impl Listener {
 
     fn hear_knock(&mut self, serial: u32) {
         let Some(index) = self
-            .strangers
+            .unauthenticated
             .iter()
             .position(|known| known.serial == serial)
         else {
@@ -207,19 +207,22 @@ impl Listener {
         };
         let mut buffer = [0; MAX_PACKET];
         let read = packet::read(
-            &self.strangers[index].socket,
+            &self.unauthenticated[index].socket,
             &mut buffer,
             RecvFlags::empty(),
         );
         if read == Err(Errno::AGAIN) {
             return;
         }
-        let stranger = self.strangers.remove(index).expect("it was just found");
+        let newcomer = self
+            .unauthenticated
+            .remove(index)
+            .expect("it was just found");
         if let Ok([packet::KNOCK, secret @ ..]) = read {
             if secret.try_into().map(u128::from_le_bytes).ok() == Some(self.secret) {
-                self.trusted.push(stranger);
+                self.trusted.push(newcomer);
             } else {
-                refuse(stranger.socket, "the address has the wrong secret");
+                refuse(newcomer.socket, "the address has the wrong secret");
             }
         }
     }
@@ -242,7 +245,7 @@ impl Listener {
         }
     }
 
-    fn take_hello(&mut self, mut peer: Stranger) {
+    fn take_hello(&mut self, mut peer: Newcomer) {
         match self.take_files(&peer.socket) {
             Ok((segment, doorbell)) => {
                 let socket = peer.socket;
@@ -289,23 +292,23 @@ impl Listener {
         Ok((segment, doorbell))
     }
 
-    /// Ends the oldest stranger's wait. False if there is none.
+    /// Ends the oldest newcomer's wait. False if there is none.
     fn evict(&mut self) -> bool {
-        let Some(oldest) = self.strangers.front() else {
+        let Some(oldest) = self.unauthenticated.front() else {
             return false;
         };
         // A peer whose secret is missed below will see this before it sends a hello.
         let _ = packet::send(&oldest.socket, packet::WAKE, &[], &[]);
         let serial = oldest.serial;
         self.hear(serial);
-        self.strangers.retain(|known| known.serial != serial);
+        self.unauthenticated.retain(|known| known.serial != serial);
         true
     }
 
     /// Does what waits on the clock.
     pub fn tick(&mut self, now: Instant) {
-        let overdue = |oldest: &Stranger| now - oldest.since > STRANGER_PATIENCE;
-        while self.strangers.front().is_some_and(overdue) {
+        let overdue = |oldest: &Newcomer| now - oldest.since > NEWCOMER_PATIENCE;
+        while self.unauthenticated.front().is_some_and(overdue) {
             self.evict();
         }
         for peer in std::mem::take(&mut self.starved) {

@@ -19,7 +19,7 @@ pub enum Source {
     /// A connection's socket, by connection id.
     Socket(u32),
     /// A socket that has not said hello, by serial number.
-    Stranger(u32),
+    Newcomer(u32),
     Listener,
     Timer,
 }
@@ -28,7 +28,7 @@ impl Source {
     fn encode(self) -> u64 {
         let (kind, number) = match self {
             Self::Socket(id) => (0, id),
-            Self::Stranger(serial) => (1, serial),
+            Self::Newcomer(serial) => (1, serial),
             Self::Listener => (2, 0),
             Self::Timer => (3, 0),
         };
@@ -38,7 +38,7 @@ impl Source {
     fn decode(data: u64) -> Self {
         match data >> 32 {
             0 => Self::Socket(data as u32),
-            1 => Self::Stranger(data as u32),
+            1 => Self::Newcomer(data as u32),
             2 => Self::Listener,
             _ => Self::Timer,
         }

@@ -1,6 +1,6 @@
 //! Hints to the cache, which may name any address. Where none is known, they do nothing.
 
-use crate::lane::LINE;
+use crate::direction::LINE;
 
 macro_rules! hint {
     ($name:ident, $x86_64:literal, $aarch64:literal) => {

@@ -1,7 +1,7 @@
 //! Runs the transport's own `ring` and `watch.rs` under loom, over a tiny model of a segment.
 #![cfg(test)]
 
-mod lane;
+mod direction;
 mod models;
 #[allow(dead_code, reason = "the rest serves the transport's housekeeping")]
 #[path = "../../src/ring/mod.rs"]

@@ -1,7 +1,7 @@
 //! A producer and a consumer that sleep whenever they may, so that loom finds a lost wake-up as a
 //! deadlock, and a misplaced access as a race.
 
-use crate::lane::{INLINE_MAX, LINE, Lane, MAX_PAYLOAD};
+use crate::direction::{Direction, INLINE_MAX, LINE, MAX_PAYLOAD};
 use crate::ring::{Consumer, Front, Producer, Pushed, SHORT_HEADER};
 use crate::watch::{Call, Departure, Notifier, Watcher};
 use loom::sync::atomic::AtomicU64;
@@ -98,10 +98,15 @@ fn consume(mut consumer: Consumer, lengths: &[usize], short: bool, producer: &Th
 fn stream(lengths: &'static [usize]) {
     for short in [false, true] {
         explore(move || {
-            let (lane, main) = (Lane::new(), thread::current());
-            let consumer = Consumer::new(lane.clone(), false);
+            let (direction, main) = (Direction::new(), thread::current());
+            let consumer = Consumer::new(direction.clone(), false);
             let other = thread::spawn(move || consume(consumer, lengths, short, &main));
-            produce(Producer::new(lane, false), lengths, short, other.thread());
+            produce(
+                Producer::new(direction, false),
+                lengths,
+                short,
+                other.thread(),
+            );
         });
     }
 }

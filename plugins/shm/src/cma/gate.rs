@@ -10,7 +10,7 @@
 //! the owner's *guard*, a page at a random address. The kernel stops at the first range that is not
 //! mapped, so a program that has taken over the owner's process id gets nothing.
 
-use crate::lane::GateWords;
+use crate::direction::GateWords;
 use crate::{peer, poller::Polled};
 use polyrail_plugin_kit::Process;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};

@@ -6,7 +6,7 @@
 mod gate;
 mod record;
 
-use crate::lane::GateWords;
+use crate::direction::GateWords;
 use crate::{Shm, interface::ShmInterface, peer, poller::Polled};
 use gate::{Claims, OpenGate};
 use polyrail_plugin_api::optional::{Access, OneSided, OneSidedInfo, Transfer};
@@ -156,16 +156,16 @@ fn denied(reason: &str) -> Error {
 
 fn transfer(
     interface: &mut ShmInterface,
-    connection: ConnectionId,
+    id: ConnectionId,
     run: impl FnOnce(&mut Cma) -> Result<()>,
 ) -> Result<Sent> {
     if interface.gates.is_none() {
         return Err(denied("shm.cma is off"));
     }
-    let Some(link) = interface.live_link(connection)? else {
+    let Some(connection) = interface.live_connection(id)? else {
         return Ok(Sent::WouldBlock);
     };
-    let cma = (link.cma()).ok_or_else(|| denied("the peer is in another PID namespace"))?;
+    let cma = (connection.cma()).ok_or_else(|| denied("the peer is in another PID namespace"))?;
     run(cma).map(|()| Sent::Taken)
 }
 

@@ -1,8 +1,8 @@
 //! Which rings are polled, and going to sleep.
 
 use super::{ShmInterface, has_news};
+use crate::connection::Attention;
 use crate::doorbell::BITS;
-use crate::link::Attention;
 use crate::watch::{Call, Departure};
 use polyrail_plugin_api::optional::{Knock, Wakeup};
 use polyrail_plugin_api::{ConnectionId, Context, Result};
@@ -27,18 +27,18 @@ fn call_for(id: u32, asleep: bool) -> Call {
 impl ShmInterface {
     /// Polls a connection's ring again.
     pub(super) fn attend(&mut self, id: u32) {
-        if let Some(link) = self.links.get(id)
-            && matches!(link.attention, Attention::Dozing | Attention::Asleep)
+        if let Some(connection) = self.connections.get(id)
+            && matches!(connection.attention, Attention::Dozing | Attention::Asleep)
         {
-            self.is_disarmed |= link.attention == Attention::Asleep;
-            link.attention = Attention::Polled;
-            link.consumer.resume();
+            self.is_disarmed |= connection.attention == Attention::Asleep;
+            connection.attention = Attention::Polled;
+            connection.consumer.resume();
             self.polled.push(id);
         }
     }
 
     fn attend_if_news(&mut self, id: u32) {
-        if has_news(self.links.listed(id)) {
+        if has_news(self.connections.listed(id)) {
             self.attend(id);
         }
     }
@@ -47,7 +47,7 @@ impl ShmInterface {
     pub(super) fn answer_doorbell(&mut self) {
         // Even an empty ring is polled again, because its peer calls only once.
         for bit in self.doorbell.take() {
-            for id in (bit..self.links.0.len()).step_by(BITS) {
+            for id in (bit..self.connections.0.len()).step_by(BITS) {
                 self.attend(id as u32);
             }
         }
@@ -65,16 +65,22 @@ impl ShmInterface {
         let mut departure = Departure::default();
         let mut left = Vec::new();
         self.polled.retain(|&id| {
-            let link = self.links.listed(id);
-            let costly = link.consumer.is_costly_to_leave();
+            let connection = self.connections.listed(id);
+            let costly = connection.consumer.is_costly_to_leave();
             let patience = if costly { QUIET_AFTER_BUSY } else { QUIET };
-            if link.arrivals.length(link.consumer.position(), now) < patience || has_news(link) {
+            if connection
+                .arrivals
+                .length(connection.consumer.position(), now)
+                < patience
+                || has_news(connection)
+            {
                 return true;
             }
-            link.attention = Attention::Dozing;
-            link.consumer
+            connection.attention = Attention::Dozing;
+            connection
+                .consumer
                 .await_data(call_for(id, false), &mut departure);
-            if !std::mem::replace(&mut link.listed_dozing, true) {
+            if !std::mem::replace(&mut connection.listed_dozing, true) {
                 self.dozing.push(id);
             }
             left.push(id);
@@ -89,13 +95,13 @@ impl ShmInterface {
     pub(super) fn room_returned(&mut self) -> bool {
         let waiting = self.blocked.len();
         self.blocked.retain(|&id| {
-            let link = self.links.listed(id);
+            let connection = self.connections.listed(id);
             // If the report is garbage, trying again is what finds that out.
-            let waits = link.producer.refresh().is_ok()
-                && link.blocked_at == Some(link.producer.returned());
+            let waits = connection.producer.refresh().is_ok()
+                && connection.blocked_at == Some(connection.producer.returned());
             if !waits {
-                link.blocked_at = None;
-                link.producer.resume();
+                connection.blocked_at = None;
+                connection.producer.resume();
             }
             waits
         });
@@ -103,8 +109,11 @@ impl ShmInterface {
     }
 
     fn has_work(&mut self) -> bool {
-        let links = &mut self.links;
-        self.polled.iter().any(|&id| has_news(links.listed(id))) || self.room_returned()
+        let connections = &mut self.connections;
+        self.polled
+            .iter()
+            .any(|&id| has_news(connections.listed(id)))
+            || self.room_returned()
     }
 }
 
@@ -119,30 +128,34 @@ impl Wakeup for ShmInterface {
         }
         // Connections stay asleep until they are called, so this walks only those used since.
         for id in self.dozing.drain(..) {
-            let link = self.links.listed(id);
-            link.listed_dozing = false;
-            if link.attention == Attention::Dozing {
-                link.attention = Attention::Polled;
+            let connection = self.connections.listed(id);
+            connection.listed_dozing = false;
+            if connection.attention == Attention::Dozing {
+                connection.attention = Attention::Polled;
                 self.polled.push(id);
             }
         }
         let mut departure = Departure::default();
         for &id in &self.polled {
-            let link = self.links.listed(id);
-            link.consumer.await_data(call_for(id, true), &mut departure);
+            let connection = self.connections.listed(id);
+            connection
+                .consumer
+                .await_data(call_for(id, true), &mut departure);
         }
         for &id in &self.blocked {
-            let link = self.links.listed(id);
-            link.producer.await_room(call_for(id, true), &mut departure);
+            let connection = self.connections.listed(id);
+            connection
+                .producer
+                .await_room(call_for(id, true), &mut departure);
         }
         departure.settle().context(BARRIER_FAILED)?;
         self.polled.retain(|&id| {
-            let link = self.links.listed(id);
-            let news = has_news(link);
+            let connection = self.connections.listed(id);
+            let news = has_news(connection);
             if news {
-                link.consumer.resume();
+                connection.consumer.resume();
             } else {
-                link.attention = Attention::Asleep;
+                connection.attention = Attention::Asleep;
             }
             news
         });
@@ -158,8 +171,8 @@ impl Wakeup for ShmInterface {
 
 impl Knock for ShmInterface {
     fn knock(&mut self, ConnectionId(id): ConnectionId) {
-        if let Some(link) = self.links.get(id) {
-            link.knock();
+        if let Some(connection) = self.connections.get(id) {
+            connection.knock();
         }
     }
 }

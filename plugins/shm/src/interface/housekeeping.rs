@@ -1,9 +1,9 @@
 //! The work too slow for each progress call: sockets and the clock.
 
 use super::{ShmInterface, pool};
+use crate::connection::{Connection, Contact};
 use crate::dial::Dial;
-use crate::lane::Lane;
-use crate::link::{Contact, Link};
+use crate::direction::Direction;
 use crate::listener::{Arrival, refuse};
 use crate::poller::{Poller, Source};
 use crate::watch::{Call, Departure};
@@ -59,7 +59,7 @@ impl ShmInterface {
             self.ticks = self.ticks.wrapping_add(1);
             self.listener.tick(now);
             moved |= self.redial(events);
-            self.pool.trim(&mut self.links, now);
+            self.pool.trim(&mut self.connections, now);
             self.doze(now)?;
         }
         for arrival in std::mem::take(&mut self.listener.arrivals) {
@@ -72,12 +72,12 @@ impl ShmInterface {
     fn handle(&mut self, source: Source) {
         match source {
             Source::Socket(id) => {
-                if let Some(link) = self.links.get(id) {
-                    link.hear();
+                if let Some(connection) = self.connections.get(id) {
+                    connection.hear();
                 }
                 self.attend(id);
             }
-            Source::Stranger(serial) => self.listener.hear(serial),
+            Source::Newcomer(serial) => self.listener.hear(serial),
             Source::Listener => self.listener.accept(),
             Source::Timer => self.timer.acknowledge(),
         }
@@ -104,15 +104,15 @@ impl ShmInterface {
         if let Ok(contact) = &contact {
             contact.socket.report_as(Some(Source::Socket(id)));
         }
-        let [incoming, outgoing] = Lane::pair(segment);
+        let [incoming, outgoing] = Direction::pair(segment);
         let membarrier = self.membarrier && contact.is_ok();
-        let mut link = Link::new(
+        let mut connection = Connection::new(
             contact,
             [outgoing, incoming],
             membarrier,
             self.gates.as_ref(),
         );
-        if link.ending().is_some() {
+        if connection.ending().is_some() {
             // The peer may not have seen the refusal. Asking for a call makes sure that each of its
             // sends is either read from the ring now, or calls and so finds the socket closed.
             let (call, mut departure) = (
@@ -122,12 +122,12 @@ impl ShmInterface {
                 },
                 Departure::default(),
             );
-            link.consumer.await_data(call, &mut departure);
+            connection.consumer.await_data(call, &mut departure);
             // Only `membarrier` can fail.
             let _ = departure.settle();
         }
-        link.welcome(self.doorbell_file.as_fd());
-        self.install(id, link);
+        connection.welcome(self.doorbell_file.as_fd());
+        self.install(id, connection);
     }
 
     /// Opens the connection, or keeps the dial for later and gives `false`.
@@ -142,13 +142,13 @@ impl ShmInterface {
             socket,
             doorbell: None,
         };
-        let link = Link::new(
+        let connection = Connection::new(
             Ok(contact),
-            Lane::pair(segment),
+            Direction::pair(segment),
             self.membarrier,
             self.gates.as_ref(),
         );
-        self.install(id, link);
+        self.install(id, connection);
         Ok(true)
     }
 
@@ -163,12 +163,12 @@ impl ShmInterface {
         moved
     }
 
-    fn install(&mut self, id: u32, link: Link) {
+    fn install(&mut self, id: u32, connection: Connection) {
         let index = id as usize;
-        if self.links.0.len() <= index {
-            self.links.0.resize_with(index + 1, || None);
+        if self.connections.0.len() <= index {
+            self.connections.0.resize_with(index + 1, || None);
         }
-        self.links.0[index] = Some(link);
+        self.connections.0[index] = Some(connection);
         self.polled.push(id);
     }
 }

@@ -9,10 +9,10 @@ mod short;
 use crate::Shm;
 use crate::address::Address;
 use crate::cma::Gates;
+use crate::connection::{Attention, Connection};
 use crate::dial::Dial;
+use crate::direction::{MAX_HEADER, MAX_PAYLOAD};
 use crate::doorbell::Doorbell;
-use crate::lane::{MAX_HEADER, MAX_PAYLOAD};
-use crate::link::{Attention, Link};
 use crate::listener::Listener;
 use crate::poller::Poller;
 use crate::ring::{Corrupt, Pushed, unlikely};
@@ -28,13 +28,13 @@ const BURST: usize = 32;
 
 /// The open connections, by id.
 #[derive(Default)]
-struct Links(Vec<Option<Link>>);
+struct Connections(Vec<Option<Connection>>);
 
-impl Links {
+impl Connections {
     #[inline(always)]
-    fn get(&mut self, id: u32) -> Option<&mut Link> {
+    fn get(&mut self, id: u32) -> Option<&mut Connection> {
         match self.0.get_mut(id as usize) {
-            Some(Some(link)) => Some(link),
+            Some(Some(connection)) => Some(connection),
             _ => {
                 unlikely();
                 None
@@ -44,13 +44,13 @@ impl Links {
 
     /// A connection on one of the interface's lists, all of which `disconnect` takes it off.
     #[inline(always)]
-    fn listed(&mut self, id: u32) -> &mut Link {
+    fn listed(&mut self, id: u32) -> &mut Connection {
         self.get(id).expect("a listed connection is open")
     }
 }
 
 pub struct ShmInterface {
-    links: Links,
+    connections: Connections,
     /// The connections whose rings each progress call reads.
     polled: Vec<u32>,
     /// The one that last had a short message, where the next is looked for first.
@@ -84,7 +84,7 @@ impl ShmInterface {
         let poller = Poller::new()?;
         let (doorbell, doorbell_file) = Doorbell::create()?;
         Ok(Self {
-            links: Links::default(),
+            connections: Connections::default(),
             polled: Vec::new(),
             latest: 0,
             dozing: Vec::new(),
@@ -107,14 +107,21 @@ impl ShmInterface {
     }
 
     /// A connection that has not ended, or `None` while it is being made.
-    pub fn live_link(&mut self, ConnectionId(id): ConnectionId) -> Result<Option<&mut Link>> {
-        if let Some(error) = self.links.get(id).and_then(|link| link.ending().cloned()) {
+    pub fn live_connection(
+        &mut self,
+        ConnectionId(id): ConnectionId,
+    ) -> Result<Option<&mut Connection>> {
+        if let Some(error) = self
+            .connections
+            .get(id)
+            .and_then(|connection| connection.ending().cloned())
+        {
             // It has no socket left to wake the worker, and its loss is yet to be reported.
             self.attend(id);
             return Err(error);
         }
-        match self.links.get(id) {
-            Some(link) => Ok(Some(link)),
+        match self.connections.get(id) {
+            Some(connection) => Ok(Some(connection)),
             None if self.dials.iter().any(|(dialing, _)| *dialing == id) => Ok(None),
             None => Err(Error::invalid("the connection is not open")),
         }
@@ -125,8 +132,8 @@ impl ShmInterface {
     fn deliver(&mut self, first: usize, events: &mut Events<'_>) {
         let mut index = first;
         while let Some(&id) = self.polled.get(index) {
-            let link = self.links.listed(id);
-            match drain(id, link, events) {
+            let connection = self.connections.listed(id);
+            match drain(id, connection, events) {
                 Drained::Open => index += 1,
                 Drained::Enough => {
                     // The next call starts with the others, so that a busy peer starves nobody.
@@ -136,8 +143,8 @@ impl ShmInterface {
                     return;
                 }
                 Drained::Lost => {
-                    link.attention = Attention::Never;
-                    link.consumer.halt();
+                    connection.attention = Attention::Never;
+                    connection.consumer.halt();
                     self.polled.remove(index);
                 }
             }
@@ -153,15 +160,14 @@ enum Drained {
 }
 
 #[inline(always)]
-fn drain(id: u32, link: &mut Link, events: &mut Events<'_>) -> Drained {
-    let connection = ConnectionId(id);
-    if !link.corrupt {
+fn drain(id: u32, connection: &mut Connection, events: &mut Events<'_>) -> Drained {
+    let id = ConnectionId(id);
+    if !connection.corrupt {
         for taken in 1.. {
-            match (link.consumer).pop(|header, payload| events.message(connection, header, payload))
-            {
+            match (connection.consumer).pop(|header, payload| events.message(id, header, payload)) {
                 Ok(Some((flow, call))) => {
                     if let Some(call) = call {
-                        link.call(call);
+                        connection.call(call);
                     }
                     if flow == Flow::ENOUGH {
                         return Drained::Enough;
@@ -170,26 +176,26 @@ fn drain(id: u32, link: &mut Link, events: &mut Events<'_>) -> Drained {
                         return Drained::Open;
                     }
                     if taken > 1 {
-                        link.consumer.look_ahead();
+                        connection.consumer.look_ahead();
                     }
                 }
                 Ok(None) => {
-                    if link.consumer.owes_room() {
-                        link.report();
+                    if connection.consumer.owes_room() {
+                        connection.report();
                     }
                     break;
                 }
                 Err(Corrupt) => {
-                    link.end_as_corrupt();
+                    connection.end_as_corrupt();
                     break;
                 }
             }
         }
     }
     // The end was noticed before the ring was found empty, so nothing is left behind.
-    match link.ending() {
+    match connection.ending() {
         Some(reason) => {
-            events.lost(connection, reason);
+            events.lost(id, reason);
             Drained::Lost
         }
         None => Drained::Open,
@@ -197,8 +203,10 @@ fn drain(id: u32, link: &mut Link, events: &mut Events<'_>) -> Drained {
 }
 
 #[inline(always)]
-fn has_news(link: &Link) -> bool {
-    !link.consumer.is_empty() || link.consumer.owes_room() || link.ending().is_some()
+fn has_news(connection: &Connection) -> bool {
+    !connection.consumer.is_empty()
+        || connection.consumer.owes_room()
+        || connection.ending().is_some()
 }
 
 impl Interface for ShmInterface {
@@ -218,41 +226,54 @@ impl Interface for ShmInterface {
     fn disconnect(&mut self, ConnectionId(id): ConnectionId, _: &mut Events<'_>) {
         self.dials.retain(|(dialing, _)| *dialing != id);
         // The peer's mapping, or the hello on its way there, keeps what was sent.
-        if let Some(link) = self.links.0.get_mut(id as usize).and_then(Option::take) {
-            self.pool.forget(id, &link);
+        if let Some(connection) = self
+            .connections
+            .0
+            .get_mut(id as usize)
+            .and_then(Option::take)
+        {
+            self.pool.forget(id, &connection);
             for list in [&mut self.polled, &mut self.dozing, &mut self.blocked] {
                 list.retain(|&listed| listed != id);
             }
         }
     }
 
-    fn send(&mut self, connection: ConnectionId, message: Message<'_>) -> Result<Sent> {
+    fn send(&mut self, ConnectionId(id): ConnectionId, message: Message<'_>) -> Result<Sent> {
         let (header, length) = (message.header(), message.payload_len());
         if !(1..=MAX_HEADER).contains(&header.len()) || length > MAX_PAYLOAD {
             return Err(Error::invalid(
                 "the header or the payload has a length that shm cannot send",
             ));
         }
-        if self.live_link(connection)?.is_none() {
+        if self.live_connection(ConnectionId(id))?.is_none() {
             return Ok(Sent::WouldBlock);
         }
-        let id = connection.0;
-        let link = self.links.listed(id);
-        match self.pool.push(id, link, header, length, message.parts()) {
+        let connection = self.connections.listed(id);
+        match self
+            .pool
+            .push(id, connection, header, length, message.parts())
+        {
             Ok(Pushed::Done(call)) => {
-                if call.is_some_and(|call| !link.call(call)) {
-                    return self.live_link(connection).map(|_| Sent::WouldBlock);
+                if call.is_some_and(|call| !connection.call(call)) {
+                    return self
+                        .live_connection(ConnectionId(id))
+                        .map(|_| Sent::WouldBlock);
                 }
                 Ok(Sent::Taken)
             }
             Ok(Pushed::Full) => {
-                if link.blocked_at.replace(link.producer.returned()).is_none() {
+                if connection
+                    .blocked_at
+                    .replace(connection.producer.returned())
+                    .is_none()
+                {
                     self.blocked.push(id);
                 }
                 Ok(Sent::WouldBlock)
             }
             Err(Corrupt) => {
-                let error = link.end_as_corrupt();
+                let error = connection.end_as_corrupt();
                 self.attend(id);
                 Err(error)
             }
@@ -266,11 +287,11 @@ impl Interface for ShmInterface {
             self.answer_doorbell();
         }
         let moved = moved | std::mem::take(&mut self.is_disarmed);
-        let links = &mut self.links;
+        let connections = &mut self.connections;
         let Some(first) = self
             .polled
             .iter()
-            .position(|&id| has_news(links.listed(id)))
+            .position(|&id| has_news(connections.listed(id)))
         else {
             return Ok(moved);
         };

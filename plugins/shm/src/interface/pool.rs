@@ -4,8 +4,8 @@
 //! narrow window is always allowed, so peers that stop reading starve nobody. The pool pays for
 //! wide ones, and a window that falls out of use gives its pages back.
 
-use super::Links;
-use crate::link::{Link, Lull};
+use super::Connections;
+use crate::connection::{Connection, Lull};
 use crate::ring::{Corrupt, Pushed};
 use std::time::{Duration, Instant};
 
@@ -32,14 +32,14 @@ impl Pool {
     pub fn push<'a>(
         &mut self,
         id: u32,
-        link: &mut Link,
+        connection: &mut Connection,
         header: &[u8],
         length: usize,
         parts: impl Iterator<Item = &'a [u8]>,
     ) -> Result<Pushed, Corrupt> {
-        let pushed = (link.producer).push(header, length, parts, |bytes| self.widen(bytes));
-        if link.window_use.is_none() && link.producer.filled() != 0 {
-            link.window_use = Some(Lull::new());
+        let pushed = (connection.producer).push(header, length, parts, |bytes| self.widen(bytes));
+        if connection.window_use.is_none() && connection.producer.filled() != 0 {
+            connection.window_use = Some(Lull::new());
             self.holders.push(id);
         }
         pushed
@@ -51,8 +51,8 @@ impl Pool {
         left.map(|left| self.available = left).is_some()
     }
 
-    pub fn forget(&mut self, id: u32, link: &Link) {
-        self.available += link.producer.widening();
+    pub fn forget(&mut self, id: u32, connection: &Connection) {
+        self.available += connection.producer.widening();
         self.holders.retain(|&holder| holder != id);
     }
 
@@ -61,18 +61,18 @@ impl Pool {
     }
 
     /// Takes back the windows that are unused and have been read.
-    pub(super) fn trim(&mut self, links: &mut Links, now: Instant) {
+    pub(super) fn trim(&mut self, connections: &mut Connections, now: Instant) {
         self.holders.retain(|&id| {
-            let link = links.listed(id);
-            let (filled, widening) = (link.producer.filled(), link.producer.widening());
-            let lull = link
+            let connection = connections.listed(id);
+            let (filled, widening) = (connection.producer.filled(), connection.producer.widening());
+            let lull = connection
                 .window_use
                 .as_mut()
                 .map(|lull| lull.length(filled, now));
             // Garbage in the consumer's report fails the next send that depends on it.
-            let trimmed = lull >= Some(LINGER) && link.producer.trim() == Ok(true);
+            let trimmed = lull >= Some(LINGER) && connection.producer.trim() == Ok(true);
             if trimmed {
-                link.window_use = None;
+                connection.window_use = None;
                 self.available += widening;
             }
             !trimmed

@@ -1,8 +1,8 @@
 //! The table for short messages, which spares them gather lists and callbacks.
 
 use super::ShmInterface;
-use crate::lane::{INLINE_MAX, MAX_PAYLOAD};
-use crate::link::Link;
+use crate::connection::Connection;
+use crate::direction::{INLINE_MAX, MAX_PAYLOAD};
 use crate::ring::{Front, PAIR_PAYLOAD, Pushed, unlikely};
 use polyrail_plugin_api::ConnectionId;
 use polyrail_plugin_api::optional::{Arrived, Next, SHORT_HEADER, Short};
@@ -16,34 +16,47 @@ impl Short for ShmInterface {
         payload: &[u8],
     ) -> Option<bool> {
         (payload.len() <= PAIR_PAYLOAD).then_some(())?;
-        let link = self.links.get(id.0)?;
-        link.producer.push_short(header, payload).then_some(())?;
-        Some(link.producer.is_watched() || notify(link))
+        let connection = self.connections.get(id.0)?;
+        connection
+            .producer
+            .push_short(header, payload)
+            .then_some(())?;
+        Some(connection.producer.is_watched() || notify(connection))
     }
 
     /// A fault or a lack of room is met again by the send that follows.
     #[inline(always)]
     fn send_short(&mut self, id: ConnectionId, header: [u8; SHORT_HEADER], payload: &[u8]) -> bool {
-        let Some(link) = self.links.get(id.0).filter(|link| link.ending().is_none()) else {
+        let Some(connection) = self
+            .connections
+            .get(id.0)
+            .filter(|connection| connection.ending().is_none())
+        else {
             return false;
         };
         if payload.len() > INLINE_MAX {
             return self.push_long(id.0, u128::from_ne_bytes(header), payload);
         }
-        let is_pushed = link.producer.push_short(header, payload)
-            || push_after_report(link, u128::from_ne_bytes(header), payload);
-        is_pushed && (link.producer.is_watched() || notify(link))
+        let is_pushed = connection.producer.push_short(header, payload)
+            || push_after_report(connection, u128::from_ne_bytes(header), payload);
+        is_pushed && (connection.producer.is_watched() || notify(connection))
     }
 
     #[inline(always)]
     fn try_take_short(&mut self, wants_more: bool) -> Option<Option<(ConnectionId, Arrived<'_>)>> {
         let (id, has_rung) = (self.latest, self.doorbell.has_rung());
-        let record = match self.links.get(id).filter(|_| !has_rung)?.consumer.front() {
+        let record = match self
+            .connections
+            .get(id)
+            .filter(|_| !has_rung)?
+            .consumer
+            .front()
+        {
             Front::Short(record) => record,
             Front::Empty => return self.are_others_quiet(id).then_some(None),
             _ => return None,
         };
-        let consumer = &mut self.links.get(id)?.consumer;
+        let consumer = &mut self.connections.get(id)?.consumer;
         if wants_more {
             unlikely();
             consumer.is_last(record).then_some(())?;
@@ -59,7 +72,7 @@ impl Short for ShmInterface {
         match self.find_front() {
             (id, Front::Short(record)) => {
                 self.latest = id;
-                let (first, rest) = self.links.listed(id).consumer.run_from(record);
+                let (first, rest) = self.connections.listed(id).consumer.run_from(record);
                 Next::Messages(ConnectionId(id), first, rest)
             }
             (_, Front::Empty) => Next::Nothing,
@@ -71,35 +84,41 @@ impl Short for ShmInterface {
 /// It cannot panic, and its ABI tells the compiler so.
 #[cold]
 #[inline(never)]
-extern "C" fn notify(link: &mut Link) -> bool {
-    link.producer.notify().is_none_or(|call| link.call(call))
+extern "C" fn notify(connection: &mut Connection) -> bool {
+    connection
+        .producer
+        .notify()
+        .is_none_or(|call| connection.call(call))
 }
 
 /// The header is a number so that it stays in registers.
 #[inline(never)]
-fn push_after_report(link: &mut Link, header: u128, payload: &[u8]) -> bool {
-    link.producer.catch_up(payload.len()).is_ok()
-        && link.producer.push_short(header.to_ne_bytes(), payload)
+fn push_after_report(connection: &mut Connection, header: u128, payload: &[u8]) -> bool {
+    connection.producer.catch_up(payload.len()).is_ok()
+        && connection
+            .producer
+            .push_short(header.to_ne_bytes(), payload)
 }
 
 impl ShmInterface {
     #[inline(never)]
     fn push_long(&mut self, id: u32, header: u128, payload: &[u8]) -> bool {
-        let (header, link) = (header.to_ne_bytes(), self.links.listed(id));
+        let (header, connection) = (header.to_ne_bytes(), self.connections.listed(id));
         payload.len() <= MAX_PAYLOAD
             && matches!(
-                self.pool.push(id, link, &header, payload.len(), [payload].into_iter()),
-                Ok(Pushed::Done(call)) if call.is_none_or(|call| link.call(call))
+                self.pool.push(id, connection, &header, payload.len(), [payload].into_iter()),
+                Ok(Pushed::Done(call)) if call.is_none_or(|call| connection.call(call))
             )
     }
 
     /// Whether no polled ring but this one has anything to report.
     #[inline(always)]
     fn are_others_quiet(&mut self, id: u32) -> bool {
-        let is_quiet =
-            |link: &mut Link| link.consumer.front() == Front::Empty && link.ending().is_none();
+        let is_quiet = |connection: &mut Connection| {
+            connection.consumer.front() == Front::Empty && connection.ending().is_none()
+        };
         (self.polled.iter())
-            .all(|&other| other == id || self.links.get(other).is_some_and(is_quiet))
+            .all(|&other| other == id || self.connections.get(other).is_some_and(is_quiet))
     }
 
     /// Finds the first polled ring that is not empty, and puts it first.
@@ -107,20 +126,20 @@ impl ShmInterface {
     fn find_front(&mut self) -> (u32, Front) {
         let mut place = 0;
         while let Some(&id) = self.polled.get(place) {
-            let link = self.links.listed(id);
-            match link.consumer.front_of_any_length() {
-                Front::Empty if link.ending().is_none() => place += 1,
+            let connection = self.connections.listed(id);
+            match connection.consumer.front_of_any_length() {
+                Front::Empty if connection.ending().is_none() => place += 1,
                 // Its loss is to be reported, which a busy peer before it would put off.
                 Front::Empty => {
                     self.polled.swap(0, place);
                     return (id, Front::Other);
                 }
-                Front::ReportDue if !link.corrupt => {
+                Front::ReportDue if !connection.corrupt => {
                     // The others come first then, so that a busy peer starves nobody.
-                    if link.consumer.has_had_turn() {
+                    if connection.consumer.has_had_turn() {
                         (place + 1..self.polled.len()).for_each(|at| self.polled.swap(at - 1, at));
                     }
-                    link.report();
+                    connection.report();
                 }
                 front => {
                     self.polled.swap(0, place);

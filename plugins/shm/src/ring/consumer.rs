@@ -1,7 +1,7 @@
 //! Reading records.
 
 use super::*;
-use crate::lane::{Lane, WINDOW_START};
+use crate::direction::{Direction, WINDOW_START};
 use crate::watch::{Call, Departure, Notifier, Watcher};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -69,14 +69,14 @@ impl Cursor {
     }
 
     #[inline(always)]
-    fn front(&self, lane: &Lane) -> Front {
+    fn front(&self, direction: &Direction) -> Front {
         let line = self.lap.line(self.position);
         // The test of the line is implied by the other, and spares several below.
         if self.position >= self.report_at || line >= LINES {
             unlikely();
             return Front::ReportDue;
         }
-        let word = lane.word(line).load(Acquire);
+        let word = direction.word(line).load(Acquire);
         let length = word.wrapping_sub(self.lap.short_word);
         if length <= INLINE_MAX as u64 {
             Front::Short(Record {
@@ -94,10 +94,10 @@ impl Cursor {
 
     /// The next record, if its payload is in the window and no report must come first.
     #[inline(never)]
-    fn front_in_window(&self, lane: &Lane) -> Option<Record> {
+    fn front_in_window(&self, direction: &Direction) -> Option<Record> {
         (self.position < self.latest_report_at && self.unreported < REPORT_BYTES).then_some(())?;
         let (lap, line) = self.place();
-        let word = lane.word(line).load(Acquire);
+        let word = direction.word(line).load(Acquire);
         (word & !(RESTART | (IN_WINDOW - 1)) == lap.short_word | IN_WINDOW).then_some(())?;
         let (start, length) = self.locate(word).ok()?;
         Some(Record {
@@ -122,7 +122,7 @@ impl Cursor {
             .ok_or(Corrupt)
     }
 
-    /// Counts a payload in the window as read, and gives its offset in the lane.
+    /// Counts a payload in the window as read, and gives its offset in the direction.
     #[inline(always)]
     fn free(&mut self, start: usize, length: usize) -> usize {
         self.in_chunk = start % CHUNK + length.next_multiple_of(LINE);
@@ -132,18 +132,18 @@ impl Cursor {
 
     /// The lines of a `lone` record are fetched together, where a run's would crowd each other out.
     #[inline(always)]
-    fn take<'a>(&mut self, lane: &'a Lane, record: Record, lone: bool) -> View<'a> {
+    fn take<'a>(&mut self, direction: &'a Direction, record: Record, lone: bool) -> View<'a> {
         let (line, start) = (record.line.min(LINES - 1), payload_start(SHORT_HEADER));
-        let header = lane.read_pair(line * LINE + WORD);
+        let header = direction.read_pair(line * LINE + WORD);
         if let Some(in_window) = record.in_window {
             self.position += span(line, start) as u64;
             self.report_at = self.position;
             return (
                 header,
-                lane.bytes(self.free(in_window, record.length), record.length),
+                direction.bytes(self.free(in_window, record.length), record.length),
             );
         }
-        let payload = lane.bytes(line * LINE + start, record.length);
+        let payload = direction.bytes(line * LINE + start, record.length);
         // By a branch, so that the next record's place need not wait for this one's line.
         if record.length <= LINE_PAYLOAD {
             self.position += 1;
@@ -151,7 +151,7 @@ impl Cursor {
             unlikely();
             let lines = lines_for(record.length);
             if lone {
-                lane.prepare_to_read(line + 1, lines - 1);
+                direction.prepare_to_read(line + 1, lines - 1);
             }
             self.position += lines.min(LINES - line) as u64;
         }
@@ -161,16 +161,16 @@ impl Cursor {
 
 /// The end that reads.
 pub struct Consumer {
-    lane: Lane,
+    direction: Direction,
     cursor: Cursor,
     notifier: Notifier,
     data: Watcher,
 }
 
 impl Consumer {
-    pub fn new(lane: Lane, membarrier: bool) -> Self {
+    pub fn new(direction: Direction, membarrier: bool) -> Self {
         Self {
-            lane,
+            direction,
             cursor: Cursor::at(0, Lap::FIRST, 0),
             notifier: Notifier::new(membarrier),
             data: Watcher::new(membarrier),
@@ -181,7 +181,7 @@ impl Consumer {
     #[inline(always)]
     fn peek(&self) -> Option<u64> {
         let (lap, line) = self.cursor.place();
-        let word = self.lane.word(line).load(Acquire);
+        let word = self.direction.word(line).load(Acquire);
         (!lap.is_stale(word)).then_some(word)
     }
 
@@ -194,7 +194,7 @@ impl Consumer {
     /// What comes next.
     #[inline(always)]
     pub fn front(&self) -> Front {
-        self.cursor.front(&self.lane)
+        self.cursor.front(&self.direction)
     }
 
     /// Whether nothing has been published after the record at the front, or a report comes first.
@@ -202,7 +202,7 @@ impl Consumer {
     pub fn is_last(&self, record: Record) -> bool {
         let next = record.line + lines_for(record.length);
         next >= LINES
-            || (self.lane.word(next).load(Relaxed) ^ self.cursor.lap.short_word) >> 32 != 0
+            || (self.direction.word(next).load(Relaxed) ^ self.cursor.lap.short_word) >> 32 != 0
     }
 
     /// The same as [`front`](Self::front), where a record whose payload is in the window counts as short too.
@@ -210,7 +210,7 @@ impl Consumer {
     pub fn front_of_any_length(&self) -> Front {
         match self.front() {
             Front::Other => {
-                (self.cursor.front_in_window(&self.lane)).map_or(Front::Other, Front::Short)
+                (self.cursor.front_in_window(&self.direction)).map_or(Front::Other, Front::Short)
             }
             front => front,
         }
@@ -226,20 +226,20 @@ impl Consumer {
     /// it. They stay in place until the next report.
     #[inline(always)]
     pub fn run_from(&mut self, first: Record) -> (View<'_>, impl Iterator<Item = View<'_>>) {
-        let (lane, cursor) = (&self.lane, &mut self.cursor);
-        let first = cursor.take(lane, first, true);
-        self.data.note(lane.data_watch(), 1);
+        let (direction, cursor) = (&self.direction, &mut self.cursor);
+        let first = cursor.take(direction, first, true);
+        self.data.note(direction.data_watch(), 1);
         let rest = std::iter::from_fn(
             #[inline(always)]
             move || {
                 // One `take` for both. A header that a call returned would pass through memory, in
                 // pieces that the CPU cannot forward to the wider load that follows.
-                let record = match cursor.front(lane) {
+                let record = match cursor.front(direction) {
                     Front::Short(record) => record,
                     Front::Empty => return None,
-                    _ => cursor.front_in_window(lane)?,
+                    _ => cursor.front_in_window(direction)?,
                 };
-                Some(cursor.take(lane, record, false))
+                Some(cursor.take(direction, record, false))
             },
         );
         (first, rest)
@@ -248,7 +248,7 @@ impl Consumer {
     /// Starts to fetch a line that a burst will soon reach.
     #[inline(always)]
     pub fn look_ahead(&self) {
-        (self.lane).prepare_to_read((self.cursor.place().1 + AHEAD as usize) % LINES, 1);
+        (self.direction).prepare_to_read((self.cursor.place().1 + AHEAD as usize) % LINES, 1);
     }
 
     /// Shows the next header and payload to `deliver`. Gives its result, and the call that the
@@ -275,20 +275,24 @@ impl Consumer {
             length @ ..=INLINE_MAX => (line * LINE + start, length, start + length),
             _ => return Err(Corrupt),
         };
-        self.lane.prepare_to_read(line + 1, span(line, length) - 1);
+        self.direction
+            .prepare_to_read(line + 1, span(line, length) - 1);
         // The host decides by the header, so it gets a copy that the peer cannot change.
         let mut header = [0; MAX_HEADER];
         if header_len <= SHORT_HEADER {
-            self.lane
+            self.direction
                 .read(line * LINE + WORD, &mut header[..SHORT_HEADER]);
         } else {
-            self.lane
+            self.direction
                 .read(line * LINE + WORD, &mut header[..header_len]);
         }
-        let result = deliver(&header[..header_len], self.lane.bytes(offset, payload_len));
+        let result = deliver(
+            &header[..header_len],
+            self.direction.bytes(offset, payload_len),
+        );
 
         self.cursor.position += span(line, length) as u64;
-        self.data.note(self.lane.data_watch(), 1);
+        self.data.note(self.direction.data_watch(), 1);
         let unreported = self.cursor.unreported;
         let due = self.cursor.position >= self.cursor.report_at
             || (unreported != 0 && (unreported >= REPORT_BYTES || !self.has_long()));
@@ -308,8 +312,10 @@ impl Consumer {
             self.cursor.place().0,
             self.cursor.in_chunk,
         );
-        self.lane.consumed().store(self.cursor.position, Release);
-        self.notifier.published(self.lane.room_watch())
+        self.direction
+            .consumed()
+            .store(self.cursor.position, Release);
+        self.notifier.published(self.direction.room_watch())
     }
 
     /// Whether a report is due for the lines that were read, and not just for the window.
@@ -335,11 +341,12 @@ impl Consumer {
 
     /// Asks for a call with the next message. Check [`is_empty`](Self::is_empty) after the departure.
     pub fn await_data(&mut self, call: Call, departure: &mut Departure) {
-        self.data.leave(self.lane.data_watch(), call, departure);
+        self.data
+            .leave(self.direction.data_watch(), call, departure);
     }
 
     /// Stops asking for a call.
     pub fn resume(&mut self) {
-        self.data.resume(self.lane.data_watch());
+        self.data.resume(self.direction.data_watch());
     }
 }

@@ -15,7 +15,7 @@ mod window;
 pub use consumer::{Consumer, Front};
 pub use producer::{Producer, Pushed};
 
-use crate::lane::{
+use crate::direction::{
     CHUNK, CHUNKS, FREE_CHUNKS, INLINE_MAX, LINE, LINES, MAX_HEADER, MAX_PAYLOAD, REPORT_EVERY,
 };
 

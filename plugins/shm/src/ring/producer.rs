@@ -3,7 +3,7 @@
 use super::stores::Stores;
 use super::window::{Place, Window};
 use super::*;
-use crate::lane::{INLINE_LINES, Lane, PATIENCE, WINDOW_START};
+use crate::direction::{Direction, INLINE_LINES, PATIENCE, WINDOW_START};
 use crate::watch::{Call, Departure, Notifier, Watcher};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -25,7 +25,7 @@ pub enum Pushed {
 
 /// The end that writes.
 pub struct Producer {
-    lane: Lane,
+    direction: Direction,
     /// Lines written, and the consumer's last report of those read.
     position: u64,
     consumed: u64,
@@ -49,9 +49,9 @@ pub struct Producer {
 }
 
 impl Producer {
-    pub fn new(lane: Lane, membarrier: bool) -> Self {
+    pub fn new(direction: Direction, membarrier: bool) -> Self {
         Self {
-            lane,
+            direction,
             position: 0,
             consumed: 0,
             window: Window::default(),
@@ -100,7 +100,7 @@ impl Producer {
             1 | 2 => lines,
             _ => lines.min(LINES.saturating_sub(next)),
         };
-        self.lane.prepare_to_write(next, ahead);
+        self.direction.prepare_to_write(next, ahead);
         let word = self.lap.short_word | payload.len() as u64;
         self.publish(line, lines, word, [&header, payload]);
         true
@@ -109,13 +109,13 @@ impl Producer {
     /// Whether the consumer is sure to see what has been published.
     #[inline(always)]
     pub fn is_watched(&self) -> bool {
-        self.notifier.is_watched(self.lane.data_watch())
+        self.notifier.is_watched(self.direction.data_watch())
     }
 
     /// Gives the call that the consumer needs for what has been published.
     #[inline(always)]
     pub fn notify(&mut self) -> Option<Call> {
-        self.notifier.published(self.lane.data_watch())
+        self.notifier.published(self.direction.data_watch())
     }
 
     /// Completes the record that takes so many lines from `first`, with its header and any payload
@@ -131,14 +131,14 @@ impl Producer {
             unlikely();
             self.has_payload[next] = false;
             let empty = u64::from(self.lap.stamp().wrapping_sub(1)) << 32;
-            self.lane.word(next).store(empty, Relaxed);
+            self.direction.word(next).store(empty, Relaxed);
         }
         let parts = [(WORD, header), (payload_start(header.len()), payload)];
-        self.lane.write_line(first, parts).store(word, Release);
+        self.direction.write_line(first, parts).store(word, Release);
         self.has_payload[first + 1..first + lines].fill(true);
     }
 
-    /// Publishes a message whose `parts` add up to `payload_len`, within the lane's limits. It asks
+    /// Publishes a message whose `parts` add up to `payload_len`, within the direction's limits. It asks
     /// `widen` for leave to use so many more bytes of the window.
     #[inline(always)]
     pub fn push<'a>(
@@ -166,7 +166,7 @@ impl Producer {
         let flags = if inline {
             let mut offset = line * LINE + start;
             for part in parts {
-                self.lane.write(offset, part);
+                self.direction.write(offset, part);
                 offset += part.len();
             }
             0
@@ -177,7 +177,7 @@ impl Producer {
             let place = self.window.take(payload_len, end).ok_or(Corrupt)?;
             let (mut offset, warm) = (WINDOW_START + offset_of(place), self.window.is_warm());
             for part in parts {
-                self.stores.write(&mut self.lane, offset, part, warm);
+                self.stores.write(&mut self.direction, offset, part, warm);
                 offset += part.len();
             }
             let restart = if place.offset == 0 { RESTART } else { 0 };
@@ -245,7 +245,7 @@ impl Producer {
         if self.stores.are_ordinary(length)
             && let Some(place) = self.window.next_place(length, self.consumed)
         {
-            (self.lane).prepare_window(offset_of(place), length.min(WINDOW_AHEAD));
+            (self.direction).prepare_window(offset_of(place), length.min(WINDOW_AHEAD));
         }
     }
 
@@ -267,12 +267,12 @@ impl Producer {
     /// Reads the consumer's latest report.
     #[inline(never)]
     pub fn refresh(&mut self) -> Result<(), Corrupt> {
-        let consumed = self.lane.consumed().load(Acquire);
+        let consumed = self.direction.consumed().load(Acquire);
         if !(self.consumed..=self.position).contains(&consumed) {
             return Err(Corrupt);
         }
         if consumed != self.consumed && !self.awaiting_room {
-            self.room.note(self.lane.room_watch(), REPORT_ACTIVITY);
+            self.room.note(self.direction.room_watch(), REPORT_ACTIVITY);
         }
         // One that has read everything may have done so at any time, and gone again.
         self.is_unattended &= consumed == self.consumed || self.position - consumed <= REPORT_EVERY;
@@ -288,13 +288,14 @@ impl Producer {
     /// Asks for a call when room is returned. [`refresh`](Self::refresh) after the departure.
     pub fn await_room(&mut self, call: Call, departure: &mut Departure) {
         self.awaiting_room = true;
-        self.room.leave(self.lane.room_watch(), call, departure);
+        self.room
+            .leave(self.direction.room_watch(), call, departure);
     }
 
     /// Stops asking for a call.
     pub fn resume(&mut self) {
         if std::mem::take(&mut self.awaiting_room) {
-            self.room.resume(self.lane.room_watch());
+            self.room.resume(self.direction.room_watch());
         }
     }
 
@@ -314,7 +315,7 @@ impl Producer {
         self.refresh()?;
         let drained = self.window.needed_until() <= self.consumed;
         if drained {
-            self.lane.discard_window();
+            self.direction.discard_window();
             self.window = Window::default();
         }
         Ok(drained)

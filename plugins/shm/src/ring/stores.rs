@@ -5,7 +5,7 @@
 //! fetched back by it, and the way through memory is twice as fast. A virtual machine does not say
 //! which is so, and threads move. So now and then a payload's halves are written one way each, and timed.
 
-use crate::lane::{CAN_BYPASS, Lane};
+use crate::direction::{CAN_BYPASS, Direction};
 use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::{Duration, Instant};
 
@@ -38,23 +38,23 @@ impl Stores {
 
     /// Writes to pages that are `warm`, or else may fault and so cannot be timed.
     #[inline(always)]
-    pub fn write(&mut self, lane: &mut Lane, offset: usize, bytes: &[u8], warm: bool) {
+    pub fn write(&mut self, direction: &mut Direction, offset: usize, bytes: &[u8], warm: bool) {
         if warm && self.is_trial_due(bytes.len()) {
-            return self.try_both(lane, offset, bytes);
+            return self.try_both(direction, offset, bytes);
         }
         self.until_trial = self.until_trial.saturating_sub(1);
         match self.score > 0 && bytes.len() >= LEAST_BYPASSED {
-            true => lane.write_past_cache(offset, bytes),
-            false => lane.write(offset, bytes),
+            true => direction.write_past_cache(offset, bytes),
+            false => direction.write(offset, bytes),
         }
     }
 
     #[cold]
-    fn try_both(&mut self, lane: &mut Lane, offset: usize, bytes: &[u8]) {
+    fn try_both(&mut self, direction: &mut Direction, offset: usize, bytes: &[u8]) {
         let (front, back) = bytes.split_at(bytes.len() / 2);
         // In this order, since the lines of the front may have been fetched with the last payload's.
-        let bypassing = time(|| lane.write_past_cache(offset, front));
-        let ordinary = time(|| lane.write(offset + front.len(), back));
+        let bypassing = time(|| direction.write_past_cache(offset, front));
+        let ordinary = time(|| direction.write(offset + front.len(), back));
         let vote = if bypassing < ordinary { 1 } else { -1 };
         self.score = (self.score + vote).clamp(1 - SETTLED, SETTLED);
         self.until_trial = match self.score {

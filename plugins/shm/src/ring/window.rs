@@ -5,7 +5,7 @@
 //! chunks prevents. So the chunks are used in turn, and one is added when the consumer has stopped,
 //! or when the traffic since the last has paid for it.
 
-use crate::lane::{CHUNK, CHUNKS, FREE_CHUNKS, LINE};
+use crate::direction::{CHUNK, CHUNKS, FREE_CHUNKS, LINE};
 use std::collections::VecDeque;
 
 /// The traffic, in chunks, that pays for another.

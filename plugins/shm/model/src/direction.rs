@@ -1,4 +1,4 @@
-//! A lane small enough for a few messages to lap it, in which loom sees every access.
+//! A direction small enough for a few messages to lap it, in which loom sees every access.
 
 use crate::ring::SHORT_HEADER;
 use loom::cell::UnsafeCell;
@@ -29,12 +29,12 @@ struct Memory {
 }
 
 #[derive(Clone)]
-pub struct Lane(Arc<Memory>);
+pub struct Direction(Arc<Memory>);
 
 // SAFETY: loom runs one thread at a time, and checks the order of the accesses to each cell.
 unsafe impl Sync for Memory {}
 
-impl Lane {
+impl Direction {
     pub fn new() -> Self {
         Self(Arc::new(Memory {
             control: Default::default(),

@@ -2,8 +2,8 @@
 #![forbid(unsafe_code)]
 
 use crate::cma::{Cma, Gates};
+use crate::direction::Direction;
 use crate::doorbell::Doorbell;
-use crate::lane::Lane;
 use crate::packet::{self, MAX_PACKET};
 use crate::poller::Polled;
 use crate::ring::{Consumer, Producer};
@@ -68,7 +68,7 @@ impl Lull {
     }
 }
 
-pub struct Link {
+pub struct Connection {
     pub producer: Producer,
     pub consumer: Consumer,
     /// The ways to the peer, or why the connection ended.
@@ -85,10 +85,10 @@ pub struct Link {
     pub blocked_at: Option<u64>,
 }
 
-impl Link {
+impl Connection {
     pub fn new(
         contact: Result<Contact, Error>,
-        [outgoing, incoming]: [Lane; 2],
+        [outgoing, incoming]: [Direction; 2],
         membarrier: bool,
         gates: Option<&Arc<Gates>>,
     ) -> Self {

@@ -35,7 +35,7 @@ pub const CHUNK: usize = MAX_PAYLOAD;
 pub const CHUNKS: usize = 66;
 pub const FREE_CHUNKS: usize = 2;
 const WINDOW: usize = CHUNKS * CHUNK;
-/// The offset within a lane at which the window starts. The ring starts at 0.
+/// The offset within a direction at which the window starts. The ring starts at 0.
 pub const WINDOW_START: usize = WINDOWS;
 /// The size of a segment.
 pub const SEGMENT: usize = WINDOWS + 2 * WINDOW;
@@ -78,22 +78,22 @@ impl std::ops::Index<usize> for GateWords {
 }
 
 /// One direction of a segment.
-pub struct Lane {
+pub struct Direction {
     control: *mut u8,
     window: *mut u8,
     segment: Arc<Mapping>,
 }
 
-// SAFETY: the pointers lead into the mapping, which the lane keeps and any thread may use.
-unsafe impl Send for Lane {}
+// SAFETY: the pointers lead into the mapping, which the direction keeps and any thread may use.
+unsafe impl Send for Direction {}
 
-impl Lane {
+impl Direction {
     /// The direction from the connector, and the one from the acceptor.
-    pub fn pair(segment: Mapping) -> [Lane; 2] {
+    pub fn pair(segment: Mapping) -> [Direction; 2] {
         assert_eq!(segment.len(), SEGMENT);
         let segment = Arc::new(segment);
         let base = segment.start().as_ptr();
-        [0, 1].map(|side| Lane {
+        [0, 1].map(|side| Direction {
             control: base.wrapping_add(side * DIRECTION),
             window: base.wrapping_add(WINDOWS + side * WINDOW),
             segment: segment.clone(),
@@ -172,7 +172,7 @@ impl Lane {
 
     #[inline(always)]
     pub fn write(&mut self, offset: usize, bytes: &[u8]) {
-        // SAFETY: the range is inside the mapping, and `bytes` is not borrowed from this lane.
+        // SAFETY: the range is inside the mapping, and `bytes` is not borrowed from this direction.
         unsafe { copy::raw(bytes.as_ptr(), self.range(offset, bytes.len()), bytes.len()) }
     }
 

@@ -2,10 +2,10 @@
 #![forbid(unsafe_code)]
 
 use super::handle::Handle;
-use super::random;
 use crate::Export;
 use polyrail_plugin_api::Result;
 use polyrail_plugin_api::device_memory::Extent;
+use polyrail_plugin_kit::nonce;
 use std::collections::{HashMap, HashSet};
 
 /// A pool keeps its ticket for this many ticks after the last of its exported allocations is freed.
@@ -64,7 +64,7 @@ impl Exports {
         let (ticket, mut blocks) =
             match known.filter(|pool| pool.blocks.contains(&block) || is_live(&pool.last)) {
                 Some(pool) => (pool.ticket, pool.blocks),
-                None => (random()?, HashSet::new()),
+                None => (nonce()?, HashSet::new()),
             };
         blocks.extend((block != 0).then_some(block));
         let pool = Pool {

@@ -15,6 +15,7 @@ use handle::Handle;
 use imports::{Imports, Key};
 use polyrail_plugin_api::device_memory::{Extent, Lease, MemoryKind};
 use polyrail_plugin_api::{Context, Error, LogLevel, Result, Settings, Status, log};
+use polyrail_plugin_kit::nonce;
 use service::Service;
 use socket::{Message, Socket};
 use std::collections::HashMap;
@@ -63,16 +64,9 @@ pub(crate) struct Ipc<D: Driver> {
     pooled: Mutex<HashMap<Key, Weak<Pooled<D>>>>,
 }
 
-fn random() -> Result<u64> {
-    let mut bytes = [0; 8];
-    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
-        .context("cannot draw a random number")?;
-    Ok(u64::from_le_bytes(bytes).max(1))
-}
-
 /// Asks an exporter for the shareable handle of an allocation, or of its pool.
 fn fetch(handle: &Handle) -> Result<Shareable> {
-    let socket = Socket::bind(random()?).context("cannot open a socket")?;
+    let socket = Socket::bind(nonce()?).context("cannot open a socket")?;
     let asked = socket.send(handle.socket, &Message::Open(handle.ticket), Some(PATIENCE));
     asked.context("cannot ask the memory's process for it, which needs one network namespace")?;
     match socket.receive(PATIENCE) {
@@ -84,7 +78,7 @@ fn fetch(handle: &Handle) -> Result<Shareable> {
 impl<D: Driver> Ipc<D> {
     pub(crate) fn new(driver: Arc<D>, settings: &Settings) -> Result<Self> {
         static SALT: OnceLock<u64> = OnceLock::new();
-        let salt = random()?;
+        let salt = nonce()?;
         Ok(Self {
             enabled: settings.bool("ipc"),
             process: SALT.get_or_init(|| salt) ^ u64::from(std::process::id()),
@@ -124,7 +118,7 @@ impl<D: Driver> Ipc<D> {
             Ok(Handle {
                 process: self.process,
                 socket,
-                ticket: random()?,
+                ticket: nonce()?,
                 pool: match export.form {
                     Form::Pooled => {
                         exports.pool_ticket(extent, &export, |it| driver.is_live(it))?

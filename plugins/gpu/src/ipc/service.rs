@@ -29,7 +29,7 @@ struct Server<D: Driver> {
 
 impl<D: Driver> Service<D> {
     pub fn start(tables: &Arc<Tables<D>>) -> Result<Self> {
-        let socket = Socket::bind(super::random()?);
+        let socket = Socket::bind(polyrail_plugin_kit::nonce()?);
         let server = Arc::new(Server {
             tables: tables.clone(),
             socket: socket.context("cannot open a socket for sharing GPU memory")?,

@@ -1,6 +1,8 @@
 //! What the kernel says of a port outside verbs.
 
-use std::net::{Ipv4Addr, Ipv6Addr};
+use nix::ifaddrs::getifaddrs;
+use nix::sys::socket::{SockaddrIn6, SockaddrStorage};
+use std::net::Ipv6Addr;
 use std::{fs, path::Path};
 
 /// What is assumed of a port that states no rate: 10 Gb/s.
@@ -69,45 +71,14 @@ pub fn has_peer_memory() -> bool {
 
 /// The length of a GID's subnet prefix: that of the IP address it stands for, or else 64.
 pub fn subnet_bits(gid: Ipv6Addr) -> u32 {
-    let mut first = std::ptr::null_mut();
-    let mut bits = 64;
-    // SAFETY: the list is read only until it is freed, and each address has its family's type.
-    unsafe {
-        if libc::getifaddrs(&raw mut first) != 0 {
-            return bits;
-        }
-        let entries = std::iter::successors(first.as_ref(), |entry| entry.ifa_next.as_ref());
-        for entry in entries {
-            if let (Some(address), Some(mask)) = (ip(entry.ifa_addr), ip(entry.ifa_netmask))
-                && address == gid
-            {
-                bits = 128 - mask.to_bits().trailing_zeros();
-            }
-        }
-        libc::freeifaddrs(first);
-    }
-    bits
-}
-
-/// # Safety
-/// `address` must be null or a socket address of its family's size.
-unsafe fn ip(address: *const libc::sockaddr) -> Option<Ipv6Addr> {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match address.as_ref()?.sa_family.into() {
-            libc::AF_INET => {
-                let bits = (*address.cast::<libc::sockaddr_in>()).sin_addr.s_addr;
-                Some(Ipv4Addr::from(bits.to_ne_bytes()).to_ipv6_mapped())
-            }
-            libc::AF_INET6 => Some(
-                (*address.cast::<libc::sockaddr_in6>())
-                    .sin6_addr
-                    .s6_addr
-                    .into(),
-            ),
-            _ => None,
-        }
-    }
+    let ip = |address: SockaddrStorage| {
+        let old = address.as_sockaddr_in().map(|it| it.ip().to_ipv6_mapped());
+        old.or(address.as_sockaddr_in6().map(SockaddrIn6::ip))
+    };
+    let entries = getifaddrs().into_iter().flatten();
+    let masks = entries.filter(|entry| entry.address.and_then(ip) == Some(gid));
+    let mask = masks.filter_map(|entry| ip(entry.netmask?)).last();
+    mask.map_or(64, |mask| 128 - mask.to_bits().trailing_zeros())
 }
 
 #[cfg(test)]
@@ -180,7 +151,10 @@ mod tests {
 
     #[test]
     fn a_subnet_is_as_wide_as_the_interfaces_mask() {
-        assert_eq!(subnet_bits(Ipv4Addr::LOCALHOST.to_ipv6_mapped()), 96 + 8);
+        assert_eq!(
+            subnet_bits(std::net::Ipv4Addr::LOCALHOST.to_ipv6_mapped()),
+            96 + 8
+        );
         assert_eq!(subnet_bits("2001:db8::7".parse().unwrap()), 64);
     }
 }

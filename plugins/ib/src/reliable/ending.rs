@@ -49,12 +49,12 @@ impl Engine {
             .take_while(|it| it.1 <= taken);
         let count = ripe.count();
         for (key, _) in Vec::from_iter(self.dying.drain(..count)) {
-            self.bury(key, events);
+            self.release_dead(key, events);
         }
         moved || count > 0
     }
 
-    fn bury(&mut self, key: usize, events: &mut Events<'_>) {
+    fn release_dead(&mut self, key: usize, events: &mut Events<'_>) {
         let link = &mut self.links[key];
         if let Some(pair) = link.pair.take() {
             self.by_number.remove(&pair.number);

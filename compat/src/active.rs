@@ -9,7 +9,7 @@ pub mod state;
 use crate::abi::*;
 use crate::active::state::{Delivery, Due, Function, Handler, Payload, WHOLE};
 use crate::attempt;
-use crate::barrier::{barrier, shortcut, status};
+use crate::barrier::{attempt_or, barrier, status};
 use crate::call::Call;
 use crate::datatype::{Block, Elements};
 use crate::hint::{require, unlikely, usually};
@@ -258,7 +258,7 @@ extern "C" fn ucp_am_send_nbx(
     count: usize,
     call: Call,
 ) -> Request {
-    shortcut(
+    attempt_or(
         #[inline(always)]
         move || {
             let (id, options) = usually!(on_the_wire(id, count, usually!(call.given())));

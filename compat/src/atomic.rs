@@ -2,7 +2,7 @@
 
 use crate::abi::*;
 use crate::attempt;
-use crate::barrier::{barrier, shortcut};
+use crate::barrier::{attempt_or, barrier};
 use crate::call::Call;
 use crate::datatype::element_size;
 use crate::hint::{require, usually};
@@ -108,7 +108,7 @@ impl Word {
         // Programs count on getting no request for it, and would not free one.
         if !fetch && !call.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
             let _lock = worker.lock();
-            // The shortcut needs a spare request, which such calls alone would never make.
+            // The attempt needs a spare request, which such calls alone would never make.
             worker.requests.peek(worker)?;
             let started = (worker.engine()).atomic(id, atomic, false, self.address, key, UNWATCHED);
             return match started {
@@ -136,7 +136,7 @@ extern "C" fn ucp_atomic_op_nbx(
     key: Handle<RemoteKey>,
     call: Call,
 ) -> Request {
-    shortcut(
+    attempt_or(
         #[inline(always)]
         move || {
             let (endpoint, key, call) = (

@@ -19,16 +19,16 @@ pub fn barrier<T: Returned>(body: impl FnOnce() -> Result<T>) -> T {
     }
 }
 
-/// Tries a shortcut, and else makes the `full` call, which has a barrier of its own.
+/// Makes an attempt, and if that declines the `full` call, which has a barrier of its own.
 #[inline(always)]
-pub fn shortcut<T: Returned>(short: impl FnOnce() -> Option<T>, full: impl Fn() -> T) -> T {
-    /// By reference, so that the arguments wait in memory and the shortcut has the registers.
+pub fn attempt_or<T: Returned>(attempt: impl FnOnce() -> Option<T>, full: impl Fn() -> T) -> T {
+    /// By reference, so that the arguments wait in memory and the attempt has the registers.
     #[cold]
     #[inline(never)]
     fn fall_back<T>(full: &impl Fn() -> T) -> T {
         full()
     }
-    match catch_unwind(AssertUnwindSafe(short)) {
+    match catch_unwind(AssertUnwindSafe(attempt)) {
         Ok(Some(value)) => value,
         Ok(None) => fall_back(&full),
         Err(_) => T::failed(Failure(UCS_ERR_IO_ERROR)),

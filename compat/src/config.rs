@@ -20,7 +20,7 @@ extern "C" fn ucp_config_read(prefix: Text, file: Text, out: Out<Handle<Settings
             sources = sources.with_ucx_file(&*file);
         }
         let config = Config::load_from(&sources)?;
-        polyrail::inspect::report_faults(&config);
+        polyrail::raw::report_faults(&config);
         out.put(|| Ok(Handle::new(Settings(config.into()))))
     })
 }

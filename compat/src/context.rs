@@ -15,14 +15,6 @@ pub struct Context {
     pub name: String,
 }
 
-impl Context {
-    /// The names of the loaded modules that reach GPU memory.
-    pub fn gpu_modules(&self) -> impl Iterator<Item = &str> {
-        let modules = self.host.modules().device_memory().iter();
-        modules.map(|memory| memory.name())
-    }
-}
-
 /// Gives 1.22.0, the version of the interface.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_get_version(major: Out<u32>, minor: Out<u32>, release: Out<u32>) {
@@ -90,7 +82,7 @@ extern "C" fn ucp_cleanup(context: Handle<Context>) {
 extern "C" fn ucp_context_query(context: Handle<Context>, attr: Masked<ContextAttr>) -> Code {
     status(|| {
         let context = context.get()?;
-        let types = context.gpu_modules().map(|module| match module {
+        let types = polyrail::raw::gpu_modules(&context.host).map(|module| match module {
             "cuda" => 1 << UCS_MEMORY_TYPE_CUDA | 1 << UCS_MEMORY_TYPE_CUDA_MANAGED,
             "rocm" => 1 << UCS_MEMORY_TYPE_ROCM | 1 << UCS_MEMORY_TYPE_ROCM_MANAGED,
             _ => 0,

@@ -2,7 +2,7 @@
 
 use crate::abi::*;
 use crate::attempt;
-use crate::barrier::{barrier, shortcut, status};
+use crate::barrier::{attempt_or, barrier, status};
 use crate::call::Call;
 use crate::hint::{require, usually};
 use crate::listener::{read_socket_address, socket_storage};
@@ -191,7 +191,7 @@ extern "C" fn ucp_ep_destroy(endpoint: Handle<Endpoint>) {
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_ep_flush_nbx(endpoint: Handle<Endpoint>, call: Call) -> Request {
-    shortcut(
+    attempt_or(
         #[inline(always)]
         move || {
             let endpoint = usually!(endpoint.optional());

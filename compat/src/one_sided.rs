@@ -2,7 +2,7 @@
 
 use crate::abi::*;
 use crate::attempt;
-use crate::barrier::{barrier, shortcut};
+use crate::barrier::{attempt_or, barrier};
 use crate::call::{BYTE, Call};
 use crate::datatype::Elements;
 use crate::hint::usually;
@@ -29,7 +29,7 @@ extern "C" fn ucp_put_nbx(
     key: Handle<RemoteKey>,
     call: Call,
 ) -> Request {
-    shortcut(
+    attempt_or(
         #[inline(always)]
         move || {
             attempt::send(
@@ -191,7 +191,7 @@ extern "C" fn ucp_get_nbx(
     key: Handle<RemoteKey>,
     call: Call,
 ) -> Request {
-    shortcut(
+    attempt_or(
         #[inline(always)]
         move || {
             let (endpoint, key) = (usually!(endpoint.optional()), usually!(key.optional()));

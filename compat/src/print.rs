@@ -30,11 +30,10 @@ extern "C" fn ucp_context_print_info(context: Handle<Context>, file: File) {
     barrier(|| {
         let context = context.get()?;
         let mut names = vec!["self/memory".to_owned()];
-        for resource in context.host.modules().resources() {
-            let transport = ucx_name(resource.transport.name());
-            names.push(format!("{transport}/{}", resource.device.name));
+        for (transport, device) in polyrail::raw::devices(&context.host) {
+            names.push(format!("{}/{device}", ucx_name(transport)));
         }
-        for gpu in context.gpu_modules() {
+        for gpu in polyrail::raw::gpu_modules(&context.host) {
             names.extend(["copy", "ipc"].map(|way| format!("{gpu}_{way}/{gpu}")));
         }
         let lines = (names.iter().enumerate())

@@ -66,7 +66,10 @@ impl Worker {
             let found = found.unwrap_or_else(|| self.progress_alone());
             let pause = self.engine().due_pause();
             drop(lock);
-            pause.into_iter().for_each(|pause| pause.take());
+            // A call from within a callback still has the lock.
+            if let Some(pause) = pause.filter(|_| !self.is_locked()) {
+                pause.take();
+            }
             Ok(found)
         })
     }

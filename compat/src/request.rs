@@ -53,6 +53,10 @@ impl Core {
         self.lock.as_ref().map(Lock::lock)
     }
 
+    pub fn is_locked(&self) -> bool {
+        self.lock.as_ref().is_some_and(Lock::is_held)
+    }
+
     /// Runs `action` under the lock, unless taking that would need a call.
     #[inline(always)]
     pub fn if_free<T>(&self, action: impl FnOnce() -> Option<T>) -> Option<T> {

@@ -2,7 +2,7 @@
 
 use crate::abi::*;
 use crate::attempt;
-use crate::barrier::{barrier, shortcut};
+use crate::barrier::{attempt_or, barrier};
 use crate::call::{BYTE, Call};
 use crate::datatype::{Elements, element_size};
 use crate::hint::{require, usually};
@@ -19,7 +19,7 @@ extern "C" fn ucp_stream_send_nbx(
     count: usize,
     call: Call,
 ) -> Request {
-    shortcut(
+    attempt_or(
         #[inline(always)]
         move || {
             attempt::send(
@@ -70,7 +70,7 @@ extern "C" fn ucp_stream_recv_nbx(
     length: Out<usize>,
     call: Call,
 ) -> Request {
-    shortcut(
+    attempt_or(
         #[inline(always)]
         move || {
             let endpoint = usually!(endpoint.optional());

@@ -2,7 +2,7 @@
 
 use crate::abi::*;
 use crate::attempt;
-use crate::barrier::{barrier, shortcut};
+use crate::barrier::{attempt_or, barrier};
 use crate::call::Call;
 use crate::datatype::Elements;
 use crate::hint::usually;
@@ -19,7 +19,7 @@ extern "C" fn ucp_tag_send_nbx(
     tag: u64,
     call: Call,
 ) -> Request {
-    shortcut(
+    attempt_or(
         #[inline(always)]
         move || {
             attempt::send(
@@ -90,7 +90,7 @@ extern "C" fn ucp_tag_send_sync_nbx(
     tag: u64,
     call: Call,
 ) -> Request {
-    shortcut(
+    attempt_or(
         #[inline(always)]
         move || {
             let endpoint = usually!(endpoint.optional());
@@ -155,7 +155,7 @@ extern "C" fn ucp_tag_recv_nbx(
     mask: u64,
     call: Call,
 ) -> Request {
-    shortcut(
+    attempt_or(
         #[inline(always)]
         move || {
             attempt::transfer(
@@ -229,7 +229,7 @@ extern "C" fn ucp_tag_probe_nb(
     remove: std::ffi::c_int,
     info: Out<TagInfo>,
 ) -> u64 {
-    shortcut(
+    attempt_or(
         #[inline(always)]
         move || {
             let worker = usually!(worker.optional());
@@ -280,7 +280,7 @@ extern "C" fn ucp_tag_msg_recv_nbx(
     message: u64,
     call: Call,
 ) -> Request {
-    shortcut(
+    attempt_or(
         #[inline(always)]
         move || {
             attempt::transfer(

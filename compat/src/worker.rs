@@ -244,7 +244,9 @@ extern "C" fn ucp_worker_create(
         }
         let has_event_fd = join_event_fd(&mut engine, params)?;
         let name = params.name().get().and_then(Text::optional);
-        let gpus = context.gpu_modules().next().map(|_| context.host.clone());
+        let gpus = polyrail::raw::gpu_modules(&context.host)
+            .next()
+            .map(|_| context.host.clone());
         let worker = Worker {
             active: active.into(),
             endpoints: RefCell::default(),

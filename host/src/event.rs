@@ -2,7 +2,6 @@
 
 use crate::ids::{EndpointId, MessageId, OpId};
 use crate::memory::Block;
-use crate::proto::am::Offered;
 use crate::{ConnectionRequest, Error};
 
 /// What a finished operation has to say.
@@ -151,6 +150,21 @@ impl Piece {
     pub fn bytes(&mut self) -> &mut [u8] {
         &mut self.bytes
     }
+}
+
+/// A whole, short active message, as [`Engine::progress_taking`](crate::raw::Engine::progress_taking)
+/// offers it.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Offered<'a> {
+    /// The id it was sent to, which may have no handler.
+    pub id: u32,
+    /// The user header.
+    pub header: &'a [u8],
+    /// The payload.
+    pub data: &'a [u8],
+    /// The endpoint to answer on, if its sender asked for replies.
+    pub reply: Option<EndpointId>,
 }
 
 /// Takes what short messages bring straight from a progress call, which spares it an event.

@@ -1,7 +1,7 @@
 //! What Polyrail's own tools need beyond the public API. It may change in any release.
 
 pub use crate::discovery::add_gpu_links;
-use crate::select::{self, Accelerator, Gpu, Inquiry, Local, Site, Tuning};
+use crate::select::{self, Accelerator, Choice, Gpu, Local, Site, Tuning};
 use crate::wire::Identity;
 use crate::{Address, Config, Lanes, Rejection};
 use polyrail_loader::Skipped;
@@ -99,24 +99,17 @@ impl Scenario {
         };
         let entries = theirs.iter().map(|local| local.entry(Vec::new()));
         let peer = &Address::new(nobody, entries.collect());
-        let inquiry = Inquiry {
+        let choice = Choice {
             selection: &select::select(locals, peer, false, tuning, |_, _| Ok(Reach::DIRECT)),
             failures: &[],
             locals,
             peer,
+            is_near: false,
             tuning,
         };
-        let mut report = inquiry.explain_towards(&[], gpu, far.as_deref());
+        let mut report = choice.explain_towards(&[], gpu, far.as_deref());
         report.rejected.extend(unopened);
         (report.rejected).extend(self.skipped.iter().map(Rejection::of_skipped));
         report
-    }
-}
-
-/// Warns of what was wrong with the sources of `config`, for a program that may never start a context.
-pub fn report_faults(config: &Config) {
-    for fault in config.faults() {
-        polyrail_loader::start_log(config);
-        crate::notice::warn_once(fault, fault);
     }
 }

@@ -24,14 +24,14 @@ fn vec_for(length: usize, limit: usize) -> Result<Vec<u8>> {
 
 /// Bytes of a held message.
 #[derive(Clone, Copy)]
-struct Span(NonNull<[u8]>);
+struct View(NonNull<[u8]>);
 
 // SAFETY: the bytes are only read, and belong to no thread.
-unsafe impl Send for Span {}
+unsafe impl Send for View {}
 // SAFETY: as above.
-unsafe impl Sync for Span {}
+unsafe impl Sync for View {}
 
-impl Span {
+impl View {
     #[inline(always)]
     fn of(bytes: &[u8]) -> Self {
         Self(NonNull::from(bytes))
@@ -43,7 +43,7 @@ impl Span {
 enum Place {
     Engine(MessageId),
     /// In the core's [`Copied`], with its data.
-    Copied(Span),
+    Copied(View),
     Gone,
 }
 
@@ -189,20 +189,20 @@ pub struct ActiveMessage<M: Mode = Local> {
     hold: Hold<M>,
     id: u32,
     length: usize,
-    header: Span,
-    data: Option<Span>,
+    header: View,
+    data: Option<View>,
 }
 
 impl<M: Mode> ActiveMessage<M> {
     #[inline]
     pub(super) fn new(core: &Handle<M>, engine: &mut Engine, message: MessageId) -> Option<Self> {
         let held = engine.held(message)?;
-        let data = (!held.waits).then(|| Span::of(held.data));
+        let data = (!held.waits).then(|| View::of(held.data));
         Some(Self {
             hold: Hold::new(core, Place::Engine(message)),
             id: held.id,
             length: held.length,
-            header: Span::of(held.header),
+            header: View::of(held.header),
             data,
         })
     }
@@ -211,11 +211,11 @@ impl<M: Mode> ActiveMessage<M> {
     pub(super) fn copied(core: &Handle<M>, copied: &Copied) -> Self {
         let (data, header) = copied.parts();
         Self {
-            hold: Hold::new(core, Place::Copied(Span::of(data))),
+            hold: Hold::new(core, Place::Copied(View::of(data))),
             id: copied.id,
             length: data.len(),
-            header: Span::of(header),
-            data: Some(Span::of(data)),
+            header: View::of(header),
+            data: Some(View::of(data)),
         }
     }
 
@@ -240,10 +240,10 @@ impl<M: Mode> ActiveMessage<M> {
         self.data.map(|data| self.view(data))
     }
 
-    fn view(&self, span: Span) -> &[u8] {
+    fn view(&self, bytes: View) -> &[u8] {
         // SAFETY: a held message's bytes stay in place and unchanged until it is fetched or
         // released, which takes `self`, and the hold keeps the core alive.
-        unsafe { span.0.as_ref() }
+        unsafe { bytes.0.as_ref() }
     }
 
     /// An endpoint to the sender, if it asked for replies and is alive. Dropping that leaves it open.

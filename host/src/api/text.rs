@@ -39,7 +39,7 @@ impl PackedKey {
 
 impl From<&RemoteKey> for PackedKey {
     fn from(key: &RemoteKey) -> Self {
-        Self(key.contents().pack())
+        Self(key.pack())
     }
 }
 

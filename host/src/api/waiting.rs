@@ -16,7 +16,7 @@ const SPIN: Duration = Duration::from_millis(2);
 const CALLS_PER_LOOK: u32 = 64;
 /// Progress calls in one poll, after which other tasks get their turn.
 pub(super) const CALLS_PER_POLL: usize = 64;
-/// The pause of a worker that cannot sleep for lack of descriptors.
+/// The pause of a worker that cannot sleep for lack of descriptors or of a thread.
 const NAP: Duration = Duration::from_millis(1);
 
 /// Who polls.
@@ -128,6 +128,7 @@ impl<M: Mode> Handle<M> {
         mut condition: impl Condition<M, T>,
     ) -> Poll<T> {
         for round in 0..CALLS_PER_POLL {
+            let mut failure = None;
             // Other sleepers are woken only if this poll ends with the engine unarmed. Otherwise
             // two idle tasks would wake each other for ever.
             let (outcome, has_calls) = self.peek(|core| {
@@ -139,8 +140,11 @@ impl<M: Mode> Handle<M> {
                 } else if poller == Poller::Request && core.drivers > 0 && round == 0 {
                     Some(Poll::Pending)
                 } else {
-                    (!core.progress() && core.arm_for(waker, poller).unwrap_or_else(nap))
-                        .then_some(Poll::Pending)
+                    let mut arm = |core: &mut Core<M>| {
+                        let armed = core.arm_for(waker, poller);
+                        armed.map_err(|error| failure = Some(error)) == Ok(true)
+                    };
+                    (!core.progress() && arm(core)).then_some(Poll::Pending)
                 };
                 (outcome, core.handlers.are_due())
             });
@@ -148,6 +152,11 @@ impl<M: Mode> Handle<M> {
                 Some(outcome) => return outcome,
                 None if has_calls => self.run_handlers(),
                 None => {}
+            }
+            // Here, since other threads may be waiting for the core.
+            if let Some(error) = failure {
+                nap(error);
+                break;
             }
         }
         self.peek(Core::disarm);

@@ -82,8 +82,8 @@ impl Watcher {
         if !self.has_thread {
             let (post, descriptor) = (self.post.clone(), engine.shared_descriptor()?);
             let builder = std::thread::Builder::new().name("polyrail-wake".to_owned());
-            builder
-                .spawn(move || post.keep_watch(&descriptor))
+            let spawn = || builder.spawn(move || post.keep_watch(&descriptor));
+            polyrail_regcache::without_signals(spawn)
                 .map_err(|error| Error::system("cannot start a thread", error))?;
             self.has_thread = true;
         }

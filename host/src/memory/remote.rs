@@ -52,8 +52,13 @@ impl RemoteKey {
     }
 
     /// Checks a packed key, and gives it without whatever follows it.
-    pub(crate) fn repack(bytes: &[u8]) -> Result<Vec<u8>> {
+    pub fn repack(bytes: &[u8]) -> Result<Vec<u8>> {
         Ok(KeyContents::unpack(bytes)?.pack())
+    }
+
+    /// The packed key that it was read from.
+    pub fn pack(&self) -> Vec<u8> {
+        self.contents().pack()
     }
 
     /// The length of the packed key that starts with these bytes.

@@ -4,7 +4,7 @@ use super::held::{Heading, Source};
 use super::message::{self, MAX_ACTIVE_HEADER, Outgoing};
 use super::tx::Shot;
 use super::{Fault, Peer, Rx, Tx, credit, gpu};
-use crate::event::{Event, Started, Taker};
+use crate::event::{Event, Offered, Started, Taker};
 use crate::flow::cost;
 use crate::hint::{require, unlikely, usually};
 use crate::ids::{EndpointId, MessageId, PeerId};
@@ -33,21 +33,6 @@ pub struct Held<'a> {
     pub waits: bool,
     /// The payload, unless it waits. Even when empty, its address is no other held message's.
     pub data: &'a mut [u8],
-}
-
-/// A whole, short active message, as [`Engine::progress_taking`](crate::raw::Engine::progress_taking)
-/// offers it.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Offered<'a> {
-    /// The id it was sent to, which may have no handler.
-    pub id: u32,
-    /// The user header.
-    pub header: &'a [u8],
-    /// The payload.
-    pub data: &'a [u8],
-    /// The endpoint to answer on, if its sender asked for replies.
-    pub reply: Option<EndpointId>,
 }
 
 /// How to send an active message.
@@ -321,7 +306,7 @@ pub(crate) fn held(rx: &mut Rx, id: MessageId) -> Option<Held<'_>> {
     let message = rx
         .messages
         .get_mut(id)
-        .filter(|it| it.is_whole && it.taker == super::held::Taker::Program)?;
+        .filter(|it| it.is_whole && it.claimant == super::held::Claimant::Program)?;
     let heading = message.heading;
     let (header, data) = message
         .inline_mut()

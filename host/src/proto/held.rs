@@ -65,7 +65,7 @@ impl Heading {
 
 /// Who will take a held message.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Taker {
+pub(super) enum Claimant {
     /// The first receive that matches it in the unexpected queue.
     Matching,
     /// The program has been given its id.
@@ -78,7 +78,7 @@ pub(super) enum Taker {
 
 pub(super) struct Message {
     pub heading: Heading,
-    pub taker: Taker,
+    pub claimant: Claimant,
     /// Whether all its inline bytes are here, or never will be.
     pub is_whole: bool,
     /// A probe has shown it, so the program counts on receiving it.
@@ -99,8 +99,14 @@ pub(super) struct Message {
 
 impl Message {
     #[inline(always)]
-    fn occupy(&mut self, id: MessageId, heading: Heading, taker: Taker, inline: Range<usize>) {
-        (self.id, self.heading, self.taker, self.inline) = (id, heading, taker, inline);
+    fn occupy(
+        &mut self,
+        id: MessageId,
+        heading: Heading,
+        claimant: Claimant,
+        inline: Range<usize>,
+    ) {
+        (self.id, self.heading, self.claimant, self.inline) = (id, heading, claimant, inline);
         (self.is_whole, self.is_promised, self.cost) = (false, false, 0);
     }
 
@@ -212,9 +218,9 @@ impl Messages {
         (stored, alignment): (usize, usize),
     ) -> Result<(MessageId, &mut Message)> {
         // An active message always gets a byte after its data, so that the data's address can name it.
-        let (length, taker) = match heading.class {
-            Class::Tagged => (stored, Taker::Matching),
-            Class::Active => (stored.saturating_add(alignment), Taker::Program),
+        let (length, claimant) = match heading.class {
+            Class::Tagged => (stored, Claimant::Matching),
+            Class::Active => (stored.saturating_add(alignment), Claimant::Program),
         };
         let vacant = self.all.get(self.first_vacant as u32 as usize);
         if vacant.is_none_or(|it| it.bytes.capacity() < length) {
@@ -225,7 +231,7 @@ impl Messages {
         let message = &mut self.all[self.first_vacant as u32 as usize];
         self.first_vacant = message.next_vacant;
         let start = padding(&message.bytes, heading, alignment);
-        message.occupy(id, heading, taker, start..start + stored);
+        message.occupy(id, heading, claimant, start..start + stored);
         Ok((id, message))
     }
 
@@ -237,7 +243,7 @@ impl Messages {
         let message = usually!(self.all.get_mut(self.first_vacant as u32 as usize));
         require!(length <= message.bytes.capacity());
         self.first_vacant = message.next_vacant;
-        message.occupy(id, heading, Taker::Matching, 0..length);
+        message.occupy(id, heading, Claimant::Matching, 0..length);
         (message.is_whole, message.cost) = (true, cost(length));
         Some((id, &mut message.bytes.whole_mut()[..length]))
     }
@@ -250,7 +256,7 @@ impl Messages {
             self.first_vacant = 1 << 32 | self.all.len() as u64;
             self.all.push(Message {
                 heading: super::tag::heading(PeerId::null(), 0, 0),
-                taker: Taker::Nobody,
+                claimant: Claimant::Nobody,
                 is_whole: false,
                 is_promised: false,
                 error: None,

@@ -1,6 +1,6 @@
 //! What tagged and active messages share: choosing a protocol, going in fragments, and being held.
 
-use super::held::{Heading, Message, Messages, Source, Taker};
+use super::held::{Claimant, Heading, Message, Messages, Source};
 use super::op::{Owner, State};
 use super::tag::Receive;
 use super::{Fault, Rx, Step, Tx, am, credit, eager, gpu, pieces, rndv, tag};
@@ -335,7 +335,7 @@ pub(super) fn abandon_unfinished(rx: &mut Rx, peer: PeerId, error: Error, withdr
         Some(Target::Held(id)) => {
             rx.messages[id].error = Some(error);
             if withdrawn && tag::withdraw(rx, id) {
-                rx.messages[id].taker = Taker::Nobody;
+                rx.messages[id].claimant = Claimant::Nobody;
             }
             on_whole(rx, id);
         }
@@ -391,9 +391,9 @@ pub(super) fn on_peer_gone(rx: &mut Rx, peer: PeerId, error: &Error) {
 pub(super) fn on_whole(rx: &mut Rx, id: MessageId) {
     let message = &mut rx.messages[id];
     message.is_whole = true;
-    match (message.taker, message.heading.class) {
-        (Taker::Receive(op), _) => deliver(rx, id, op),
-        (Taker::Nobody, _) => discard(rx, id, Some(Refusal::Abandoned)),
+    match (message.claimant, message.heading.class) {
+        (Claimant::Receive(op), _) => deliver(rx, id, op),
+        (Claimant::Nobody, _) => discard(rx, id, Some(Refusal::Abandoned)),
         (_, Class::Active) if message.error.is_some() => free(rx, id),
         (_, Class::Active) => am::announce(rx, id),
         (_, Class::Tagged) => {}
@@ -405,7 +405,7 @@ pub(super) fn on_whole(rx: &mut Rx, id: MessageId) {
 pub(super) fn discard(rx: &mut Rx, id: MessageId, refusal: Option<Refusal>) {
     let message = &mut rx.messages[id];
     if !message.is_whole {
-        message.taker = Taker::Nobody;
+        message.claimant = Claimant::Nobody;
         return;
     }
     if let Some(op @ 1..) = message.heading.source.sender_op() {
@@ -421,7 +421,11 @@ pub(super) fn discard(rx: &mut Rx, id: MessageId, refusal: Option<Refusal>) {
 /// Lets go of a message that the program was given, and tells a sender that waits of `refusal`.
 #[inline]
 pub(crate) fn release(rx: &mut Rx, id: MessageId, refusal: Option<i32>) {
-    let Some(message) = rx.messages.get(id).filter(|it| it.taker == Taker::Program) else {
+    let Some(message) = rx
+        .messages
+        .get(id)
+        .filter(|it| it.claimant == Claimant::Program)
+    else {
         return;
     };
     if message.is_whole && message.heading.source == Source::Inline {
@@ -461,7 +465,9 @@ pub(crate) fn try_fetch(rx: &mut Rx, id: MessageId, buffer: &Buffer) -> Option<O
         buffer,
         #[inline(always)]
         |_, messages, room| {
-            messages.remove_if(id, |it| it.is_copied_by(room) && it.taker == Taker::Program)
+            messages.remove_if(id, |it| {
+                it.is_copied_by(room) && it.claimant == Claimant::Program
+            })
         },
     )
 }
@@ -471,7 +477,7 @@ pub(crate) fn fetch(rx: &mut Rx, id: MessageId, mut buffer: Buffer, cookie: u64)
     if rx
         .messages
         .get(id)
-        .is_none_or(|it| it.taker != Taker::Program)
+        .is_none_or(|it| it.claimant != Claimant::Program)
     {
         return Started::failed(
             cookie,
@@ -514,7 +520,7 @@ fn take_by_record(rx: &mut Rx, id: MessageId, receive: Receive) -> Started {
 
 /// Gives a held message to a receive that has a record.
 pub(super) fn assign(rx: &mut Rx, id: MessageId, op: OpId) {
-    rx.messages[id].taker = Taker::Receive(op);
+    rx.messages[id].claimant = Claimant::Receive(op);
     if rx.messages[id].is_whole {
         deliver(rx, id, op);
     }

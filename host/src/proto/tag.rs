@@ -1,6 +1,6 @@
 //! Tagged messages: the program's calls, and giving a message back to matching.
 
-use super::held::{Heading, Messages, Source, Taker};
+use super::held::{Claimant, Heading, Messages, Source};
 use super::message::{self, Outgoing};
 use super::op::{Owner, State};
 use super::tx::Shot;
@@ -349,7 +349,7 @@ fn promise(rx: &mut Rx, id: MessageId, remove: bool) -> Option<Probed> {
     let message = usually!(rx.messages.get_mut(id));
     message.is_promised = true;
     if remove {
-        message.taker = Taker::Program;
+        message.claimant = Claimant::Program;
     }
     Some(Probed {
         message: id,
@@ -394,7 +394,7 @@ fn claim(rx: &mut Rx, id: MessageId, receive: (u64, Receive)) {
 /// Takes a message out of matching, unless something has taken it already.
 pub(super) fn withdraw(rx: &mut Rx, id: MessageId) -> bool {
     let message = &rx.messages[id];
-    message.taker == Taker::Matching
+    message.claimant == Claimant::Matching
         && rx
             .tags
             .unexpected
@@ -422,7 +422,7 @@ pub(super) fn on_refilled(rx: &mut Rx, refill: Refill, error: Option<Error>, is_
 /// Lets a message match again, in its old place.
 fn rematch(rx: &mut Rx, id: MessageId) {
     let message = &mut rx.messages[id];
-    message.taker = Taker::Matching;
+    message.claimant = Claimant::Matching;
     let Heading { key, sequence, .. } = message.heading;
     match rx.tags.posted.take(key) {
         Some(receive) => claim(rx, id, receive),

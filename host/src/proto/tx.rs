@@ -1,5 +1,5 @@
-//! The context of a step that sends. Every frame leaves through here, which keeps the accounts:
-//! it debits the credit, and has the operation wait for a token that the plugin kept.
+//! The context of a step that sends. Every frame that costs credit leaves through here, which
+//! debits the credit, and has the operation wait for a token that the plugin kept.
 
 use super::op::{Owner, State};
 use super::outbox::Queue;

@@ -12,17 +12,21 @@
 mod endpoints;
 mod messages;
 mod one_sided;
+mod process;
 mod progress;
 mod vigil;
 
-pub use crate::event::{Completion, Event, Operation, Outcome, Piece, Progress, Started, Taker};
+pub use crate::event::{
+    Completion, Event, Offered, Operation, Outcome, Piece, Progress, Started, Taker,
+};
 pub use crate::ids::{EndpointId, ListenerId, MessageId};
 pub use crate::iface::Pause;
 pub use crate::memory::{Buffer, Reservation};
-pub use crate::proto::am::{Held, Offered};
+pub use crate::proto::am::Held;
 pub use crate::proto::tag::Probed;
 pub use crate::sync::{BiasGuard, Lock, LockGuard};
 pub use polyrail_plugin_api::copy;
+pub use process::{devices, gpu_modules, report_faults};
 
 use crate::background::{Background, Call, Seat};
 use crate::proto::{Tx, report};

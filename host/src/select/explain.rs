@@ -7,18 +7,21 @@ use super::{
     Tuning,
 };
 use crate::wire::Address;
+use polyrail_loader::abi::DeviceFlags;
 use polyrail_topology::PathClass;
 
 const EVERY_ROLE: &[Role] = &[Role::Messages, Role::Bulk, Role::OneSided, Role::Atomics];
 const RAIL_ROLES: &[Role] = &[Role::Bulk, Role::OneSided];
 
 /// A selection, and all that went into it.
-pub(crate) struct Inquiry<'a> {
+pub(crate) struct Choice<'a> {
     pub selection: &'a Selection,
     /// Candidates that were tried in vain, with the cause.
     pub failures: &'a [(usize, String)],
     pub locals: &'a [Local],
     pub peer: &'a Address,
+    /// Whether the peer is on this machine.
+    pub is_near: bool,
     pub tuning: &'a Tuning,
 }
 
@@ -27,7 +30,7 @@ fn taken(verdicts: &Verdicts) -> impl Iterator<Item = usize> {
     taken.map(|verdict| verdict.0)
 }
 
-impl Inquiry<'_> {
+impl Choice<'_> {
     fn local(&self, index: usize) -> &Local {
         &self.locals[self.selection.candidates[index].local]
     }
@@ -114,7 +117,7 @@ impl Inquiry<'_> {
                 report.lanes.push(self.lane(candidate, roles, gain, gpu));
             }
         }
-        let memory = MemoryClass::new(gpu, direct.is_some());
+        let memory = MemoryClass::new(gpu, self.is_near, direct.is_some());
         report.protocols = ranges(self.local(lane), &report.lanes, memory, tuning);
 
         let mut losers = if direct.is_some() { for_gpu } else { rails };
@@ -126,7 +129,7 @@ impl Inquiry<'_> {
             let reason = format!("{}, and {as_rail}", self.why_not(index, lane));
             report.rejected.push(self.lost(index, reason));
         }
-        if let Some(gpu) = gpu.filter(|_| direct.is_none()) {
+        if let Some(gpu) = gpu.filter(|_| memory == MemoryClass::Staged) {
             for local in used.iter().map(|&index| self.local(index)) {
                 let no_far_end = far.filter(|far| far.is_empty());
                 let no_far_end =
@@ -204,9 +207,10 @@ impl Lanes {
         let lanes = locals.iter().zip(roles);
         let lanes = Vec::from_iter(lanes.map(|(local, roles)| Lane::of_device(local, roles, gpu)));
         let direct = gpu.is_some_and(|gpu| locals.iter().any(|local| local.check_gpu(gpu).is_ok()));
+        let memory = MemoryClass::new(gpu, locals[0].has(DeviceFlags::INTRA_NODE), direct);
         Self {
             connected: true,
-            protocols: ranges(locals[0], &lanes, MemoryClass::new(gpu, direct), tuning),
+            protocols: ranges(locals[0], &lanes, memory, tuning),
             lanes,
             rejected: Vec::new(),
         }
@@ -214,9 +218,10 @@ impl Lanes {
 }
 
 impl MemoryClass {
-    fn new(gpu: Option<Gpu>, direct: bool) -> Self {
+    fn new(gpu: Option<Gpu>, is_near: bool, direct: bool) -> Self {
         match gpu {
             None => Self::Host,
+            Some(_) if is_near => Self::Shared,
             Some(_) if direct => Self::Direct,
             Some(_) => Self::Staged,
         }
@@ -244,6 +249,7 @@ fn ranges(
         0,
         lane.device.max_payload.saturating_add(1),
         protocols.rendezvous_from,
+        protocols.gpu_copy_from,
         protocols.threshold_beside_rails(),
         protocols.striped_eager_from(),
     ];

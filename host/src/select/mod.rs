@@ -12,7 +12,7 @@ mod report;
 mod site;
 mod tuning;
 
-pub(crate) use explain::Inquiry;
+pub(crate) use explain::Choice;
 pub(crate) use judge::{Judge, Timing, Way};
 pub(crate) use lane::{Candidate, Selection, ranking_time, select};
 pub(crate) use local::Local;

@@ -254,3 +254,62 @@ impl Protocols {
         self.striped_from().max(AUTOMATIC_EAGER.1 + 1)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Config;
+    use polyrail_loader::driver::Device;
+
+    const FRAME: usize = 4 << 10;
+
+    /// The table of a fast device that reads and writes its peers' memory.
+    fn table(settings: &[(&str, &str)]) -> Protocols {
+        let (mut config, mut device) = (Config::defaults(), Device::default());
+        (settings.iter()).for_each(|(key, value)| config.set(key, value).unwrap());
+        (device.costs.latency_ns, device.costs.bandwidth) = (1_000, 10_000_000_000);
+        (device.one_sided.latency_ns, device.one_sided.bandwidth) = (2_000, 10_000_000_000);
+        (device.one_sided.max_get, device.one_sided.max_put) = (1 << 30, 1 << 30);
+        device.max_payload = FRAME;
+        Protocols::new(
+            &Local::new(0, "fast", &device, true),
+            &Tuning::from(&config),
+        )
+    }
+
+    #[test]
+    fn each_protocol_starts_exactly_at_its_edge() {
+        use {MemoryClass::*, Protocol::*};
+        for (scheme, memory, long) in [
+            ("get", Host, RendezvousGet),
+            ("put", Host, RendezvousPut),
+            ("stream", Host, RendezvousStream),
+            ("stream", Direct, RendezvousGet),
+            ("stream", Shared, RendezvousGet),
+            ("get", Staged, RendezvousStaged),
+        ] {
+            let table = table(&[
+                ("rendezvous.threshold", "20000"),
+                ("rendezvous.scheme", scheme),
+            ]);
+            let chosen = [0, FRAME, FRAME + 1, 19_999, 20_000].map(|it| table.choose(it, memory));
+            assert_eq!(chosen, [Eager, Eager, Pipelined, Pipelined, long]);
+        }
+    }
+
+    #[test]
+    fn small_sends_never_wait_by_default_and_huge_ones_always_do() {
+        let by_default = table(&[]);
+        assert!(
+            (AUTOMATIC_EAGER.0 + 1..=AUTOMATIC_EAGER.1 + 1).contains(&by_default.rendezvous_from)
+        );
+        assert!(
+            (AUTOMATIC_EAGER.0 + 1..=by_default.rendezvous_from)
+                .contains(&by_default.gpu_copy_from)
+        );
+        assert_eq!(
+            table(&[("rendezvous.threshold", "1 GiB")]).rendezvous_from,
+            MAX_EAGER
+        );
+    }
+}

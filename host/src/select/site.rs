@@ -120,7 +120,7 @@ impl Site {
                 Some(outcome) => outcome,
             };
             match outcome {
-                Ok(port) => opened.push((port, local)),
+                Ok(iface) => opened.push((iface, local)),
                 Err(reason) => left_out.push(Rejection::new(Some(&local), None, reason)),
             }
         }

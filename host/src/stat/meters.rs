@@ -121,23 +121,23 @@ impl WorkerMeter {
         PeerMeter(self.sheet.row(Kind::Peer, Some(&self.row), &[worker]))
     }
 
-    pub fn lane(&self, port: usize) -> LaneMeter {
+    pub fn lane(&self, iface: usize) -> LaneMeter {
         LaneMeter(
             self.sheet
-                .row(Kind::Lane, Some(&self.interfaces[port]), &[]),
+                .row(Kind::Lane, Some(&self.interfaces[iface]), &[]),
         )
     }
 
     /// Lists a lane under another interface, with its traffic so far.
-    pub fn relocate(&self, port: usize, lane: &mut LaneMeter) {
+    pub fn relocate(&self, iface: usize, lane: &mut LaneMeter) {
         let traffic = Traffic::from_words(lane.0.values(2));
-        *lane = self.lane(port);
+        *lane = self.lane(iface);
         lane.0.set(2, &traffic.words());
     }
 
     /// Moves the traffic of a lane that has ended to its interface.
-    pub fn retire(&self, port: usize, lane: &LaneMeter) {
-        let interface = &self.interfaces[port];
+    pub fn retire(&self, iface: usize, lane: &LaneMeter) {
+        let interface = &self.interfaces[iface];
         let total =
             Traffic::from_words(interface.values(0)) + Traffic::from_words(lane.0.values(2));
         self.sheet.change(|| {
@@ -147,8 +147,8 @@ impl WorkerMeter {
     }
 
     /// The frames sent and received by an interface's lanes that have ended.
-    pub fn frames(&self, port: usize) -> (u64, u64) {
-        let traffic = Traffic::from_words(self.interfaces[port].values(0));
+    pub fn frames(&self, iface: usize) -> (u64, u64) {
+        let traffic = Traffic::from_words(self.interfaces[iface].values(0));
         (traffic.sent_frames, traffic.received_frames)
     }
 

@@ -104,6 +104,12 @@ impl<T> Lock<T> {
         (self.is_biased.load(Acquire) || depth > 0).then_some(guard)
     }
 
+    /// Whether this thread holds it.
+    pub fn is_held(&self) -> bool {
+        let is_favourite = self.favourite.load(Relaxed) == this_thread();
+        (is_favourite && self.depth.load(Relaxed) > 0) || self.mutex.is_owned_by_current_thread()
+    }
+
     #[inline(never)]
     fn lock_mutex(&self, thread: usize) -> ReentrantMutexGuard<'_, Cell<(usize, u32)>> {
         let is_nested = self.mutex.is_owned_by_current_thread();
@@ -157,6 +163,20 @@ impl<T> Deref for LockGuard<'_, T> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_its_holder_holds_it_with_or_without_the_bias() {
+        let lock = Lock::new(());
+        for _ in 0..2 {
+            let outer = lock.lock();
+            drop(lock.lock());
+            assert!(lock.is_held());
+            std::thread::scope(|scope| _ = scope.spawn(|| assert!(!lock.is_held())));
+            drop(outer);
+            assert!(!lock.is_held());
+            (0..2 * STREAK).for_each(|_| drop(lock.lock()));
+        }
+    }
 
     #[test]
     fn no_turn_is_lost_while_the_bias_comes_and_goes() {

@@ -69,7 +69,7 @@ pub(crate) enum Admission {
 
 /// What to do about the peer's `Release`.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Answer {
+pub(crate) enum Consent {
     Agree,
     Decline,
     /// It crossed this side's own, which the peer will answer.
@@ -245,19 +245,19 @@ impl Life {
     }
 
     /// When two proposals cross, the side that `yields` answers.
-    pub fn on_release(&mut self, is_idle: bool, yields: bool) -> Answer {
+    pub fn on_release(&mut self, is_idle: bool, yields: bool) -> Consent {
         self.peer_uses = false;
         match self.phase {
             Phase::Open if !is_idle => {
                 self.thought_in_use = true;
-                return Answer::Decline;
+                return Consent::Decline;
             }
             Phase::Open => {}
             Phase::Proposed if yields => {}
-            _ => return Answer::Nothing,
+            _ => return Consent::Nothing,
         }
         self.phase = Phase::Agreed;
-        Answer::Agree
+        Consent::Agree
     }
 
     /// The answer to this side's `Release`.
@@ -340,12 +340,12 @@ mod tests {
     fn a_release_needs_both_sides_idle() {
         let (mut near, mut far, now) = (Life::new(7), met(), Instant::now());
         assert!(!far.propose() && near.propose());
-        assert_eq!(far.on_release(false, false), Answer::Decline);
+        assert_eq!(far.on_release(false, false), Consent::Decline);
         near.on_released(false, now);
         assert!(near.is_open() && !near.propose() && far.on_idle());
         near.on_unused();
         assert!(near.propose());
-        assert_eq!(far.on_release(true, false), Answer::Agree);
+        assert_eq!(far.on_release(true, false), Consent::Agree);
         near.on_released(true, now);
         assert_eq!(sweeps(&mut near, true, now), Some(Ending::Released));
         assert_eq!(far.on_hello(8, 0, true), Admission::Renew);
@@ -358,6 +358,6 @@ mod tests {
             assert!(life.propose());
             life.on_release(false, yields)
         });
-        assert_eq!(answers, [Answer::Agree, Answer::Nothing]);
+        assert_eq!(answers, [Consent::Agree, Consent::Nothing]);
     }
 }

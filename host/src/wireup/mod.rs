@@ -1,6 +1,6 @@
 //! The lives of endpoints, peers and connections, as state machines.
 //!
-//! Nothing here does I/O or reads a clock. The worker reports what happened and when, and carries
+//! None of them does I/O or reads a clock. The worker reports what happened and when, and carries
 //! out the actions that it gets back. `docs/protocol.md` draws the states.
 
 #![forbid(unsafe_code)]
@@ -19,7 +19,7 @@ pub(crate) use directory::Directory;
 pub(crate) use endpoints::{Endpoints, Holder};
 pub(crate) use farewell::Farewell;
 pub(crate) use governor::{Governor, SAMPLE_PERIOD, Sample};
-pub(crate) use life::{Admission, Answer, Ending, Life, Sweep};
+pub(crate) use life::{Admission, Consent, Ending, Life, Sweep};
 pub(crate) use lobby::{Lobby, Overdue};
 pub use request::ConnectionRequest;
 pub(crate) use request::Ticket;

@@ -8,16 +8,16 @@ use std::sync::{Arc, OnceLock};
 
 /// What became of a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Verdict {
+enum Decision {
     Connected,
     Rejected,
 }
 
-/// Carries the verdict to the listening worker, which alone can tell the client of a rejection.
-/// Dropping the answering end without a verdict rejects.
+/// Carries the decision to the listening worker, which alone can tell the client of a rejection.
+/// Dropping the answering end without a decision rejects.
 #[derive(Debug)]
 pub(crate) struct Ticket {
-    verdict: Arc<OnceLock<Verdict>>,
+    decision: Arc<OnceLock<Decision>>,
     /// Set on the answering end.
     listener: Option<Signal>,
 }
@@ -25,36 +25,36 @@ pub(crate) struct Ticket {
 impl Ticket {
     /// The listening end and the answering end.
     pub fn pair(listener: Signal) -> (Self, Self) {
-        let verdict = Arc::<OnceLock<Verdict>>::default();
+        let decision = Arc::<OnceLock<Decision>>::default();
         (
             Self {
-                verdict: verdict.clone(),
+                decision: decision.clone(),
                 listener: None,
             },
             Self {
-                verdict,
+                decision,
                 listener: Some(listener),
             },
         )
     }
 
     pub fn is_rejected(&self) -> bool {
-        self.verdict.get() == Some(&Verdict::Rejected)
+        self.decision.get() == Some(&Decision::Rejected)
     }
 
     pub fn connected(self) {
-        self.verdict.get_or_init(|| Verdict::Connected);
+        self.decision.get_or_init(|| Decision::Connected);
     }
 
     pub fn pairs_with(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.verdict, &other.verdict)
+        Arc::ptr_eq(&self.decision, &other.decision)
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
         if let Some(listener) = &self.listener
-            && self.verdict.set(Verdict::Rejected).is_ok()
+            && self.decision.set(Decision::Rejected).is_ok()
         {
             listener.raise();
         }

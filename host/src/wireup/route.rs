@@ -21,7 +21,7 @@ use polyrail_loader::abi::{Capabilities, DeviceFlags};
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-/// A dial that ends this late may have been dropped as a silent stranger while this worker computed.
+/// A dial that ends this late may have been dropped for its silence while this worker computed.
 const SLOW_DIAL: Duration = Duration::from_millis(200);
 
 /// This worker's side of every route.
@@ -151,7 +151,7 @@ enum Stage {
         /// The first candidate not yet tried.
         next: usize,
         last_dial: Instant,
-        /// Each peer gets one second try, for a connection that it dropped as a silent stranger.
+        /// Each peer gets one second try, for a connection that it dropped for its silence.
         retried: bool,
     },
     Ready,

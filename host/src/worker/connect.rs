@@ -5,7 +5,7 @@ use crate::event::Event;
 use crate::ids::{EndpointId, PeerId};
 use crate::iface::LOOPBACK;
 use crate::proto::{report, stream};
-use crate::select::{self, Candidate, Gpu, Inquiry, Lanes, Rejection, Selection};
+use crate::select::{self, Candidate, Choice, Gpu, Lanes, Rejection, Selection};
 use crate::wire::PROTOCOL_VERSION;
 use crate::wireup::Plan;
 use crate::{Address, Error, ErrorKind, Result};
@@ -125,12 +125,13 @@ impl Worker {
         })
     }
 
-    fn inquiry<'a>(&'a self, plan: &'a Plan) -> Inquiry<'a> {
-        Inquiry {
+    fn choice<'a>(&'a self, plan: &'a Plan) -> Choice<'a> {
+        Choice {
             selection: &plan.selection,
             failures: &plan.failures,
             locals: &self.rx.locals,
             peer: &plan.address,
+            is_near: plan.address.identity().host == self.rx.identity.host,
             tuning: self.rx.context.tuning(),
         }
     }
@@ -145,7 +146,7 @@ impl Worker {
     }
 
     pub(super) fn unreachable(&self, plan: &Plan) -> Error {
-        let mut rejected = self.inquiry(plan).failed();
+        let mut rejected = self.choice(plan).failed();
         rejected.extend(self.left_out());
         let mut reasons =
             Vec::from_iter(rejected.iter().take(MAX_REASONS).map(ToString::to_string));
@@ -189,7 +190,7 @@ impl Worker {
 
     pub fn lanes_to(&mut self, address: &Address, gpu: Option<usize>) -> Result<Lanes> {
         let (gpu, plan) = (self.find_gpu(gpu)?, self.plan(address));
-        let mut report = self.inquiry(&plan).explain(&[], gpu);
+        let mut report = self.choice(&plan).explain(&[], gpu);
         report.rejected.extend(self.left_out());
         Ok(report)
     }
@@ -200,7 +201,7 @@ impl Worker {
         let open = Option::<Vec<usize>>::from_iter(route.lanes().map(|it| route.candidate_of(it)));
         let locals = Vec::from_iter(route.lanes().map(|it| self.rx.local_of(it)));
         let mut report = match route.plan().zip(open) {
-            Some((plan, open)) => self.inquiry(plan).explain(&open, gpu),
+            Some((plan, open)) => self.choice(plan).explain(&open, gpu),
             None if locals.is_empty() => Lanes::default(),
             // A peer that dialled need not have given its address.
             None => Lanes::of_devices(&locals, gpu, self.rx.context.tuning()),

@@ -1,5 +1,7 @@
 //! The frames that open, confirm and end a connection.
 
+#![forbid(unsafe_code)]
+
 use crate::failover::Report;
 use crate::ids::{ConnectionId, PeerId};
 use crate::proto::{Deferred, Fault, Rx, failure};

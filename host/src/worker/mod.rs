@@ -1,7 +1,8 @@
 //! One worker: its interfaces and its protocols, and what joins them.
 //!
 //! This passes what plugins deliver to the protocols, carries out the actions of the state machines
-//! in [`wireup`](crate::wireup), and keeps the clock. It has no protocol of its own.
+//! in [`wireup`](crate::wireup), and keeps the clock. It sends only the frames that open and release
+//! connections.
 
 mod connect;
 mod flows;

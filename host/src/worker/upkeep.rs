@@ -4,7 +4,7 @@ use super::Worker;
 use crate::ids::{ConnectionId, PeerId};
 use crate::proto::{failure, flush};
 use crate::wire::{Control, Frame};
-use crate::wireup::{Answer, Ending, Overdue, Silence, Sweep};
+use crate::wireup::{Consent, Ending, Overdue, Silence, Sweep};
 use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
@@ -251,11 +251,11 @@ impl Worker {
             self.rx.identity.worker > peer.worker,
         );
         peer.follow_life();
-        if answer != Answer::Nothing {
+        if answer != Consent::Nothing {
             self.rx.peers.tell(
                 id,
                 Frame::Released {
-                    agreed: answer == Answer::Agree,
+                    agreed: answer == Consent::Agree,
                 },
             );
             self.review(id);

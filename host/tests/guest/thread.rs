@@ -2,6 +2,7 @@
 
 use crate::{alone, context};
 use polyrail::Worker;
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 fn threads() -> usize {
@@ -82,6 +83,34 @@ fn a_forked_child_starts_a_thread_of_its_own_and_leaves_the_parents_alone() {
     });
 }
 
+#[test]
+fn every_thread_of_the_librarys_blocks_signals() {
+    alone(|| {
+        let worker = Worker::shared(&context(&[])).unwrap();
+        let mut receive = worker.receive(1, u64::MAX, vec![0; 0]);
+        let mut blocked = BTreeMap::new();
+        // A thread names itself once it runs.
+        while !["move", "wake"]
+            .iter()
+            .all(|&name| blocked.contains_key(name))
+        {
+            assert!(!receive.wait_at_most(Duration::from_millis(20)));
+            for task in std::fs::read_dir("/proc/self/task").unwrap() {
+                let status = std::fs::read_to_string(task.unwrap().path().join("status")).unwrap();
+                let field = |key| status.lines().find_map(|line| line.strip_prefix(key));
+                let mask = u64::from_str_radix(field("SigBlk:\t").unwrap(), 16).unwrap();
+                blocked.extend(field("Name:\tpolyrail-").map(|name| (name.to_owned(), mask)));
+            }
+        }
+        for signal in [libc::SIGINT, libc::SIGUSR1, libc::SIGALRM, libc::SIGRTMAX()] {
+            assert!(
+                blocked.values().all(|mask| mask >> (signal - 1) & 1 == 1),
+                "{blocked:x?}"
+            );
+        }
+    });
+}
+
 /// Has these system calls fail with `EPERM` in this thread from now on.
 fn deny(calls: &[libc::c_long]) {
     use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
@@ -122,6 +151,13 @@ fn polling_works_without(calls: &[libc::c_long]) {
         let pair = workers(&[]);
         exchange(&pair, true);
         assert_eq!(threads(), before);
+
+        let shared = Worker::shared(&context(&[])).unwrap();
+        let mut receive = shared.receive(1, u64::MAX, vec![0; 4]);
+        assert!(!receive.wait_at_most(Duration::from_millis(20)));
+        let endpoint = shared.connect(shared.address()).unwrap();
+        endpoint.send_sync(1, "late").wait().unwrap();
+        assert_eq!(receive.wait().unwrap().buffer, b"late");
     });
 }
 

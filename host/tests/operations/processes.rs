@@ -9,6 +9,7 @@ on_fabrics!(
     completed_sends_arrive_while_their_sender_sleeps,
     completed_sends_arrive_after_their_sender_exits,
     a_lone_send_travels_while_its_sender_computes,
+    a_death_is_noticed_with_no_progress_call,
     a_message_can_be_longer_than_4_gib,
 );
 
@@ -65,6 +66,20 @@ fn a_lone_send_travels_while_its_sender_computes(fabric: Fabric) {
     finish(&[&worker], worker.receive(1, EXACT, vec![0; 0])).unwrap();
     let done = finish(&[&worker], worker.receive(2, EXACT, vec![0; 4])).unwrap();
     assert_eq!(done.buffer, b"lone");
+}
+
+fn a_death_is_noticed_with_no_progress_call(fabric: Fabric) {
+    let (worker, peer) = Peer::start(fabric, |_worker, endpoint| {
+        endpoint.send_sync(1, "").wait().unwrap();
+        sleep_for_good();
+    });
+    finish(&[&worker], worker.receive(1, EXACT, vec![0; 0])).unwrap();
+    assert_eq!(worker.counters().failed_peers, 0);
+    drop(peer);
+    progress_until(&[], || {
+        std::thread::sleep(std::time::Duration::from_millis(1));
+        worker.counters().failed_peers == 1
+    });
 }
 
 const BLOCK: usize = 4 << 20;

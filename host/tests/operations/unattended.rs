@@ -51,6 +51,11 @@ fn registered_memory_is_served_with_no_call(fabric: Fabric) {
     assert_eq!(finish(&near, add).unwrap().buffer, 40);
     let got = finish(&near, rig.out.get(&key, 0, vec![0; 8])).unwrap();
     assert_eq!(got.buffer, 42u64.to_ne_bytes());
+    let mut word = [0; 4];
+    rig.out.put_blocking(&key, 16, b"rail").unwrap();
+    finish(&near, rig.out.flush()).unwrap();
+    rig.out.get_blocking(&key, 16, &mut word).unwrap();
+    assert_eq!(&word, b"rail");
 }
 
 fn with_the_thread_off_a_silent_peer_accepts_nothing(fabric: Fabric) {

@@ -93,6 +93,27 @@ fn an_idle_worker_stays_asleep(fabric: Fabric) {
     assert!(sleeper.wakes_within(LIMIT));
 }
 
+#[test]
+fn a_sleeper_that_was_refused_a_knock_is_woken_for_it() {
+    let rig = Rig::with(Fabric::Shm, &[("progress.background", "false")]);
+    let sleeper = Sleeper::new(&rig.site.context(), EventFlags::empty());
+    let (worker, endpoint) = (&sleeper.worker, sleeper.worker.connect(rig.far().address()));
+    let endpoint = endpoint.unwrap();
+    crate::rig::finish(&[worker, rig.far()], endpoint.flush()).unwrap();
+    let wakes_after = |sends| {
+        for _ in 0..sends {
+            drop(endpoint.send_sync(1, ""));
+            while worker.progress() || !worker.arm().unwrap() {}
+        }
+        sleeper.wakes_within(Duration::from_millis(100))
+    };
+    // A lone wait knocks at once. A slow machine may leave time for a knock after each of several.
+    let is_woken_after_quiet = || !wakes_after(1) && wakes_after(6);
+    let woken = (0..25).filter(|_| is_woken_after_quiet()).take(5).count();
+    assert_eq!(woken, 5);
+    endpoint.close_by_force();
+}
+
 fn a_signal_wakes_a_sleeper_and_is_never_lost(fabric: Fabric) {
     let sleeper = Sleeper::new(&Site::new(fabric, &[]).context(), EventFlags::ET);
     let (worker, signal) = (&sleeper.worker, sleeper.worker.signal());

@@ -5,13 +5,14 @@ use crate::gpu::{Gpu, pattern};
 use crate::side::{Side, contents, context, whole};
 use crate::{Check, Needs};
 use polyrail::raw::Buffer;
-use polyrail::{Memory, MemoryType, Permissions, Worker};
+use polyrail::{Memory, MemoryType, Permissions, Protocol, Worker};
 use polyrail_loader::abi::MemoryKind;
 
 pub const CHECKS: &[Check] = &[
     ("routes.host_only", Needs::Double, host_only),
     ("routes.warm_host_buffers", Needs::Double, warm_host_buffers),
     ("routes.gpu_to_gpu", Needs::Double, gpu_to_gpu),
+    ("routes.report", Needs::Double, report),
     ("routes.other_gpus", Needs::Double, other_gpus),
     ("routes.pipeline", Needs::Double, pipeline),
     ("routes.nothing_pinned", Needs::Double, nothing_pinned),
@@ -36,6 +37,15 @@ fn ends(side: &Side, memory_type: MemoryType, bytes: &[u8]) -> Memory {
         true => side.memory(memory_type, bytes),
         false => side.memory(memory_type, &vec![0; bytes.len()]),
     }
+}
+
+/// `polyrail lanes` shows the copy between GPUs that a local peer makes.
+fn report(module: &str) {
+    let mut side = Side::in_process(module, "shm", &[]);
+    let ranges = side.engine.gpu_lanes(side.endpoint, 0).unwrap().protocols;
+    let protocols = Vec::from_iter(ranges.iter().map(|range| range.protocol));
+    assert_eq!(protocols, [Protocol::Eager, Protocol::RendezvousGet]);
+    side.meet();
 }
 
 /// A program that never uses the GPU gets no context, and one that says so costs no call.

@@ -24,7 +24,7 @@ const PIPELINE_BYTES: usize = 512 << 10;
 /// For so many transfers, the peer's last choice stands in for this side's own.
 const FOLLOWED: u8 = 2;
 
-struct Started {
+struct Running {
     id: OpId,
     way: Way,
     length: usize,
@@ -38,7 +38,7 @@ struct Started {
 #[derive(Default)]
 struct Transfers {
     waiting: VecDeque<OpId>,
-    started: VecDeque<Started>,
+    started: VecDeque<Running>,
     last_end: Option<Instant>,
     /// By the logarithm of the size.
     judges: FxHashMap<u32, Judge>,
@@ -111,7 +111,7 @@ fn start_next(rx: &mut Rx, peer: PeerId) {
         if let Some((_, left)) = &mut transfers.lead {
             *left = left.saturating_sub(1);
         }
-        started.extend(may_read.then(|| Started {
+        started.extend(may_read.then(|| Running {
             id,
             way,
             length,

@@ -9,8 +9,6 @@ use polyrail_plugin_api::{ConnectionId, Context, Result};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-/// Polling this many rings costs next to nothing, so they are kept however quiet.
-const ALWAYS_POLLED: usize = 2;
 /// How long a ring is polled after its last message.
 const QUIET: Duration = Duration::from_millis(2);
 /// The same for a ring that was busy, since leaving it interrupts other CPUs.
@@ -53,13 +51,13 @@ impl ShmInterface {
         }
     }
 
-    /// Leaves quiet rings to the doorbell.
+    /// Leaves quiet rings to the doorbell, except the latest, which every call looks at anyway.
     pub(super) fn doze(&mut self, now: Instant) -> Result<()> {
         // Every peer can write the doorbell, so one could hide another's call.
         if !self.dozing.is_empty() {
             self.attend_if_news(self.dozing[self.ticks % self.dozing.len()]);
         }
-        if self.polled.len() <= ALWAYS_POLLED {
+        if self.polled.len() <= 1 {
             return Ok(());
         }
         let mut departure = Departure::default();
@@ -68,12 +66,8 @@ impl ShmInterface {
             let connection = self.connections.listed(id);
             let costly = connection.consumer.is_costly_to_leave();
             let patience = if costly { QUIET_AFTER_BUSY } else { QUIET };
-            if connection
-                .arrivals
-                .length(connection.consumer.position(), now)
-                < patience
-                || has_news(connection)
-            {
+            let lull = (connection.arrivals).length(connection.consumer.position(), now);
+            if lull < patience || id == self.latest || has_news(connection) {
                 return true;
             }
             connection.attention = Attention::Dozing;

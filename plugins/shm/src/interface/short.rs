@@ -45,18 +45,12 @@ impl Short for ShmInterface {
     #[inline(always)]
     fn try_take_short(&mut self, wants_more: bool) -> Option<Option<(ConnectionId, Arrived<'_>)>> {
         let (id, has_rung) = (self.latest, self.doorbell.has_rung());
-        let record = match self
-            .connections
-            .get(id)
-            .filter(|_| !has_rung)?
-            .consumer
-            .front()
-        {
+        let consumer = &mut self.connections.get(id).filter(|_| !has_rung)?.consumer;
+        let record = match consumer.front() {
             Front::Short(record) => record,
-            Front::Empty => return self.are_others_quiet(id).then_some(None),
+            Front::Empty if self.polled[..] == [id] => return Some(None),
             _ => return None,
         };
-        let consumer = &mut self.connections.get(id)?.consumer;
         if wants_more {
             unlikely();
             consumer.is_last(record).then_some(())?;
@@ -109,16 +103,6 @@ impl ShmInterface {
                 self.pool.push(id, connection, &header, payload.len(), [payload].into_iter()),
                 Ok(Pushed::Done(call)) if call.is_none_or(|call| connection.call(call))
             )
-    }
-
-    /// Whether no polled ring but this one has anything to report.
-    #[inline(always)]
-    fn are_others_quiet(&mut self, id: u32) -> bool {
-        let is_quiet = |connection: &mut Connection| {
-            connection.consumer.front() == Front::Empty && connection.ending().is_none()
-        };
-        (self.polled.iter())
-            .all(|&other| other == id || self.connections.get(other).is_some_and(is_quiet))
     }
 
     /// Finds the first polled ring that is not empty, and puts it first.

@@ -150,10 +150,10 @@ impl Cursor {
         } else {
             unlikely();
             let lines = lines_for(record.length);
+            self.position += lines.min(LINES - line) as u64;
             if lone {
                 direction.prepare_to_read(line + 1, lines - 1);
             }
-            self.position += lines.min(LINES - line) as u64;
         }
         (header, payload)
     }

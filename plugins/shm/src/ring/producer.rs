@@ -102,7 +102,16 @@ impl Producer {
         };
         self.direction.prepare_to_write(next, ahead);
         let word = self.lap.short_word | payload.len() as u64;
-        self.publish(line, lines, word, [&header, payload]);
+        // The first line comes last, or the consumer that polls it would take it back in between.
+        let (first, rest) = payload.split_at(if lines > 1 {
+            LINE_PAYLOAD
+        } else {
+            payload.len()
+        });
+        if lines > 1 {
+            self.direction.write((line + 1) * LINE, rest);
+        }
+        self.publish(line, lines, word, [&header, first]);
         true
     }
 

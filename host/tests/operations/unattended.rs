@@ -109,7 +109,7 @@ fn a_receiver_reads_what_an_absent_sender_does_not_stream() {
 
 #[test]
 fn a_burst_of_256_fits_while_the_receiver_makes_no_call() {
-    for size in [0, 41, 1000, 1537, 8 << 10] {
+    for size in [0, 41, 105, 488, 489, 8 << 10] {
         let rig = without_threads();
         // Each burst starts at another place in the ring and the window.
         for _ in 0..4 {

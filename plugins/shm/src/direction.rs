@@ -25,8 +25,9 @@ pub const REPORT_EVERY: u64 = 32;
 pub const INLINE_LINES: u64 = 96;
 /// How often a producer looks for the consumer to come within that, which takes a few microseconds.
 pub const PATIENCE: usize = 128;
-/// The longest payload that travels in the ring.
-pub const INLINE_MAX: usize = 1536;
+/// The longest payload that travels in the ring, in eight lines. A longer one is faster in the window,
+/// whose lines have left the consumer's cache by the time they are written again.
+pub const INLINE_MAX: usize = 488;
 /// The longest payload.
 pub const MAX_PAYLOAD: usize = 32 << 10;
 /// The window is handed out in chunks of this size. No payload lies in two.

@@ -173,7 +173,7 @@ fn an_impossible_record_fails_only_its_connection() {
         word(2, 1, 0),
         word(1, 0, 0),
         word(1, 65, 0),
-        word(1, 1, 1537),
+        word(1, 1, 489),
         word(1, 1, 1 << 23 | 32_769),
         word(1, 1, 1 << 23 | 66 << 16 | 1),
         u64::MAX,

@@ -98,7 +98,7 @@ impl ShmInterface {
     #[inline(never)]
     fn push_long(&mut self, id: u32, header: u128, payload: &[u8]) -> bool {
         let (header, connection) = (header.to_ne_bytes(), self.connections.listed(id));
-        payload.len() <= MAX_PAYLOAD
+        (INLINE_MAX + 1..=MAX_PAYLOAD).contains(&payload.len())
             && matches!(
                 self.pool.push(id, connection, &header, payload.len(), [payload].into_iter()),
                 Ok(Pushed::Done(call)) if call.is_none_or(|call| connection.call(call))

@@ -28,11 +28,11 @@ const BUDGETS: &[(&str, usize, u64)] = &[
     ("get", 8, 1430),
     ("swap32", 8, 1590),
     ("fetch-add64", 8, 1580),
-    ("tag-posted", 64, 9999),
-    ("am", 64, 9999),
-    ("get", 64, 9999),
-    ("tag-posted", 1024, 9999),
-    ("am", 1024, 9999),
+    ("tag-posted", 64, 840),
+    ("am", 64, 820),
+    ("get", 64, 1530),
+    ("tag-posted", 1024, 1570),
+    ("am", 1024, 1680),
 ];
 /// The operations of one run, of which the program's warm-up is the first part.
 const WARM_UP: u64 = 2000;

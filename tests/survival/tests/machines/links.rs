@@ -102,3 +102,32 @@ fn cut_and_mend(rail: u8) {
     });
     assert_eq!(sender.ask("handler-calls"), "0");
 }
+
+#[test]
+#[ignore = "needs root: cargo xtask test survival"]
+fn what_a_cut_rail_held_is_sent_again_while_both_programs_compute() {
+    std::thread::scope(|scope| {
+        for rail in [0, 1] {
+            scope.spawn(move || cut_while_computing(rail));
+        }
+    });
+}
+
+fn cut_while_computing(rail: u8) {
+    let hosts = joined(2);
+    (0..2).for_each(|link| shape(&hosts, link, 200));
+    let [sender, receiver] = hosts.each_ref().map(Actor::on);
+    assert_eq!(sender.meets("peer", &receiver), "tcp/eth0 tcp/eth1");
+    let key = receiver.ask(&format!("register {}", 128 * MIB));
+    sender.does("compute");
+    receiver.does("compute");
+
+    let before = hosts[0].sent(rail);
+    sender.does(&format!("start-filling peer {key}"));
+    eventually("traffic", || hosts[0].sent(rail) > before + 4 * MIB as u64);
+    hosts[0].cut(rail);
+    eventually("the last put", || receiver.ask("first-word") == "1");
+    receiver.does("check-filled");
+    assert_eq!(sender.ask("settle"), "succeeded succeeded");
+    assert_eq!(sender.ask("handler-calls"), "0");
+}

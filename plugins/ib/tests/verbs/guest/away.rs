@@ -3,6 +3,7 @@
 use super::rig::*;
 use super::traffic::window;
 use super::until;
+use polyrail::{Atomic, AtomicOp};
 use std::time::{Duration, Instant};
 
 /// With no background thread, only the helper answers for the far side.
@@ -40,7 +41,7 @@ fn a_first_send_outwaits_the_timeouts_while_its_peer_computes() {
     a_first_send_waits(Duration::from_secs(7), &[("connect.timeout", "3s")]);
 }
 
-/// Connecting, a rendezvous and a put all end while this thread only watches memory.
+/// Connecting, a rendezvous, a put, a get and an atomic all end while this thread only watches memory.
 #[test]
 #[ignore = "runs in the VM"]
 fn started_operations_end_with_no_call_from_either_program() {
@@ -61,22 +62,30 @@ fn started_operations_end_with_no_call_from_either_program() {
         pair.near.engine.fence();
         pair.near
             .start(|it| it.put(to_far, lend(&[1; 8]), key.address(), &key, 0));
+        pair.near.engine.fence();
+        let (mut got, add) = (Pages::zeroed(MIB), Atomic::u64(AtomicOp::Add, 1));
+        pair.near
+            .start(|it| it.get(to_far, got.lend(), key.address() + 8, &key, 0));
+        pair.near
+            .start(|it| it.atomic(to_far, add, true, key.address(), &key, 0));
         pair.near.start(|it| it.flush(to_far, 0));
 
         let have_ended = |side: &mut Side, count| side.ended.len() + side.engine.events() == count;
         until("every operation", || {
             std::thread::sleep(Duration::from_millis(20));
             memory.load(0).unwrap() != 0
-                && have_ended(&mut pair.near, 6)
+                && have_ended(&mut pair.near, 8)
                 && have_ended(&mut pair.far, 3)
         });
         let mut found = Pages::zeroed(MIB);
         memory.read(8, found.bytes()).unwrap();
         found.assert_holds(pattern(2, MIB));
+        got.assert_holds(pattern(2, MIB));
+        assert_eq!(memory.load(0).unwrap(), u64::from_ne_bytes([1; 8]) + 1);
         for target in &mut targets {
             let length = target.bytes().len();
             target.assert_holds(pattern(1, length));
         }
-        (0..6).for_each(|_| _ = succeeded(pair.near.next_end()));
+        (0..8).for_each(|_| _ = succeeded(pair.near.next_end()));
     }
 }

@@ -1,5 +1,5 @@
 //! A process with one worker, which a test directs by lines. It answers each with one line, and
-//! sleeps on its worker in between.
+//! sleeps on its worker in between, unless it has been told to compute.
 
 mod process;
 mod traffic;
@@ -20,6 +20,7 @@ struct Actor {
     added: HashMap<String, u64>,
     pending: Vec<traffic::Pending>,
     files: Vec<std::fs::File>,
+    is_computing: bool,
 }
 
 impl Actor {
@@ -118,6 +119,12 @@ impl Actor {
                 let endpoint = self.peers.remove(peer).context("no such peer")?;
                 self.pending.push(traffic::pending(endpoint.close()));
             }
+            ["start-filling", peer, packed] => {
+                let key = key(packed)?;
+                (self.pending).extend(traffic::fill(worker, &self.peers[peer], &key));
+            }
+            ["check-filled"] => traffic::check_filled(&self.regions[0])?,
+            ["compute"] => self.is_computing = true,
             ["use-up-descriptors"] => self.files = process::use_up_descriptors()?,
             ["free-descriptors"] => self.files.clear(),
             ["limit-memory", spare] => process::limit_memory(spare.parse()?)?,
@@ -145,11 +152,12 @@ fn main() -> Result<()> {
         added: HashMap::new(),
         pending: Vec::new(),
         files: Vec::new(),
+        is_computing: false,
     };
     println!("{}", start.elapsed().as_micros());
     let (mut input, events) = (BufReader::new(stdin()), actor.worker.descriptor()?);
     loop {
-        while input.buffer().is_empty() {
+        while input.buffer().is_empty() && !actor.is_computing {
             let sleeps = !actor.worker.progress() && actor.worker.arm()?;
             let mut both = [
                 PollFd::new(input.get_ref(), PollFlags::IN),

@@ -1,7 +1,7 @@
 //! Checked traffic. A message's tag holds its channel and its number, and so does each of its pages.
 
 use anyhow::{Result, ensure};
-use polyrail::{Atomic, AtomicOp, Endpoint, RemoteKey, Request, Worker};
+use polyrail::{Atomic, AtomicOp, Endpoint, Memory, RemoteKey, Request, Worker};
 use std::collections::VecDeque;
 
 const CHANNEL: u64 = !0 << 32;
@@ -121,4 +121,21 @@ pub fn each_kind(peer: &Endpoint, key: &RemoteKey) -> [Pending; 7] {
         pending(peer.put(key, 0, vec![1; key.len()])),
         pending(peer.flush()),
     ]
+}
+
+/// Puts a message into all of the key's memory but its first word, and then sets that word to 1.
+pub fn fill(worker: &Worker, peer: &Endpoint, key: &RemoteKey) -> [Pending; 2] {
+    let bytes = pending(peer.put(key, 8, message(0, key.len() - 8)));
+    worker.fence();
+    [
+        bytes,
+        pending(peer.put(key, 0, 1_u64.to_ne_bytes().to_vec())),
+    ]
+}
+
+pub fn check_filled(memory: &Memory) -> Result<()> {
+    let mut bytes = vec![0; memory.len() - 8];
+    memory.read(8, &mut bytes)?;
+    ensure!(bytes == message(0, bytes.len()), "the memory is damaged");
+    Ok(())
 }

@@ -21,8 +21,6 @@ pub(super) struct Knocks {
     /// Which operation was the newest when the last wait began.
     timed: u64,
     peers: Vec<PeerId>,
-    /// Whether any peer of that wait can hear a knock.
-    are_heard: bool,
 }
 
 #[derive(Default)]
@@ -79,34 +77,30 @@ impl Worker {
         }
         let (now, is_stuck) = (Instant::now(), !self.rx.peers.busy().is_empty());
         let is_knocking = may_knock && knocks.limit.take(newest, is_stuck, now);
-        // A peer may have got its lane since.
-        let is_unheard = knocks.limit.owed.is_some() && !knocks.are_heard;
-        if is_new || is_knocking || is_unheard {
+        if is_new || is_knocking {
             knocks.peers.extend(self.rx.awaited_peers());
             knocks.peers.sort_unstable();
             knocks.peers.dedup();
-            knocks.are_heard = false;
         }
         for peer in knocks.peers.drain(..) {
             if is_new {
                 unaided::note_wait(&mut self.rx, peer, now - idle);
             }
             let lane = self.rx.peers.get(peer).and_then(|it| it.route.lane());
-            if let Some(lane) = lane {
-                let iface = self.rx.connections[lane].iface();
-                knocks.are_heard |= self.ifaces.has_knock(iface);
-                if is_knocking {
-                    self.ifaces.knock(iface, lane);
-                }
+            if let Some(lane) = lane.filter(|_| is_knocking) {
+                self.ifaces.knock(self.rx.connections[lane].iface(), lane);
             }
         }
     }
 
-    /// How long a sleeper may sleep before it makes a knock that it was refused.
+    /// How long a sleeper may sleep before it makes a knock that it was refused, if any peer could
+    /// hear that.
     pub(super) fn knock_alarm(&self) -> Option<Duration> {
-        let is_of_use = self.knocks.are_heard && self.rx.waits().is_some();
-        let owed = self.knocks.limit.owed.filter(|_| is_of_use)?;
-        Some((owed - Instant::now()).max(KNOCK_AFTER))
+        let owed = self.rx.waits().and(self.knocks.limit.owed)?;
+        let peers = self.rx.awaited_peers();
+        let mut lanes = peers.filter_map(|peer| self.rx.peers.get(peer)?.route.lane());
+        let is_heard = lanes.any(|lane| self.ifaces.has_knock(self.rx.connections[lane].iface()));
+        is_heard.then(|| (owed - Instant::now()).max(KNOCK_AFTER))
     }
 }
 

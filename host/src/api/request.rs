@@ -189,7 +189,8 @@ pub(super) struct Intake<B> {
 /// Dropping a get cancels it. Anything else goes on unobserved, so a dropped send still arrives.
 #[must_use = "the buffer and the result are lost unless the request is waited for"]
 pub struct Request<B: Send + 'static = (), M: Mode = Local> {
-    /// With its slot there, unless it succeeded in its call and has nothing to say.
+    /// With its slot there, unless it succeeded in its call and has nothing to say. It leaves
+    /// with the buffer, so the request's destructor is one test and can be inlined.
     core: ManuallyDrop<Option<Handle<M>>>,
     slot: usize,
     /// Until the result is taken.
@@ -290,6 +291,7 @@ impl<B: Send + 'static, M: Mode> Request<B, M> {
         }
         let mut buffer = buffer.into_inner();
         if let Some(fill) = self.intake.and_then(|intake| intake.fill) {
+            // A copy, so that only this branch puts them in memory.
             let mut lent = (buffer, received);
             fill(&mut lent.0, &mut lent.1);
             (buffer, received) = lent;
@@ -327,13 +329,19 @@ impl Failed<()> {
 }
 
 impl<M: Mode> Handle<M> {
-    /// A failure has a `buffer` unless that is lost.
-    #[inline(never)]
-    fn await_result(self, slot: usize) -> Result<Received, Failed<()>> {
+    /// Waits for an operation, and gives what [`Slots::take`](super::slots::Slots::take) does.
+    #[inline(always)]
+    pub(super) fn take_when_ended(&self, slot: usize) -> (Outcome, Option<(Error, bool)>) {
         let take = |core: &mut Core<M>, waker: Option<&Waker>| {
             core.has_ended(slot, waker).then(|| core.slots.take(slot))
         };
-        let (outcome, failure) = (self.block(Patience::ENDLESS, take)).expect("it has no deadline");
+        (self.block(Patience::ENDLESS, take)).expect("it has no deadline")
+    }
+
+    /// A failure has a `buffer` unless that is lost.
+    #[inline(never)]
+    fn await_result(self, slot: usize) -> Result<Received, Failed<()>> {
+        let (outcome, failure) = self.take_when_ended(slot);
         self.catch_up();
         failure.map_or(Ok(outcome.into()), |(error, is_buffer_lost)| {
             Err(Failed {

@@ -7,11 +7,9 @@ use super::mode::Mode;
 use super::pieces::Piecework;
 use super::request::{Intake, Kept, Received, Request};
 use super::slots::{Left, Origin, Slots};
-use super::waiting::Patience;
 use crate::raw::{Buffer, Completion, Engine, Outcome, Started};
 use crate::{Error, Result};
 use std::mem::ManuallyDrop;
-use std::task::Waker;
 
 /// The place and the length of bytes in host memory.
 type Bytes = (*const u8, usize);
@@ -245,10 +243,7 @@ impl<M: Mode> Handle<M> {
         // SAFETY: the operation ends in this call, or the worker stops.
         let slot = unsafe { self.begin::<WANTS_OUTCOME>(call, bytes) };
         let (outcome, failure) = slot.map_or((Outcome::default(), None), |slot| {
-            let take = |core: &mut Core<M>, waker: Option<&Waker>| {
-                core.has_ended(slot, waker).then(|| core.slots.take(slot))
-            };
-            (self.block(Patience::ENDLESS, take)).expect("it has no deadline")
+            self.take_when_ended(slot)
         });
         if !matches!(failure, Some((_, true))) {
             std::mem::forget(lending);

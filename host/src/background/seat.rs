@@ -3,22 +3,30 @@
 //! The thread looks in seldom, so that a program which polls does not feel it. After a visit that
 //! moved something long before the program came back, it looks in again very soon, and then ever
 //! more seldom. So a program that alternates computing and communicating is served at once.
-//! Between the seldom looks, a peer's traffic or its knock can call the thread once.
+//! Between the seldom looks, a peer's traffic or its knock can call the thread once. A program that
+//! polls without a break puts those looks off, since a wake-up costs far more than setting a timer.
 
+use super::agenda::Due;
 use super::{Station, fork};
 use crate::iface::Presence;
 use crate::sync::Gate;
 use crate::worker::{Rest, Worker};
 use std::cell::UnsafeCell;
 use std::mem::ManuallyDrop;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 /// A program that has not polled for this long is elsewhere.
 const ABSENCE: Duration = Duration::from_micros(40);
 /// The least and the most time between two looks, in microseconds.
-const PERIODS: (u64, u64) = (50, 25_600);
+const PERIODS: (u64, u64) = (50, 20_000);
+/// A look is put off this long before it is due.
+const LEAD: Duration = Duration::from_millis(5);
+/// The longest that it is put off. It is also the least gap, on average, between calls that find
+/// the program present, of which the thread answers so many at once.
+const TRUST: Duration = Duration::from_millis(500);
+const VAIN_CALLS_AT_ONCE: u32 = 4;
 /// From this period on, the thread listens for a call between two looks.
 const LISTENING_PERIOD: u64 = 800;
 /// A visit was worth its cost if it moved something this long before the program came back.
@@ -43,6 +51,7 @@ pub(crate) struct Seat {
     period: AtomicU64,
     /// The thread was called while the program seemed present, and is about to look once more.
     is_in_doubt: AtomicBool,
+    vain_calls: Mutex<VainCalls>,
     /// With this seat's number there.
     station: Option<(Arc<Station>, u64)>,
 }
@@ -59,11 +68,20 @@ struct Inside {
 unsafe impl Sync for Seat where Worker: Send {}
 
 impl Seat {
-    pub fn new(worker: Worker, station: Option<&Arc<Station>>) -> Arc<Self> {
+    pub fn new(mut worker: Worker, station: Option<&Arc<Station>>) -> Arc<Self> {
         if station.is_some() {
             fork::go_first(worker.rx.locals.iter().map(|it| &it.transport[..]));
         }
-        let make = |station| {
+        let make = |station: Option<(Arc<Station>, u64)>| {
+            if let Some((station, number)) = station.clone() {
+                (worker.ifaces.schedule).set_heartbeat(move |is_steady| {
+                    let at = next_seldom_look();
+                    if is_steady && station.is_here() {
+                        station.put_off(number, at);
+                    }
+                    at - LEAD
+                });
+            }
             Arc::new(Self {
                 gate: Gate::default(),
                 presence: worker.ifaces.schedule.presence().clone(),
@@ -75,6 +93,7 @@ impl Seat {
                 }),
                 period: AtomicU64::new(PERIODS.1),
                 is_in_doubt: AtomicBool::new(false),
+                vain_calls: Mutex::default(),
                 station,
             })
         };
@@ -82,7 +101,7 @@ impl Seat {
             Some(station) => station.add(|number| make(Some((station.clone(), number)))),
             None => make(None),
         };
-        seat.look_again(1);
+        seat.look_again(1, Duration::ZERO);
         seat
     }
 
@@ -156,7 +175,7 @@ impl Seat {
                 .served_at
                 .take()
                 .is_some_and(|at| at.elapsed() >= WORTH);
-            self.look_again(if was_worth_it { 0 } else { 4 });
+            self.look_again(if was_worth_it { 0 } else { 4 }, Duration::ZERO);
         }
         inside.worker.before_armed_call();
         self.gate.set_notice(inside.worker.is_relied_on());
@@ -198,18 +217,21 @@ impl Seat {
         Some((station, *number))
     }
 
-    /// Has the thread look in after the last period times `growth`.
-    fn look_again(&self, growth: u64) {
+    /// Has the thread look in after the last period times `growth`. The longest period may grow to
+    /// `trust` while the program polls.
+    fn look_again(&self, growth: u64, trust: Duration) {
         let period = (self.period.load(Relaxed) * growth).clamp(PERIODS.0, PERIODS.1);
         self.period.store(period, Relaxed);
-        let when = match period == PERIODS.1 {
-            // The workers that are polled then share one wake-up.
-            true => Presence::next_multiple(Duration::from_micros(period)),
-            false => Instant::now() + Duration::from_micros(period),
+        let due = match period == PERIODS.1 {
+            true => Due {
+                at: next_seldom_look(),
+                latest: Instant::now() + trust,
+            },
+            false => Due::exactly(Instant::now() + Duration::from_micros(period)),
         };
         self.station()
             .into_iter()
-            .for_each(|(station, number)| station.schedule(number, Some(when)));
+            .for_each(|(station, number)| station.schedule(number, Some(due)));
     }
 
     /// The thread has found the program present. `may_listen` if no `fork` can copy a held lock.
@@ -223,12 +245,18 @@ impl Seat {
             let now = Instant::now();
             // One that has been absent for long enough is in a call, which needs time to end.
             let rest = ABSENCE.checked_sub(self.presence.absence(now));
-            return station.schedule(number, Some(now + rest.unwrap_or(ABSENCE)));
+            return station.schedule(number, Some(Due::exactly(now + rest.unwrap_or(ABSENCE))));
         }
-        if may_listen && !was_in_doubt && self.period.load(Relaxed) >= LISTENING_PERIOD {
+        let trust = if was_in_doubt {
+            let vain_calls = self.vain_calls.lock();
+            (vain_calls.unwrap_or_else(PoisonError::into_inner)).count(Instant::now())
+        } else if may_listen && self.period.load(Relaxed) >= LISTENING_PERIOD {
             (self.presence).for_each_descriptor(|it| _ = station.watch(number, it));
-        }
-        self.look_again(2);
+            TRUST
+        } else {
+            Duration::ZERO
+        };
+        self.look_again(2, trust);
     }
 
     /// The thread's part: takes the worker over if its program is elsewhere. It `was_called` by one
@@ -276,6 +304,37 @@ impl Seat {
                     .map(|pause| Instant::now() + pause)
             }
         };
-        station.schedule(number, when);
+        station.schedule(number, when.map(Due::exactly));
+    }
+}
+
+/// The workers that are polled share one wake-up.
+fn next_seldom_look() -> Instant {
+    Presence::next_multiple(Instant::now() + LEAD, Duration::from_micros(PERIODS.1))
+}
+
+/// When the gaps of all calls that found the program present end.
+#[derive(Default)]
+struct VainCalls(Option<Instant>);
+
+impl VainCalls {
+    /// Counts one, and says for how long the thread need not listen for another.
+    fn count(&mut self, now: Instant) -> Duration {
+        let owed = self.0.map_or(Duration::ZERO, |end| end - now);
+        let owed = (owed + TRUST).min(TRUST * VAIN_CALLS_AT_ONCE);
+        self.0 = Some(now + owed);
+        owed.saturating_sub(TRUST * (VAIN_CALLS_AT_ONCE - 1))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_thread_stops_listening_only_after_several_calls_in_vain() {
+        let (mut calls, start) = (VainCalls::default(), Instant::now());
+        let deafness = [0, 0, 0, 0, 0, 1, 10].map(|time| calls.count(start + time * TRUST));
+        assert_eq!(deafness, [0, 0, 0, 1, 1, 1, 0].map(|it| it * TRUST));
     }
 }

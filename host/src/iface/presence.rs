@@ -48,9 +48,9 @@ impl Presence {
         }
     }
 
-    /// The next time at which a whole number of periods has passed since the epoch.
-    pub fn next_multiple(period: Duration) -> Instant {
-        let period = period.as_nanos() as u64;
-        *EPOCH + Duration::from_nanos((EPOCH.elapsed().as_nanos() as u64 / period + 1) * period)
+    /// The first time after that one at which a whole number of periods has passed since the epoch.
+    pub fn next_multiple(after: Instant, period: Duration) -> Instant {
+        let (since, period) = ((after - *EPOCH).as_nanos() as u64, period.as_nanos() as u64);
+        *EPOCH + Duration::from_nanos((since / period + 1) * period)
     }
 }

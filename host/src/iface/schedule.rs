@@ -15,6 +15,8 @@ const SHARED_SWEEP_PERIOD: Duration = Duration::from_millis(1);
 const COOLING: Duration = Duration::from_millis(10);
 /// The most calls between two looks at the clock.
 const MAX_STRIDE: u32 = 128;
+/// A program that does not poll for this long has taken a break.
+const BREAK: Duration = Duration::from_millis(1);
 /// A program whose calls take this long on average is doing work of its own between them.
 const SPINNING_CALL: Duration = Duration::from_micros(20);
 /// On a shared core, one whose calls take this long probably yields between them itself. Yields of
@@ -44,6 +46,14 @@ struct Warmth {
     last_stirred: Option<Instant>,
 }
 
+/// Tells whoever stands in for an absent program that this one polls.
+struct Heartbeat {
+    due: Instant,
+    /// Whether the program has polled without a break since the last beat.
+    is_steady: bool,
+    beat: Box<dyn FnMut(bool) -> Instant + Send>,
+}
+
 pub(crate) struct Schedule {
     /// Counts progress calls.
     calls: u64,
@@ -62,6 +72,7 @@ pub(crate) struct Schedule {
     idle_since: Instant,
     yield_after: Duration,
     presence: Arc<Presence>,
+    heartbeat: Option<Heartbeat>,
 }
 
 impl Schedule {
@@ -89,6 +100,7 @@ impl Schedule {
             idle_since: now,
             yield_after,
             presence: Arc::default(),
+            heartbeat: None,
         }
     }
 
@@ -118,6 +130,16 @@ impl Schedule {
 
     pub fn presence(&self) -> &Arc<Presence> {
         &self.presence
+    }
+
+    /// Has progress calls run `beat`, each time at the time that it last gave. It is told whether
+    /// the program has polled without a break since.
+    pub fn set_heartbeat(&mut self, beat: impl FnMut(bool) -> Instant + Send + 'static) {
+        self.heartbeat = Some(Heartbeat {
+            due: Instant::now(),
+            is_steady: false,
+            beat: Box::new(beat),
+        });
     }
 
     /// Whether anything has been sent or polled since [`take_movement`](Self::take_movement), or
@@ -175,9 +197,15 @@ impl Schedule {
         self.stride = match elapsed.as_micros() {
             0..4 => (self.stride * 2).min(MAX_STRIDE),
             4..16 => self.stride,
-            16..1000 => self.stride.div_ceil(2),
+            _ if elapsed < BREAK => self.stride.div_ceil(2),
             _ => 1,
         };
+        if let Some(heartbeat) = &mut self.heartbeat {
+            heartbeat.is_steady &= elapsed < BREAK;
+            if now >= heartbeat.due {
+                heartbeat.due = (heartbeat.beat)(std::mem::replace(&mut heartbeat.is_steady, true));
+            }
+        }
         if self.moved {
             self.moved_at = now;
         }

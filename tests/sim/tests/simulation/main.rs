@@ -15,13 +15,19 @@ mod world;
 
 use setup::Setup;
 use std::ops::Range;
-use std::panic::catch_unwind;
+use std::panic::{catch_unwind, resume_unwind};
 use world::World;
 
 const SEEDS: Range<u64> = 0..150;
 
-/// Gives a digest of all that happened.
+/// Gives a digest of all that happened. A thread remembers what it has learnt of its core, so each
+/// run gets a new one.
 fn run(seed: u64, verbose: bool) -> u64 {
+    let thread = std::thread::spawn(move || run_here(seed, verbose));
+    thread.join().unwrap_or_else(|panic| resume_unwind(panic))
+}
+
+fn run_here(seed: u64, verbose: bool) -> u64 {
     let mut world = World::new(Setup::random(seed));
     world.verbose = verbose;
     world.note(|world| format!("{:?}", world.setup));

@@ -21,6 +21,8 @@ pub struct Setup {
     pub deaths: bool,
     pub reconnects: bool,
     pub background: bool,
+    /// Whether the workers find that other threads want their core.
+    pub crowded: bool,
 }
 
 impl Setup {
@@ -37,6 +39,7 @@ impl Setup {
             deaths: false,
             reconnects: false,
             background: false,
+            crowded: false,
         }
     }
 
@@ -91,6 +94,7 @@ impl Setup {
             deaths: rng.u8(..3) == 0,
             reconnects: rng.bool(),
             background: rng.bool(),
+            crowded: rng.u8(..4) == 0,
         }
     }
 

@@ -98,7 +98,7 @@ impl Drop for World {
 
 impl World {
     pub fn new(setup: Setup) -> Self {
-        clock::stop();
+        clock::stop(setup.crowded);
         let network = Network::new();
         let nodes = Vec::from_iter((0..setup.workers).map(|index| {
             let (engine, interfaces) = setup.worker(&network, index);

@@ -190,13 +190,13 @@ pub(crate) fn is_delivered(tx: &mut Tx, id: PeerId) -> bool {
     !owes_frames(tx.rx, id)
 }
 
-/// A connection whose frames a flush would confirm at once, with no word from the peer.
+/// A connection whose completed sends a flush would confirm at once, with no word from the peer.
 #[inline]
 pub(crate) fn unconfirmed(rx: &Rx, id: PeerId) -> Option<ConnectionId> {
     let peer = rx.peers.get(id)?;
     let mut connections = peer.route.connections();
     (peer.flushes.open == 0 && peer.order.is_settled())
-        .then(|| connections.find(|&it| !rx.connections[it].ledger.is_settled()))?
+        .then(|| connections.find(|&it| !rx.connections[it].ledger.has_kept_promises()))?
 }
 
 /// Whether a flush would have nothing to wait for.

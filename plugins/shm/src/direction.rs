@@ -6,6 +6,7 @@
 //! 64 KiB   the two windows, which have pages only while they are in use
 //! ```
 
+use crate::lookout::Lookout;
 use crate::mapping::Mapping;
 use crate::prefetch;
 use polyrail_plugin_api::copy;
@@ -132,6 +133,10 @@ impl Direction {
             segment: self.segment.clone(),
             first: (offset + GATE_WORDS) / 8,
         }
+    }
+
+    pub fn lookout(&self) -> Lookout {
+        Lookout::new(self.segment.clone())
     }
 
     /// The first word of a line of the ring.

@@ -16,6 +16,7 @@ mod direction;
 mod doorbell;
 mod interface;
 mod listener;
+mod lookout;
 mod mapping;
 mod packet;
 mod peer;

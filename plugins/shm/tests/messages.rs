@@ -142,6 +142,25 @@ fn a_sated_host_gets_one_message_a_call_from_each_peer_in_turn() {
 }
 
 #[test]
+fn a_ring_that_was_found_empty_is_heard_again_on_every_lap() {
+    let mut receiver = Worker::new();
+    let mut peers = [(); 3].map(|()| Worker::new());
+    let ids = peers.each_mut().map(|peer| peer.join(&mut receiver));
+    for turn in 0..90 {
+        assert!(!receiver.take() && !receiver.take());
+        let (peer, (here, there)) = (&mut peers[turn % 3], ids[turn % 3]);
+        // Zeros give the word that was last seen empty its old value on a later lap.
+        for count in 0..turn * 7 {
+            let payload = vec![0; count * 37 % 400];
+            assert!(peer.send_short(here, &payload).unwrap());
+            assert!((turn % 2 == 0 && receiver.take()) || receiver.progress(false));
+            let heard = std::mem::take(&mut receiver.heard.messages);
+            assert_eq!(heard, [(there, vec![0; 16], payload)]);
+        }
+    }
+}
+
+#[test]
 fn a_flood_of_short_messages_starves_no_other_peer() {
     let mut receiver = Worker::new();
     let mut peers = [(); 3].map(|()| Worker::new());

@@ -1,6 +1,6 @@
 //! Which rings are polled, and going to sleep.
 
-use super::{ShmInterface, has_news};
+use super::{Ring, ShmInterface, has_news};
 use crate::connection::Attention;
 use crate::doorbell::BITS;
 use crate::watch::{Call, Departure};
@@ -23,15 +23,20 @@ fn call_for(id: u32, asleep: bool) -> Call {
 }
 
 impl ShmInterface {
-    /// Polls a connection's ring again.
+    /// Has the next poll look at a connection.
     pub(super) fn attend(&mut self, id: u32) {
-        if let Some(connection) = self.connections.get(id)
-            && matches!(connection.attention, Attention::Dozing | Attention::Asleep)
-        {
+        let Some(connection) = self.connections.get(id) else {
+            return;
+        };
+        if matches!(connection.attention, Attention::Dozing | Attention::Asleep) {
             self.is_disarmed |= connection.attention == Attention::Asleep;
             connection.attention = Attention::Polled;
             connection.consumer.resume();
-            self.polled.push(id);
+            self.polled.push(Ring::new(id, connection));
+        } else if connection.ending().is_some()
+            && let Some(ring) = self.polled.iter_mut().find(|ring| ring.id == id)
+        {
+            ring.lookout.forget();
         }
     }
 
@@ -62,7 +67,7 @@ impl ShmInterface {
         }
         let mut departure = Departure::default();
         let mut left = Vec::new();
-        self.polled.retain(|&id| {
+        self.polled.retain(|&Ring { id, .. }| {
             let connection = self.connections.listed(id);
             let costly = connection.consumer.is_costly_to_leave();
             let patience = if costly { QUIET_AFTER_BUSY } else { QUIET };
@@ -106,7 +111,7 @@ impl ShmInterface {
         let connections = &mut self.connections;
         self.polled
             .iter()
-            .any(|&id| has_news(connections.listed(id)))
+            .any(|ring| has_news(connections.listed(ring.id)))
             || self.room_returned()
     }
 }
@@ -126,11 +131,11 @@ impl Wakeup for ShmInterface {
             connection.listed_dozing = false;
             if connection.attention == Attention::Dozing {
                 connection.attention = Attention::Polled;
-                self.polled.push(id);
+                self.polled.push(Ring::new(id, connection));
             }
         }
         let mut departure = Departure::default();
-        for &id in &self.polled {
+        for &Ring { id, .. } in &self.polled {
             let connection = self.connections.listed(id);
             connection
                 .consumer
@@ -143,7 +148,7 @@ impl Wakeup for ShmInterface {
                 .await_room(call_for(id, true), &mut departure);
         }
         departure.settle().context(BARRIER_FAILED)?;
-        self.polled.retain(|&id| {
+        self.polled.retain(|&Ring { id, .. }| {
             let connection = self.connections.listed(id);
             let news = has_news(connection);
             if news {

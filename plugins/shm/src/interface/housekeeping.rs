@@ -1,6 +1,6 @@
 //! The work too slow for each progress call: sockets and the clock.
 
-use super::{ShmInterface, pool};
+use super::{Ring, ShmInterface, pool};
 use crate::connection::{Connection, Contact};
 use crate::dial::Dial;
 use crate::direction::Direction;
@@ -168,7 +168,7 @@ impl ShmInterface {
         if self.connections.0.len() <= index {
             self.connections.0.resize_with(index + 1, || None);
         }
+        self.polled.push(Ring::new(id, &connection));
         self.connections.0[index] = Some(connection);
-        self.polled.push(id);
     }
 }

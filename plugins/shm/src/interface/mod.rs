@@ -14,6 +14,7 @@ use crate::dial::Dial;
 use crate::direction::{MAX_HEADER, MAX_PAYLOAD};
 use crate::doorbell::Doorbell;
 use crate::listener::Listener;
+use crate::lookout::Lookout;
 use crate::poller::Poller;
 use crate::ring::{Corrupt, Pushed, unlikely};
 use housekeeping::Timer;
@@ -49,10 +50,33 @@ impl Connections {
     }
 }
 
+/// A connection whose ring each progress call reads.
+struct Ring {
+    id: u32,
+    /// Unchanged only while the connection has no news. It must be forgotten before room is returned,
+    /// since a later lap's payload could give the word its old value.
+    lookout: Lookout,
+}
+
+impl Ring {
+    fn new(id: u32, connection: &Connection) -> Self {
+        let lookout = connection.consumer.direction().lookout();
+        Self { id, lookout }
+    }
+
+    /// For a connection that has no news.
+    #[inline(always)]
+    fn watch(&mut self, connection: &Connection) {
+        match connection.consumer.awaited() {
+            Some((word, value)) => self.lookout.watch(word, value),
+            None => self.lookout.forget(),
+        }
+    }
+}
+
 pub struct ShmInterface {
     connections: Connections,
-    /// The connections whose rings each progress call reads.
-    polled: Vec<u32>,
+    polled: Vec<Ring>,
     /// The one that last had a short message, where the next is looked for first.
     latest: u32,
     /// The connections that could not wake a sleeping worker, and some that no longer doze.
@@ -131,9 +155,14 @@ impl ShmInterface {
     #[inline(never)]
     fn deliver(&mut self, first: usize, events: &mut Events<'_>) {
         let mut index = first;
-        while let Some(&id) = self.polled.get(index) {
-            let connection = self.connections.listed(id);
-            match drain(id, connection, events) {
+        while let Some(ring) = self.polled.get_mut(index) {
+            if ring.lookout.is_unchanged() {
+                index += 1;
+                continue;
+            }
+            ring.lookout.forget();
+            let connection = self.connections.listed(ring.id);
+            match drain(ring.id, connection, events) {
                 Drained::Open => index += 1,
                 Drained::Enough => {
                     // The next call starts with the others, so that a busy peer starves nobody.
@@ -233,7 +262,8 @@ impl Interface for ShmInterface {
             .and_then(Option::take)
         {
             self.pool.forget(id, &connection);
-            for list in [&mut self.polled, &mut self.dozing, &mut self.blocked] {
+            self.polled.retain(|ring| ring.id != id);
+            for list in [&mut self.dozing, &mut self.blocked] {
                 list.retain(|&listed| listed != id);
             }
         }
@@ -288,10 +318,9 @@ impl Interface for ShmInterface {
         }
         let moved = moved | std::mem::take(&mut self.is_disarmed);
         let connections = &mut self.connections;
-        let Some(first) = self
-            .polled
-            .iter()
-            .position(|&id| has_news(connections.listed(id)))
+        let mut rings = self.polled.iter();
+        let Some(first) =
+            rings.position(|it| !it.lookout.is_unchanged() && has_news(connections.listed(it.id)))
         else {
             return Ok(moved);
         };

@@ -48,7 +48,13 @@ impl Short for ShmInterface {
         let consumer = &mut self.connections.get(id).filter(|_| !has_rung)?.consumer;
         let record = match consumer.front() {
             Front::Short(record) => record,
-            Front::Empty if self.polled[..] == [id] => return Some(None),
+            Front::Empty => {
+                let is_idle = match &self.polled[..] {
+                    [ring] => ring.id == id,
+                    rings => rings.iter().all(|ring| ring.lookout.is_unchanged()),
+                };
+                return is_idle.then_some(None);
+            }
             _ => return None,
         };
         if wants_more {
@@ -109,10 +115,18 @@ impl ShmInterface {
     #[inline(always)]
     fn find_front(&mut self) -> (u32, Front) {
         let mut place = 0;
-        while let Some(&id) = self.polled.get(place) {
-            let connection = self.connections.listed(id);
+        while let Some(ring) = self.polled.get_mut(place) {
+            if ring.lookout.is_unchanged() {
+                place += 1;
+                continue;
+            }
+            ring.lookout.forget();
+            let (id, connection) = (ring.id, self.connections.listed(ring.id));
             match connection.consumer.front_of_any_length() {
-                Front::Empty if connection.ending().is_none() => place += 1,
+                Front::Empty if connection.ending().is_none() => {
+                    ring.watch(connection);
+                    place += 1;
+                }
                 // Its loss is to be reported, which a busy peer before it would put off.
                 Front::Empty => {
                     self.polled.swap(0, place);

@@ -1,6 +1,7 @@
 //! Reading records.
 
 use super::*;
+use crate::barrier::AtomicU64;
 use crate::direction::{Direction, WINDOW_START};
 use crate::watch::{Call, Departure, Notifier, Watcher};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -189,6 +190,19 @@ impl Consumer {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.peek().is_none()
+    }
+
+    /// If the ring is empty, the word that the next record will change, and its value now.
+    #[inline(always)]
+    pub fn awaited(&self) -> Option<(&AtomicU64, u64)> {
+        let (lap, line) = self.cursor.place();
+        let word = self.direction.word(line);
+        let value = word.load(Relaxed);
+        lap.is_stale(value).then_some((word, value))
+    }
+
+    pub fn direction(&self) -> &Direction {
+        &self.direction
     }
 
     /// What comes next.

@@ -12,7 +12,7 @@ mod transmit;
 pub(crate) use connection::{Connection, Connections, LONGEST_SHORT, Placing};
 pub(crate) use in_flight::{InFlight, Purpose, Unrecorded};
 pub use pause::Pause;
-pub(crate) use pause::is_wary;
+pub(crate) use pause::{is_crowded, is_wary};
 pub(crate) use presence::Presence;
 pub(crate) use schedule::Look;
 pub(crate) use sleep::wait_readable;

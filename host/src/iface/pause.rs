@@ -4,6 +4,7 @@
 //! never yields back costs a whole time slice, and no message cuts that short. So yields are timed,
 //! and after a dear one the worker naps on its descriptor instead for a while. A thread that finds
 //! its core its own yields seldom, since the program may be doing useful work between its calls.
+//! So does one whose program yields by itself.
 
 use super::{Presence, wait_readable};
 use std::cell::Cell;
@@ -22,26 +23,43 @@ const SOON: Duration = Duration::from_millis(20);
 const NAP: Duration = Duration::from_micros(200);
 /// How long it then spins if nothing came, since the program may be computing between its calls.
 const AFTER_IDLE_NAP: Duration = Duration::from_micros(400);
-/// After so many yields in a row that let nobody run, a thread spins for so long before each.
-const ALONE: (u32, Duration) = (8, Duration::from_micros(100));
+/// The kernel's count of switches is read after so many yields.
+const CENSUS: u32 = 8;
+/// A thread that is alone on its core spins for so long before each yield.
+const ALONE: Duration = Duration::from_micros(100);
+/// The kernel takes a core away less often than this, so more switches are the program's yields.
+const PREEMPTION: Duration = Duration::from_micros(100);
 
 /// A program that pauses in a progress call counts as present for so long.
 const LONGEST: Duration = Duration::from_millis(10);
+
+/// What the kernel's count of switches says of a thread's core. A quick yield may have gone to a
+/// thread that yielded straight back, which only this shows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Company {
+    Unknown,
+    Alone,
+    /// Most yields let another thread run.
+    Crowded,
+    /// The same, and the program yields between its calls.
+    ProgramYields,
+}
 
 /// What a thread has learnt of its core, whichever workers it polls.
 #[derive(Clone, Copy)]
 pub(super) struct Core {
     /// When one of its workers last moved anything.
     pub busy_at: Option<Instant>,
-    /// Whether the last yield let another thread run.
+    /// Whether yields let another thread run.
     pub is_shared: bool,
+    pub company: Company,
     pub wary_until: Option<Instant>,
     /// The length and the end of the last wary spell.
     pub spell: Option<(Duration, Instant)>,
     pub spins_until: Option<Instant>,
-    /// How many yields in a row were quick, and the kernel's count of switches when it was last read.
-    pub quick_yields: u32,
-    pub switches: i64,
+    /// The kernel's count of switches when it was last read, and the yields since.
+    pub census: Option<(i64, Instant)>,
+    pub yields: u32,
 }
 
 thread_local! {
@@ -52,34 +70,47 @@ impl Core {
     const UNKNOWN: Self = Self {
         busy_at: None,
         is_shared: false,
+        company: Company::Unknown,
         wary_until: None,
         spell: None,
         spins_until: None,
-        quick_yields: 0,
-        switches: -1,
+        census: None,
+        yields: 0,
     };
 
-    /// A quick yield may have gone to a thread that yielded straight back, which only the kernel's
-    /// count of `switches` shows.
     fn note_yield(&mut self, took: Duration, now: Instant, switches: impl FnOnce() -> i64) {
-        self.is_shared = took > TAKEN;
         self.wary_until = (took > DEAR).then(|| {
             let last = self.spell.filter(|&(_, end)| now - took < end + SOON);
             let length = last.map_or(SPELLS.0, |(length, _)| SPELLS.1.min(5 * length));
             self.spell.insert((length, now + length)).1
         });
-        self.quick_yields = if self.is_shared {
-            0
-        } else {
-            ALONE.0.min(self.quick_yields + 1)
-        };
-        if self.quick_yields == ALONE.0 {
-            let switches = switches();
-            match std::mem::replace(&mut self.switches, switches) == switches {
-                true => self.spins_until = Some(now + ALONE.1),
-                false => self.quick_yields = 0,
-            }
+        self.yields += 1;
+        if self.yields == CENSUS || self.company == Company::Alone {
+            self.take_census(switches(), now);
         }
+        self.is_shared = took > TAKEN || self.is_crowded();
+        if self.company == Company::Alone && !self.is_shared {
+            self.spins_until = Some(now + ALONE);
+        }
+    }
+
+    fn take_census(&mut self, count: i64, now: Instant) {
+        let yields = std::mem::take(&mut self.yields);
+        let Some((before, then)) = self.census.replace((count, now)) else {
+            return;
+        };
+        let preemptions = (now - then).div_duration_f32(PREEMPTION) as i64;
+        self.company = match count - before {
+            0 => Company::Alone,
+            _ if yields < CENSUS => Company::Unknown,
+            switches if switches > i64::from(yields + 1) + preemptions => Company::ProgramYields,
+            switches if 2 * switches > yields.into() => Company::Crowded,
+            _ => Company::Unknown,
+        };
+    }
+
+    fn is_crowded(&self) -> bool {
+        matches!(self.company, Company::Crowded | Company::ProgramYields)
     }
 }
 
@@ -91,6 +122,11 @@ fn switches() -> i64 {
         libc::getrusage(libc::RUSAGE_THREAD, &raw mut usage);
         usage.ru_nivcsw
     }
+}
+
+/// Whether other threads keep wanting this one's core, so that peers too will be slow to answer.
+pub(crate) fn is_crowded() -> bool {
+    CORE.get().is_crowded()
 }
 
 /// Whether this thread should nap and not yield.
@@ -155,18 +191,41 @@ mod tests {
         assert_eq!(spells, [4, 20, 100, 400, 400, 4]);
     }
 
-    #[test]
-    fn a_thread_yields_seldom_only_while_the_kernel_counts_no_switch() {
-        let (now, quick) = (Instant::now(), Duration::from_micros(1));
-        for is_alone in [true, false] {
-            let mut core = Core::UNKNOWN;
-            for count in 0..2 * i64::from(ALONE.0) {
-                core.note_yield(quick, now, || if is_alone { 0 } else { count });
-            }
-            assert_eq!(core.spins_until, is_alone.then(|| now + ALONE.1));
-            core.note_yield(2 * TAKEN, now + ALONE.1, || 0);
-            core.note_yield(quick, now + ALONE.1, || 0);
-            assert!(core.spins_until.is_none_or(|until| until == now + ALONE.1));
+    /// The core after two counts, with so many switches in each eight quick yields that far apart.
+    fn core_after(switches: i64, gap: Duration) -> Core {
+        let (mut core, start) = (Core::UNKNOWN, Instant::now());
+        for done in 1..=2 * CENSUS {
+            let count = || i64::from(done / CENSUS) * switches;
+            core.note_yield(TAKEN / 10, start + done * gap, count);
         }
+        core
+    }
+
+    #[test]
+    fn the_kernels_count_tells_who_else_yields() {
+        use Company::*;
+        let (soon, late) = (TAKEN, 10 * PREEMPTION);
+        for (switches, gap, company, is_shared) in [
+            (0, soon, Alone, false),
+            (1, soon, Unknown, false),
+            (8, soon, Crowded, true),
+            (16, late, Crowded, true),
+            (16, soon, ProgramYields, true),
+        ] {
+            let core = core_after(switches, gap);
+            assert_eq!((core.company, core.is_shared), (company, is_shared));
+            assert_eq!(core.spins_until.is_some(), company == Alone);
+        }
+    }
+
+    #[test]
+    fn one_switch_ends_the_spinning_of_a_thread_that_was_alone() {
+        let mut core = core_after(0, TAKEN);
+        let until = core.spins_until.unwrap();
+        core.note_yield(TAKEN / 10, until, || 1);
+        assert_eq!(
+            (core.company, core.spins_until),
+            (Company::Unknown, Some(until))
+        );
     }
 }

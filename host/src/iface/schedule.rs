@@ -3,7 +3,7 @@
 //! Hot interfaces are polled every time. The others wait for a sweep, which polls them all, so that
 //! an open TCP listener does not tax shared memory. Even the clock is read only now and then.
 
-use super::pause::{CORE, Core};
+use super::pause::{CORE, Company, Core};
 use super::{LOOPBACK, Presence};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -19,8 +19,8 @@ const MAX_STRIDE: u32 = 128;
 const BREAK: Duration = Duration::from_millis(1);
 /// A program whose calls take this long on average is doing work of its own between them.
 const SPINNING_CALL: Duration = Duration::from_micros(20);
-/// On a shared core, one whose calls take this long probably yields between them itself. Yields of
-/// ours would only double the switches, so they wait until it has been idle for so long.
+/// On a shared core, one whose calls take this long probably yields between them itself. Where it
+/// does, yields of ours would only double the switches, so they wait until it has been idle for so long.
 const YIELDING_CALL: Duration = Duration::from_micros(3);
 const YIELDING_PATIENCE: Duration = Duration::from_micros(200);
 /// The most calls between two yields while other threads want this core. They take far less time
@@ -186,7 +186,7 @@ impl Schedule {
         self.hot.retain(|&other| other != index);
     }
 
-    /// Work since the last look that `was_futile` is no reason to keep a shared core.
+    /// Work since the last look that `was_futile` is no reason to keep the core.
     #[cold]
     pub fn look_at_clock(&mut self, was_futile: bool) -> Look {
         let (now, core) = (Instant::now(), CORE.get());
@@ -209,14 +209,16 @@ impl Schedule {
         if self.moved {
             self.moved_at = now;
         }
-        self.moved &= !(was_futile && core.is_shared);
+        self.moved &= !was_futile;
         // A busy worker will not yield, so it has no need to look often.
         if core.is_shared && !self.moved {
             self.stride = self.stride.min(SHARED_STRIDE);
         }
         self.countdown = self.stride;
+        let program_yields = per_call >= YIELDING_CALL || core.company == Company::ProgramYields;
         let patience = match core.is_shared && core.wary_until.is_none() {
-            true if per_call >= YIELDING_CALL => self.yield_after.max(YIELDING_PATIENCE),
+            // A program that spins on a lock never waits long enough to yield.
+            true if program_yields && !was_futile => self.yield_after.max(YIELDING_PATIENCE),
             true if self.yield_after != Duration::MAX => Duration::ZERO,
             _ => self.yield_after,
         };
@@ -294,19 +296,38 @@ mod tests {
     }
 
     #[test]
-    fn futile_work_keeps_a_core_only_if_nobody_else_wants_it() {
+    fn futile_work_gives_up_at_once_only_a_core_that_others_want() {
         for (is_shared, was_futile) in [(false, true), (true, false), (true, true)] {
             CORE.set(Core {
                 is_shared,
                 ..CORE.get()
             });
-            let mut schedule = Schedule::new([true].into_iter(), 0, Duration::ZERO);
+            let mut schedule = Schedule::new([true].into_iter(), 0, Duration::from_secs(3600));
             (schedule.presence).note(Instant::now() + Duration::from_secs(3600));
             schedule.moved = true;
             let look = schedule.look_at_clock(was_futile);
             assert_eq!(look.is_weary, is_shared && was_futile);
             assert_eq!(look.idle, Duration::ZERO);
         }
+    }
+
+    #[test]
+    fn a_heartbeat_is_steady_only_after_polling_without_a_break() {
+        let mut schedule = Schedule::new([true].into_iter(), 0, Duration::MAX);
+        let (beats, heard) = std::sync::mpsc::channel();
+        schedule.set_heartbeat(move |is_steady| {
+            beats.send(is_steady).unwrap();
+            Instant::now()
+        });
+        for has_paused in [false, false, true, false] {
+            (schedule.presence).note(Instant::now() + Duration::from_secs(3600));
+            if has_paused {
+                schedule.presence.note(Instant::now());
+                std::thread::sleep(BREAK);
+            }
+            schedule.look_at_clock(false);
+        }
+        assert_eq!(Vec::from_iter(heard.try_iter()), [false, true, false, true]);
     }
 
     #[test]

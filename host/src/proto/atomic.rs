@@ -26,8 +26,8 @@ pub(super) enum State {
         fence: u64,
     },
     /// It waits for its `Fin`.
-    Asked,
-    OnDevice,
+    Asked(Atomic),
+    OnDevice(Atomic),
 }
 
 #[inline(always)]
@@ -73,7 +73,7 @@ pub(crate) fn try_start(
         owner,
         Some((Use::Atomic, address)),
         #[inline(always)]
-        || (Any::Atomic(State::Asked), Buffer::empty()),
+        || (Any::Atomic(State::Asked(atomic)), Buffer::empty()),
     )
 }
 
@@ -164,7 +164,7 @@ pub(super) fn step(tx: &mut Tx, lane: ConnectionId, id: OpId, batching: Batching
             Ok(Sent::Blocked) => return Step::Blocked,
             Ok(sent @ Sent::Pending(_)) => {
                 tx.hold_if_pending(id, sent);
-                tx.rx.ops[id].state = Any::Atomic(State::OnDevice);
+                tx.rx.ops[id].state = Any::Atomic(State::OnDevice(atomic));
                 rma::expose_to_overtaking(tx.rx, id, Use::Write, address);
                 return Step::Left;
             }
@@ -183,7 +183,7 @@ pub(super) fn step(tx: &mut Tx, lane: ConnectionId, id: OpId, batching: Batching
             return Step::Blocked;
         }
         if fetch {
-            tx.rx.ops[id].state = Any::Atomic(State::Asked);
+            tx.rx.ops[id].state = Any::Atomic(State::Asked(atomic));
             rma::expose_to_overtaking(tx.rx, id, Use::Atomic, address);
             return Step::Left;
         }
@@ -241,20 +241,27 @@ pub(super) fn on_atomic(
         #[inline(always)]
         |it| it.atomic(address, atomic),
     );
-    let was_futile = earlier.is_ok_and(|it| atomic.was_futile(it));
-    rx.futile_atomics = rx.futile_atomics.wrapping_add(was_futile.into());
+    count_futile(rx, earlier.is_ok_and(|it| atomic.was_futile(it)));
     rma::answer(rx, peer, op, earlier);
     Ok(())
 }
 
 #[inline]
 pub(super) fn on_result(rx: &mut Rx, id: OpId, value: u64) {
+    if let Any::Atomic(State::Asked(atomic) | State::OnDevice(atomic)) = rx.ops[id].state {
+        count_futile(rx, atomic.was_futile(value));
+    }
     rx.ops[id].outcome.value = value;
     rx.finish(id, Ok(()));
 }
 
-/// Whether a peer has been spinning on a word here since this was last asked. Whoever could end
-/// that may be waiting for this very core.
+#[inline(always)]
+pub(super) fn count_futile(rx: &mut Rx, was_futile: bool) {
+    rx.futile_atomics = rx.futile_atomics.wrapping_add(was_futile.into());
+}
+
+/// Whether a peer has been spinning on a word here since this was last asked, or the program on a
+/// peer's. Whoever could end that may be waiting for this very core.
 pub(crate) fn take_futility(rx: &mut Rx) -> bool {
     std::mem::take(&mut rx.futile_atomics) > 1
 }

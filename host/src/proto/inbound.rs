@@ -240,16 +240,26 @@ fn on_fin(
     value: u64,
     taker: &mut impl Taker,
 ) -> Result<(), Fault> {
+    let mut was_futile = false;
     let is_ended = rx.end_request(
         (peer, op),
         #[inline(always)]
-        |op| matches!(op.state, State::Eager(_) | State::Atomic(_)),
+        |op| match op.state {
+            State::Atomic(atomic::State::Asked(atomic)) => {
+                was_futile = atomic.was_futile(value);
+                true
+            }
+            _ => matches!(op.state, State::Eager(_)),
+        },
         #[inline(always)]
         |_| Outcome::of(0, value),
         taker,
     );
     match is_ended {
-        true => Ok(()),
+        true => {
+            atomic::count_futile(rx, was_futile);
+            Ok(())
+        }
         false => {
             unlikely();
             on_other_fin(rx, peer, op, value)
@@ -265,7 +275,7 @@ fn on_other_fin(rx: &mut Rx, peer: PeerId, op: u64, value: u64) -> Result<(), Fa
     let op = &rx.ops[id];
     match &op.state {
         State::Eager(eager::State::Unmatched) => rx.finish(id, Ok(())),
-        State::Atomic(atomic::State::Asked) => atomic::on_result(rx, id, value),
+        State::Atomic(atomic::State::Asked(_)) => atomic::on_result(rx, id, value),
         State::Rndv(state) if rndv::awaits_fin(state) => rndv::on_fin(rx, peer, id),
         State::Rma(rma::State::Moving(Use::Write)) => {
             bulk::land(rx, id, usize::try_from(value).unwrap_or(usize::MAX))
@@ -284,7 +294,7 @@ fn on_refused(rx: &mut Rx, peer: PeerId, op: u64, reason: Refusal) -> Result<(),
         rx.peers[peer].order.on_refused(reason.into());
     } else if let Some(id) = rx.ops.named_by(peer, op) {
         let awaits_peer = match &rx.ops[id].state {
-            State::Eager(eager::State::Unmatched) | State::Atomic(atomic::State::Asked) => true,
+            State::Eager(eager::State::Unmatched) | State::Atomic(atomic::State::Asked(_)) => true,
             State::Rndv(state) => !matches!(state, rndv::State::Announcing { .. }),
             State::Rma(state) => matches!(
                 state,

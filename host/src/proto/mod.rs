@@ -138,7 +138,7 @@ pub(crate) struct Rx {
     regions: rma::Regions,
     adaptive: rndv::adaptive::Adaptive,
     gpus: gpu::Gpus,
-    /// Counts the peers' atomics that changed nothing, since that was last read.
+    /// Counts the atomics that changed nothing, here or at a peer, since that was last read.
     futile_atomics: u32,
     /// Counts the program's fences.
     fences: u64,

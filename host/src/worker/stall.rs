@@ -2,6 +2,7 @@
 
 use super::Worker;
 use crate::ids::PeerId;
+use crate::iface::is_crowded;
 use crate::proto::{rma::unaided, rndv::adaptive};
 use std::time::{Duration, Instant};
 
@@ -9,6 +10,8 @@ use std::time::{Duration, Instant};
 const OVERTAKE_AFTER: Duration = Duration::from_micros(10);
 /// A peer that is present answers sooner than this.
 const KNOCK_AFTER: Duration = Duration::from_micros(25);
+/// The same where threads take turns on the cores. Its background thread would be one more of them.
+const CROWDED_KNOCK_AFTER: Duration = Duration::from_micros(500);
 /// A knock costs each side a system call, so a peer that is only slow must not get many. This is the
 /// least gap between them on average.
 const KNOCK_GAP: Duration = Duration::from_millis(1);
@@ -61,7 +64,12 @@ impl Worker {
             return false;
         }
         let moved = adaptive::overtake(&mut self.tx());
-        self.note_wait(idle, !moved && idle >= KNOCK_AFTER);
+        let patience = if is_crowded() {
+            CROWDED_KNOCK_AFTER
+        } else {
+            KNOCK_AFTER
+        };
+        self.note_wait(idle, !moved && idle >= patience);
         moved
     }
 

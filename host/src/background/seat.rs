@@ -265,30 +265,40 @@ impl Seat {
         let was_in_doubt = self.is_in_doubt.swap(false, Relaxed);
         let (start, no_fork) = (Instant::now(), fork::try_hold_off());
         let is_free = no_fork.is_some() && self.presence.absence(start) >= ABSENCE;
-        let (Some(visit), Some((station, number))) = (
-            is_free.then(|| self.gate.try_visit()).flatten(),
-            self.station(),
-        ) else {
-            return self.come_back(was_called, was_in_doubt, no_fork.is_some());
+        let is_wanted = was_called || was_in_doubt || self.period.load(Relaxed) < LISTENING_PERIOD;
+        let may_stay = || !fork::is_awaited() && start.elapsed() < TURN;
+        if !(is_free && self.visit(is_wanted, may_stay)) {
+            self.come_back(was_called, was_in_doubt, no_fork.is_some());
+        }
+    }
+
+    /// Serves the worker while it `may_stay`, unless the owner is inside. Says whether it got in.
+    pub fn visit(&self, is_wanted: bool, may_stay: impl Fn() -> bool) -> bool {
+        let (start, Some(visit)) = (Instant::now(), self.gate.try_visit()) else {
+            return false;
         };
         // SAFETY: the visitor is inside.
         let inside = unsafe { &mut *self.inside.get() };
         if inside.is_closed {
-            return;
+            return true;
         }
-        let is_wanted = std::mem::replace(&mut inside.is_visited, true)
-            || was_called
-            || was_in_doubt
-            || self.period.load(Relaxed) < LISTENING_PERIOD;
+        let is_wanted = std::mem::replace(&mut inside.is_visited, true) || is_wanted;
         self.gate.set_notice(true);
-        let may_stay =
-            || !visit.is_owner_waiting() && !fork::is_awaited() && start.elapsed() < TURN;
-        let worker = &mut *inside.worker;
-        let (has_helped, rest) = worker.guard(
-            |worker| worker.serve(is_wanted, may_stay),
+        let (has_helped, rest) = inside.worker.guard(
+            |worker| worker.serve(is_wanted, || !visit.is_owner_waiting() && may_stay()),
             |_| (false, Rest::ForGood),
         );
         inside.served_at = inside.served_at.or(has_helped.then_some(start));
+        // While still inside, since the owner's return sets the next look too.
+        self.rest(&mut inside.worker, rest, start);
+        true
+    }
+
+    /// Has the thread woken for a worker that it has served since `start`.
+    fn rest(&self, worker: &mut Worker, rest: Rest, start: Instant) {
+        let Some((station, number)) = self.station() else {
+            return;
+        };
         let when = match rest {
             Rest::None => Some(start),
             Rest::ForGood => None,
@@ -297,11 +307,8 @@ impl Seat {
                 let is_heard =
                     plugins.all(|it| it.descriptor().is_some_and(|it| station.watch(number, it)));
                 let poll = (!is_heard).then_some(Duration::from_micros(PERIODS.1));
-                alarm
-                    .into_iter()
-                    .chain(poll)
-                    .min()
-                    .map(|pause| Instant::now() + pause)
+                let pause = alarm.into_iter().chain(poll).min();
+                pause.map(|pause| Instant::now() + pause)
             }
         };
         station.schedule(number, when.map(Due::exactly));

@@ -38,6 +38,14 @@ impl Engine {
         })
     }
 
+    /// Makes one visit of the background thread's, on this thread, so that a test can choose when.
+    /// It ends by itself, or when `may_stay` says that the program is back. `is_wanted` stands for a
+    /// peer's knock. Gives `false` where `membarrier` is denied.
+    #[cfg(feature = "simulation")]
+    pub fn play_background(&mut self, is_wanted: bool, may_stay: impl Fn() -> bool) -> bool {
+        crate::sync::is_available() && self.seat.visit(is_wanted, may_stay)
+    }
+
     #[cold]
     fn pause(&mut self) {
         let pause = self.look(Worker::pause, |_| None);

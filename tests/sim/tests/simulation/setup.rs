@@ -20,7 +20,10 @@ pub struct Setup {
     pub cuts: bool,
     pub deaths: bool,
     pub reconnects: bool,
+    /// Whether the background thread visits among the programs' acts.
     pub background: bool,
+    /// Whether the programs leave all progress to that thread while the workers settle.
+    pub unattended: bool,
     /// Whether the workers find that other threads want their core.
     pub crowded: bool,
 }
@@ -39,6 +42,7 @@ impl Setup {
             deaths: false,
             reconnects: false,
             background: false,
+            unattended: false,
             crowded: false,
         }
     }
@@ -95,6 +99,7 @@ impl Setup {
             reconnects: rng.bool(),
             background: rng.bool(),
             crowded: rng.u8(..4) == 0,
+            unattended: rng.u8(..3) == 0,
         }
     }
 

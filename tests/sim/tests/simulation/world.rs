@@ -10,6 +10,7 @@ use fastrand::Rng;
 use polyrail::raw::{Buffer, Completion, EndpointId, Engine, Event, Operation, Started};
 use polyrail::{Address, Error};
 use polyrail_sim::Network;
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
@@ -272,6 +273,29 @@ impl World {
         moved || has_stopped
     }
 
+    /// One visit of the background thread's, which the program's return may cut short.
+    pub fn visit(&mut self, node: usize) {
+        let (is_wanted, polls) = (self.rng.bool(), Cell::new(self.rng.u32(1..40)));
+        self.note(|_| format!("{node} is visited for up to {} polls", polls.get()));
+        let may_stay = || {
+            clock::advance(Duration::from_micros(4));
+            polls.replace(polls.get() - 1) > 1
+        };
+        assert!(self.nodes[node].engine.play_background(is_wanted, may_stay));
+    }
+
+    /// Stands in for [`progress`](Self::progress), so that the program only takes events.
+    fn leave_to_the_thread(&mut self, node: usize) -> bool {
+        let traffic = |world: &Self| {
+            Vec::from_iter((0..world.setup.devices).map(|it| world.network.counters(it)))
+        };
+        let before = traffic(self);
+        self.visit(node);
+        let has_events = self.nodes[node].engine.has_events();
+        self.take_events(node);
+        has_events || traffic(self) != before
+    }
+
     pub fn cancel(&mut self, cookie: u64) {
         self.note(|_| format!("cancels #{cookie}"));
         if let Some(op) = self.pending.get_mut(&cookie) {
@@ -294,9 +318,10 @@ impl World {
             self.progress(node);
         }
         let is_computing = self.nodes[node].computing_until > self.steps;
-        // The background thread moves the work of a program that computes, and leaves its events.
-        if self.nodes[node].alive && is_computing && self.setup.background && self.rng.bool() {
-            self.nodes[node].engine.progress();
+        // The thread comes to a program that computes, and now and then between the calls of one that does not.
+        let chance = if is_computing { 50 } else { 3 };
+        if self.nodes[node].alive && self.setup.background && self.rng.u8(..100) < chance {
+            self.visit(node);
         }
         if !self.nodes[node].alive || is_computing {
             return;
@@ -384,7 +409,11 @@ impl World {
             self.steps += 1;
             quiet += 1;
             for node in 0..self.nodes.len() {
-                if self.progress(node) {
+                let has_moved = match self.setup.unattended && self.nodes[node].alive {
+                    true => self.leave_to_the_thread(node),
+                    false => self.progress(node),
+                };
+                if has_moved {
                     quiet = 0;
                 }
             }

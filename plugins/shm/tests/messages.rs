@@ -1,6 +1,7 @@
 //! Rings, windows and the doorbell.
 
 use crate::worker::{Heard, Worker, pattern, wait_for};
+use polyrail_plugin_api::ConnectionId;
 use std::time::Duration;
 
 #[test]
@@ -141,23 +142,41 @@ fn a_sated_host_gets_one_message_a_call_from_each_peer_in_turn() {
     );
 }
 
+/// A worker that has found the rings of its two peers empty, after one message from each.
+fn with_watched_rings() -> (Worker, [(Worker, ConnectionId, ConnectionId); 2]) {
+    let mut receiver = Worker::new();
+    let peers = [(); 2].map(|()| {
+        let mut peer = Worker::new();
+        let (here, there) = peer.join(&mut receiver);
+        assert!(peer.send_short(here, b"first").unwrap() && receiver.take());
+        (peer, here, there)
+    });
+    assert!(!receiver.take() && !receiver.take());
+    receiver.heard.messages.clear();
+    (receiver, peers)
+}
+
 #[test]
 fn a_ring_that_was_found_empty_is_heard_again_on_every_lap() {
-    let mut receiver = Worker::new();
-    let mut peers = [(); 3].map(|()| Worker::new());
-    let ids = peers.each_mut().map(|peer| peer.join(&mut receiver));
-    for turn in 0..90 {
-        assert!(!receiver.take() && !receiver.take());
-        let (peer, (here, there)) = (&mut peers[turn % 3], ids[turn % 3]);
+    for may_take in [false, true] {
+        let (mut receiver, [(mut peer, here, there), _other]) = with_watched_rings();
         // Zeros give the word that was last seen empty its old value on a later lap.
-        for count in 0..turn * 7 {
+        for count in 0..2000 {
             let payload = vec![0; count * 37 % 400];
             assert!(peer.send_short(here, &payload).unwrap());
-            assert!((turn % 2 == 0 && receiver.take()) || receiver.progress(false));
+            assert!((may_take && receiver.take()) || receiver.progress(false));
             let heard = std::mem::take(&mut receiver.heard.messages);
             assert_eq!(heard, [(there, vec![0; 16], payload)]);
         }
     }
+}
+
+#[test]
+fn the_end_of_a_ring_that_was_found_empty_is_reported() {
+    let (mut receiver, [(peer, _, there), _other]) = with_watched_rings();
+    drop(peer);
+    wait_for(|| receiver.progress(true) && !receiver.heard.lost.is_empty());
+    assert_eq!(receiver.heard.lost[0].0, there);
 }
 
 #[test]

@@ -23,9 +23,10 @@ const ABSENCE: Duration = Duration::from_micros(40);
 const PERIODS: (u64, u64) = (50, 20_000);
 /// A look is put off this long before it is due.
 const LEAD: Duration = Duration::from_millis(5);
-/// The longest that it is put off. It is also the least gap, on average, between calls that find
-/// the program present, of which the thread answers so many at once.
+/// The longest that it is put off.
 const TRUST: Duration = Duration::from_millis(500);
+/// The thread answers so many calls in a row that find the program present, and then one for each
+/// [`TRUST`]. In between it does not listen, and so its looks are not put off.
 const VAIN_CALLS_AT_ONCE: u32 = 4;
 /// From this period on, the thread listens for a call between two looks.
 const LISTENING_PERIOD: u64 = 800;

@@ -29,6 +29,8 @@ const CENSUS: u32 = 8;
 const ALONE: Duration = Duration::from_micros(100);
 /// The kernel takes a core away less often than this, so more switches are the program's yields.
 const PREEMPTION: Duration = Duration::from_micros(100);
+/// A count that old says nothing of who wants the core now.
+const STALE: Duration = Duration::from_millis(100);
 
 /// A program that pauses in a progress call counts as present for so long.
 const LONGEST: Duration = Duration::from_millis(10);
@@ -88,7 +90,7 @@ impl Core {
         if self.yields == CENSUS || self.company == Company::Alone {
             self.take_census(switches(), now);
         }
-        self.is_shared = took > TAKEN || self.is_crowded();
+        self.is_shared = took > TAKEN || self.is_crowded(|| now);
         if self.company == Company::Alone && !self.is_shared {
             self.spins_until = Some(now + ALONE);
         }
@@ -102,15 +104,16 @@ impl Core {
         let preemptions = (now - then).div_duration_f32(PREEMPTION) as i64;
         self.company = match count - before {
             0 => Company::Alone,
-            _ if yields < CENSUS => Company::Unknown,
+            _ if yields < CENSUS || now - then > STALE => Company::Unknown,
             switches if switches > i64::from(yields + 1) + preemptions => Company::ProgramYields,
             switches if 2 * switches > yields.into() => Company::Crowded,
             _ => Company::Unknown,
         };
     }
 
-    fn is_crowded(&self) -> bool {
+    fn is_crowded(&self, now: impl FnOnce() -> Instant) -> bool {
         matches!(self.company, Company::Crowded | Company::ProgramYields)
+            && self.census.is_some_and(|(_, at)| now() - at <= STALE)
     }
 }
 
@@ -126,7 +129,7 @@ fn switches() -> i64 {
 
 /// Whether other threads keep wanting this one's core, so that peers too will be slow to answer.
 pub(crate) fn is_crowded() -> bool {
-    CORE.get().is_crowded()
+    CORE.get().is_crowded(Instant::now)
 }
 
 /// Whether this thread should nap and not yield.
@@ -210,12 +213,21 @@ mod tests {
             (1, soon, Unknown, false),
             (8, soon, Crowded, true),
             (16, late, Crowded, true),
+            (16, STALE, Unknown, false),
             (16, soon, ProgramYields, true),
         ] {
             let core = core_after(switches, gap);
             assert_eq!((core.company, core.is_shared), (company, is_shared));
             assert_eq!(core.spins_until.is_some(), company == Alone);
         }
+    }
+
+    #[test]
+    fn a_thread_that_has_stopped_yielding_stops_counting_as_crowded() {
+        let core = core_after(8, TAKEN);
+        let (_, counted_at) = core.census.unwrap();
+        assert!(core.is_crowded(|| counted_at + STALE));
+        assert!(!core.is_crowded(|| counted_at + 2 * STALE));
     }
 
     #[test]

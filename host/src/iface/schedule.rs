@@ -17,6 +17,8 @@ const COOLING: Duration = Duration::from_millis(10);
 const MAX_STRIDE: u32 = 128;
 /// A program that does not poll for this long has taken a break.
 const BREAK: Duration = Duration::from_millis(1);
+/// So has one whose gaps of this length add up to as much, since they are long enough for help.
+const GAP: Duration = Duration::from_micros(250);
 /// A program whose calls take this long on average is doing work of its own between them.
 const SPINNING_CALL: Duration = Duration::from_micros(20);
 /// On a shared core, one whose calls take this long probably yields between them itself. Where it
@@ -49,8 +51,8 @@ struct Warmth {
 /// Tells whoever stands in for an absent program that this one polls.
 struct Heartbeat {
     due: Instant,
-    /// Whether the program has polled without a break since the last beat.
-    is_steady: bool,
+    /// The length of the program's gaps since the last beat.
+    away: Duration,
     beat: Box<dyn FnMut(bool) -> Instant + Send>,
 }
 
@@ -137,7 +139,7 @@ impl Schedule {
     pub fn set_heartbeat(&mut self, beat: impl FnMut(bool) -> Instant + Send + 'static) {
         self.heartbeat = Some(Heartbeat {
             due: Instant::now(),
-            is_steady: false,
+            away: BREAK,
             beat: Box::new(beat),
         });
     }
@@ -201,9 +203,11 @@ impl Schedule {
             _ => 1,
         };
         if let Some(heartbeat) = &mut self.heartbeat {
-            heartbeat.is_steady &= elapsed < BREAK;
+            if elapsed >= GAP {
+                heartbeat.away += elapsed;
+            }
             if now >= heartbeat.due {
-                heartbeat.due = (heartbeat.beat)(std::mem::replace(&mut heartbeat.is_steady, true));
+                heartbeat.due = (heartbeat.beat)(std::mem::take(&mut heartbeat.away) < BREAK);
             }
         }
         if self.moved {
@@ -328,6 +332,22 @@ mod tests {
             schedule.look_at_clock(false);
         }
         assert_eq!(Vec::from_iter(heard.try_iter()), [false, true, false, true]);
+    }
+
+    #[test]
+    fn short_gaps_add_up_to_a_break() {
+        let mut schedule = Schedule::new([true].into_iter(), 0, Duration::MAX);
+        let (beats, heard) = std::sync::mpsc::channel();
+        schedule.set_heartbeat(move |is_steady| {
+            beats.send(is_steady).unwrap();
+            Instant::now() + 4 * BREAK
+        });
+        let polls = std::iter::repeat_with(|| {
+            std::thread::sleep(GAP);
+            schedule.look_at_clock(false);
+            heard.try_recv()
+        });
+        assert_eq!(Vec::from_iter(polls.flatten().take(3)), [false; 3]);
     }
 
     #[test]

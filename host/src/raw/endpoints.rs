@@ -77,8 +77,8 @@ impl Engine {
     }
 
     /// Ends when the endpoint is connected, all that was started on it has ended, the peer's side
-    /// has its messages, and its puts and atomics are in place. It does not wait for sends whose
-    /// payloads wait for their receives.
+    /// has the messages of its ended sends, and its puts and atomics are in place. It does not
+    /// cover sends that wait for their receives, which end or fail by themselves.
     #[inline]
     pub fn flush(&mut self, endpoint: EndpointId, cookie: u64) -> Started {
         self.first_step(

@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 const OVERTAKE_AFTER: Duration = Duration::from_micros(10);
 /// A peer that is present answers sooner than this.
 const KNOCK_AFTER: Duration = Duration::from_micros(25);
-/// The same where threads take turns on the cores. Its background thread would be one more of them.
+/// Where threads take turns on the cores, a wait must also be this old, since the peer's background
+/// thread would be one more of them. Other traffic does not make it any younger.
 const CROWDED_KNOCK_AFTER: Duration = Duration::from_micros(500);
 /// A knock costs each side a system call, so a peer that is only slow must not get many. This is the
 /// least gap between them on average.
@@ -21,9 +22,21 @@ const KNOCKS_AT_ONCE: u32 = 3;
 #[derive(Default)]
 pub(super) struct Knocks {
     limit: Limit,
-    /// Which operation was the newest when the last wait began.
-    timed: u64,
+    /// Which operation was the newest when the last wait began, and when that was.
+    timed: Option<(u64, Instant)>,
     peers: Vec<PeerId>,
+}
+
+impl Knocks {
+    fn began(&self, newest: u64) -> Option<Instant> {
+        self.timed.filter(|it| it.0 == newest).map(|it| it.1)
+    }
+
+    /// Whether a wait has been too long for a peer that is present.
+    fn is_overdue(&self, newest: u64, idle: Duration, is_crowded: bool) -> bool {
+        let age = || self.began(newest).map_or(idle, |at| at.elapsed());
+        idle >= KNOCK_AFTER && (!is_crowded || age() >= CROWDED_KNOCK_AFTER)
+    }
 }
 
 #[derive(Default)]
@@ -60,16 +73,12 @@ impl Limit {
 impl Worker {
     /// Nothing has moved for so long. Says whether something has now.
     pub(super) fn on_stall(&mut self, idle: Duration) -> bool {
-        if idle < OVERTAKE_AFTER || self.rx.waits().is_none() {
+        let Some(newest) = self.rx.waits().filter(|_| idle >= OVERTAKE_AFTER) else {
             return false;
-        }
-        let moved = adaptive::overtake(&mut self.tx());
-        let patience = if is_crowded() {
-            CROWDED_KNOCK_AFTER
-        } else {
-            KNOCK_AFTER
         };
-        self.note_wait(idle, !moved && idle >= patience);
+        let moved = adaptive::overtake(&mut self.tx());
+        let may_knock = !moved && self.knocks.is_overdue(newest, idle, is_crowded());
+        self.note_wait(idle, may_knock);
         moved
     }
 
@@ -79,11 +88,14 @@ impl Worker {
         let (Some(newest), knocks) = (self.rx.waits(), &mut self.knocks) else {
             return;
         };
-        let is_new = std::mem::replace(&mut knocks.timed, newest) != newest;
+        let is_new = knocks.began(newest).is_none();
         if !is_new && !may_knock {
             return;
         }
         let (now, is_stuck) = (Instant::now(), !self.rx.peers.busy().is_empty());
+        if is_new {
+            knocks.timed = Some((newest, now - idle));
+        }
         let is_knocking = may_knock && knocks.limit.take(newest, is_stuck, now);
         if is_new || is_knocking {
             knocks.peers.extend(self.rx.awaited_peers());
@@ -115,6 +127,17 @@ impl Worker {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn other_traffic_does_not_put_off_the_knock_of_a_crowded_worker() {
+        let knocks = Knocks {
+            timed: Some((1, Instant::now() - CROWDED_KNOCK_AFTER)),
+            ..Knocks::default()
+        };
+        assert!(knocks.is_overdue(1, KNOCK_AFTER, true));
+        assert!(!knocks.is_overdue(2, KNOCK_AFTER, true));
+        assert!(knocks.is_overdue(2, KNOCK_AFTER, false));
+    }
 
     #[test]
     fn a_few_operations_may_knock_at_once_but_not_many() {

@@ -4,7 +4,7 @@ use super::core::{Core, Handle};
 use super::fairness::fairly;
 use super::mode::Mode;
 use super::watcher::Watcher;
-use crate::Result;
+use crate::{Result, raw::Engine};
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
@@ -82,18 +82,18 @@ impl<M: Mode> Core<M> {
         }
     }
 
-    /// Arms the engine, keeping a signal for the call that reports it.
-    pub(super) fn arm(&mut self) -> Result<bool> {
+    /// Arms the engine in that way, keeping a signal for the call that reports it.
+    pub(super) fn arm(&mut self, arm: fn(&mut Engine) -> Result<bool>) -> Result<bool> {
         if self.engine.take_signal() {
             self.signalled = true;
             self.note_move();
             return Ok(false);
         }
-        Ok(!self.handlers.are_due() && self.engine.arm_interfaces()?)
+        Ok(!self.handlers.are_due() && arm(&mut self.engine)?)
     }
 
     fn arm_for(&mut self, waker: &Waker, poller: Poller) -> Result<bool> {
-        if !self.arm()? {
+        if !self.arm(Engine::arm_interfaces)? {
             return Ok(false);
         }
         let watcher = self
@@ -235,7 +235,7 @@ impl<M: Mode> Handle<M> {
                 }
             } else {
                 self.with(|core| {
-                    if core.arm().unwrap_or_else(nap) {
+                    if core.arm(Engine::arm_interfaces).unwrap_or_else(nap) {
                         core.engine
                             .sleep(timeout)
                             .unwrap_or_else(|error| _ = nap(error));

@@ -242,11 +242,12 @@ impl<M: Mode> Worker<M> {
         self.core.peek(|core| core.engine.shared_descriptor())
     }
 
-    /// Prepares to sleep. After `true`, the descriptor becomes readable when there is work, until
-    /// the next call on this worker. After `false` there is work or a signal now: progress first.
+    /// Prepares to sleep. After `true`, the descriptor becomes readable when there is work, even if
+    /// other calls follow. After `false` there is work or a signal now: progress first.
     pub fn arm(&self) -> Result<bool> {
-        self.core
-            .with(|core| Ok(core.arm()? & !std::mem::take(&mut core.signalled)))
+        self.core.with(|core| {
+            Ok(core.arm(Engine::arm_lastingly)? & !std::mem::take(&mut core.signalled))
+        })
     }
 }
 

@@ -9,6 +9,7 @@ on_fabrics!(
     [shm Shm, tcp Tcp]
     no_wake_up_is_lost_in_a_ping_pong_with_pauses,
     an_idle_worker_stays_asleep,
+    one_arming_outlasts_the_calls_that_follow_it,
     a_signal_wakes_a_sleeper_and_is_never_lost,
     a_change_of_a_word_ends_the_wait_for_it,
 );
@@ -91,6 +92,23 @@ fn an_idle_worker_stays_asleep(fabric: Fabric) {
     drop(endpoint.send(1, ""));
     rig.near.progress();
     assert!(sleeper.wakes_within(LIMIT));
+}
+
+fn one_arming_outlasts_the_calls_that_follow_it(fabric: Fabric) {
+    let rig = Rig::with(fabric, &[("progress.background", "false")]);
+    let sleeper = Sleeper::new(&rig.site.context(), EventFlags::empty());
+    let (worker, endpoint) = (&sleeper.worker, rig.near.connect(sleeper.worker.address()));
+    let endpoint = endpoint.unwrap();
+    crate::rig::finish(&[worker, &rig.near], endpoint.flush()).unwrap();
+    while worker.progress() || !worker.arm().unwrap() {}
+    for tag in 0..20 {
+        let mut receive = worker.receive(tag, EXACT, vec![0; 8]);
+        endpoint.send(tag, "news").wait().unwrap();
+        while !receive.is_done() {
+            assert!(sleeper.wakes_within(LIMIT), "a wake-up was lost");
+            while worker.progress() {}
+        }
+    }
 }
 
 #[test]

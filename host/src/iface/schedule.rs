@@ -38,6 +38,8 @@ pub(crate) struct Look {
     pub is_weary: bool,
     /// For how long nothing has moved.
     pub idle: Duration,
+    /// Whether the program is likely to give up its core if this call finds nothing.
+    pub may_lose_core: bool,
 }
 
 struct Warmth {
@@ -252,6 +254,7 @@ impl Schedule {
             sweep: is_due.then(|| *self.last_sweep.insert(now)),
             is_weary,
             idle: now - self.moved_at,
+            may_lose_core: core.is_shared && program_yields,
         }
     }
 
@@ -312,6 +315,22 @@ mod tests {
             let look = schedule.look_at_clock(was_futile);
             assert_eq!(look.is_weary, is_shared && was_futile);
             assert_eq!(look.idle, Duration::ZERO);
+        }
+    }
+
+    #[test]
+    fn only_a_program_that_yields_on_a_shared_core_is_expected_to_lose_it() {
+        use Company::*;
+        for (is_shared, company) in [(false, Alone), (true, Crowded), (true, ProgramYields)] {
+            CORE.set(Core {
+                is_shared,
+                company,
+                ..CORE.get()
+            });
+            let mut schedule = Schedule::new([true].into_iter(), 0, Duration::MAX);
+            (schedule.presence).note(Instant::now() + Duration::from_secs(3600));
+            let look = schedule.look_at_clock(false);
+            assert_eq!(look.may_lose_core, company == ProgramYields);
         }
     }
 

@@ -66,6 +66,10 @@ impl Worker {
         };
         moved = moved || (!look.idle.is_zero() && self.on_stall(look.idle));
         let found = self.work_and_report(moved | has_moved);
+        // Such a wait may end before the next look, though it is long for a put.
+        if found == Progress::Idle && look.may_lose_core {
+            self.note_wait(Duration::ZERO, false);
+        }
         (found != Progress::Idle || !look.is_weary).then_some(found)
     }
 

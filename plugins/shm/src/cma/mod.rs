@@ -13,7 +13,7 @@ use polyrail_plugin_api::optional::{Access, OneSided, OneSidedInfo, Transfer};
 use polyrail_plugin_api::{ConnectionId, Context, Error, Result, Sent, Status};
 use record::Record;
 use rustix::process::{Pid, geteuid};
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
@@ -33,7 +33,7 @@ pub struct Cma {
 struct Writing {
     claims: Claims,
     /// The records that were found in place, and the owner's count of releases at that time.
-    checked: (HashSet<Record>, u64),
+    checked: (BTreeSet<Record>, u64),
     _gate: OpenGate,
 }
 

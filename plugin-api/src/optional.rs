@@ -29,6 +29,9 @@ pub trait Wakeup: Interface {
 pub trait Knock: Wakeup {
     /// Makes the descriptor of the connection's other end readable, if the connection is up.
     fn knock(&mut self, connection: ConnectionId);
+
+    /// Nobody relies on the last [`arm`](Wakeup::arm) any longer, so peers may stop paying for wake-ups.
+    fn disarm(&mut self) {}
 }
 
 /// Lets a flush or a close wait until the peer's side has what was sent. A transport needs it

@@ -41,6 +41,11 @@ pub(super) const CASES: &[Case] = &[
         rule: "A knock makes the other end's descriptor readable though it is not armed, and delivers nothing.",
         run: knock,
     },
+    Case {
+        name: "wakeup.disarm",
+        rule: "`disarm` loses no message, and the next `arm` works like any other.",
+        run: disarm,
+    },
 ];
 
 pub(super) fn applies(rig: &Rig) -> Step {
@@ -82,6 +87,23 @@ fn knock(rig: &mut Rig) -> Step {
         needs(rig.ends[way.from].interface().knock(way.out), "knock table")?;
         rig.wait("the knock", |rig| rig.ends[way.to].readable())?;
         rig.ends[way.to].mode = Mode::Spinning;
+        rig.exchange(way, [Shape::of(8)])?;
+    }
+    Ok(())
+}
+
+fn disarm(rig: &mut Rig) -> Step {
+    applies(rig)?;
+    needs(rig.transport().has_knock(), "knock table")?;
+    let way = rig.link()?;
+    for mode in [Mode::Spinning, Mode::Sleeping] {
+        fall_asleep(rig, way.to)?;
+        let end = &mut rig.ends[way.to];
+        end.interface().disarm();
+        (end.mode, end.asleep) = (Mode::Spinning, false);
+        if mode == Mode::Sleeping {
+            fall_asleep(rig, way.to)?;
+        }
         rig.exchange(way, [Shape::of(8)])?;
     }
     Ok(())

@@ -171,7 +171,7 @@ impl Seat {
         // SAFETY: the owner is inside now.
         let inside = unsafe { &mut *self.inside.get() };
         if std::mem::take(&mut inside.is_visited) {
-            inside.worker.ifaces.schedule.hurry();
+            inside.worker.take_back();
             let was_worth_it = inside
                 .served_at
                 .take()

@@ -103,6 +103,15 @@ impl Ifaces {
         }
     }
 
+    /// Spares peers the wake-ups that the interfaces were armed for.
+    pub fn disarm(&mut self) {
+        let plugins = self
+            .list
+            .iter_mut()
+            .filter_map(|iface| iface.plugin.as_mut());
+        plugins.for_each(Interface::disarm);
+    }
+
     /// Whether the descriptor will become readable, or is, by the timer alone.
     pub fn has_alarm(&self) -> bool {
         self.sleep.set.as_ref().is_some_and(|set| set.timer_runs)

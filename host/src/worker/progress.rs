@@ -188,6 +188,7 @@ impl Worker {
     #[cold]
     fn sweep(&mut self, now: Instant) -> bool {
         let moved = self.poll_and_keep_up() | std::mem::take(&mut self.has_news);
+        self.wakeup.may_sleep = false;
         self.publish(false);
         self.rx.context.registrations().tidy();
         self.rx.context.look_for_gpu_runtimes();
@@ -241,6 +242,7 @@ impl Worker {
         self.note_wait(Duration::ZERO, true);
         self.ifaces.set_alarm(self.next_alarm())?;
         self.note_stilled();
+        self.wakeup.may_sleep = true;
         self.publish(true);
         Ok(true)
     }

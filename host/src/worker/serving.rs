@@ -129,6 +129,15 @@ impl Worker {
         (visit.has_sent || has_other_traffic, rest)
     }
 
+    /// The program is back after a visit. Interfaces that stayed armed would have each peer's next
+    /// message wake the thread, which may then take that peer's core.
+    pub fn take_back(&mut self) {
+        self.ifaces.schedule.hurry();
+        if !self.is_relied_on() && !self.wakeup.may_sleep {
+            self.ifaces.disarm();
+        }
+    }
+
     /// `None` if there is more to do now.
     fn try_leave(&mut self, visit: &Visit, is_wanted: bool, is_sending: bool) -> Option<Rest> {
         let has_only_drained = visit.moved_at.is_some() && !self.rx.has_work();

@@ -25,6 +25,8 @@ pub(super) struct Wakeup {
     state: State,
     /// Whether the program is thought to arm after each event. `None` until it first arms.
     arms_again: Option<bool>,
+    /// Whether the program has armed the interfaces since its last sweep, and so may be asleep.
+    pub may_sleep: bool,
 }
 
 impl Worker {

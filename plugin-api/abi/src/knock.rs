@@ -11,6 +11,9 @@ pub struct KnockTable {
     /// Makes the wake-up descriptor of the connection's other end readable, armed or not. It sends
     /// no message, reports no events, and does nothing on a connection that is not up.
     pub knock: unsafe extern "C" fn(interface: *mut InterfaceState, connection: ConnectionId),
+    /// Says that nobody relies on the last `arm` any longer, so that peers may stop paying for
+    /// wake-ups. It reports no events, and may do nothing.
+    pub disarm: unsafe extern "C" fn(interface: *mut InterfaceState),
 }
 
 impl Table for KnockTable {

@@ -912,6 +912,11 @@ typedef struct PolyrailKnockTable {
    * no message, reports no events, and does nothing on a connection that is not up.
    */
   void (*knock)(struct PolyrailInterfaceState *interface, PolyrailConnectionId connection);
+  /**
+   * Says that nobody relies on the last `arm` any longer, so that peers may stop paying for
+   * wake-ups. It reports no events, and may do nothing.
+   */
+  void (*disarm)(struct PolyrailInterfaceState *interface);
 } PolyrailKnockTable;
 
 /** How much a log line matters. */

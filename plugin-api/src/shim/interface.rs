@@ -284,7 +284,16 @@ pub(crate) fn knock_table<I: Knock>() -> abi::KnockTable {
         opened.quietly(|interface| interface.knock(connection));
     }
 
-    abi::KnockTable { knock: knock::<I> }
+    unsafe extern "C" fn disarm<I: Knock>(state: *mut InterfaceState) {
+        // SAFETY: as above.
+        let opened = unsafe { &mut *state.cast::<Opened<I>>() };
+        opened.quietly(I::disarm);
+    }
+
+    abi::KnockTable {
+        knock: knock::<I>,
+        disarm: disarm::<I>,
+    }
 }
 
 pub(crate) fn recall_table<I: Recall>() -> RecallTable {

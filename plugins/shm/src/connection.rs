@@ -78,6 +78,8 @@ pub struct Connection {
     pub attention: Attention,
     /// It is on the interface's list of dozing connections, perhaps from an earlier doze.
     pub listed_dozing: bool,
+    /// The same for the list of those that were put to sleep.
+    pub listed_asleep: bool,
     pub arrivals: Lull,
     /// Present while the window holds pages.
     pub window_use: Option<Lull>,
@@ -107,6 +109,7 @@ impl Connection {
             corrupt: false,
             attention: Attention::Polled,
             listed_dozing: false,
+            listed_asleep: false,
             arrivals: Lull::new(),
             window_use: None,
             blocked_at: None,

@@ -250,6 +250,24 @@ fn a_sleeping_worker_is_woken_by_a_ring_that_it_had_stopped_polling() {
 }
 
 #[test]
+fn a_disarmed_worker_is_woken_only_by_a_peer_that_has_long_been_quiet() {
+    let (mut sender, mut receiver) = (Worker::new(), Worker::new());
+    let (id, _) = sender.join(&mut receiver);
+    assert!(sender.send(id, b"h", b"").unwrap());
+    for (count, is_quiet) in (2..).zip([false, false, true]) {
+        for pause in [0, 150].into_iter().take(1 + usize::from(is_quiet)) {
+            std::thread::sleep(Duration::from_millis(pause));
+            wait_for(|| !receiver.progress(true) && receiver.interface().arm().unwrap());
+            receiver.interface().disarm();
+        }
+        assert!(sender.send(id, b"h", b"").unwrap());
+        assert_eq!(receiver.is_readable_within(Duration::ZERO), is_quiet);
+        assert!(receiver.progress(false));
+        assert_eq!(receiver.heard.messages.len(), count);
+    }
+}
+
+#[test]
 fn sleeping_threads_lose_no_wake_up_whichever_has_membarrier() {
     const COUNT: usize = 4_000;
     for sides in [["true", "true"], ["true", "false"], ["false", "true"]] {

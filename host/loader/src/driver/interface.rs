@@ -210,6 +210,14 @@ impl Interface {
         self.transport.knock.map(knock).is_some()
     }
 
+    /// Says that nobody relies on the last [`arm`](Self::arm) any longer.
+    pub fn disarm(&mut self) {
+        if let Some(table) = self.transport.knock {
+            // SAFETY: the state is live.
+            unsafe { (table.disarm)(self.state) };
+        }
+    }
+
     /// Prepares to sleep; `false` if there is work now.
     pub fn arm(&mut self) -> Result<bool> {
         let table = required(self.transport.wakeup, "wake-up descriptor")?;

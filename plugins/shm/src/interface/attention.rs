@@ -13,6 +13,9 @@ use std::time::{Duration, Instant};
 const QUIET: Duration = Duration::from_millis(2);
 /// The same for a ring that was busy, since leaving it interrupts other CPUs.
 const QUIET_AFTER_BUSY: Duration = Duration::from_millis(100);
+/// A ring that has been quiet for longer stays asleep when the interface is disarmed. So a worker
+/// that is often armed and disarmed does not walk all its peers each time.
+const RECENT: Duration = Duration::from_millis(100);
 const BARRIER_FAILED: &str = "membarrier has been forbidden; set shm.membarrier to false";
 
 fn call_for(id: u32, asleep: bool) -> Call {
@@ -155,6 +158,9 @@ impl Wakeup for ShmInterface {
                 connection.consumer.resume();
             } else {
                 connection.attention = Attention::Asleep;
+                if !std::mem::replace(&mut connection.listed_asleep, true) {
+                    self.asleep.push(id);
+                }
             }
             news
         });
@@ -173,5 +179,17 @@ impl Knock for ShmInterface {
         if let Some(connection) = self.connections.get(id) {
             connection.knock();
         }
+    }
+
+    fn disarm(&mut self) {
+        let now = Instant::now();
+        while let Some(id) = self.asleep.pop() {
+            let connection = self.connections.listed(id);
+            connection.listed_asleep = false;
+            if (connection.arrivals).length(connection.consumer.position(), now) < RECENT {
+                self.attend(id);
+            }
+        }
+        self.is_disarmed = false;
     }
 }

@@ -81,6 +81,8 @@ pub struct ShmInterface {
     latest: u32,
     /// The connections that could not wake a sleeping worker, and some that no longer doze.
     dozing: Vec<u32>,
+    /// The connections that were put to sleep since the host last disarmed the interface.
+    asleep: Vec<u32>,
     /// The connections on which a send waits for room.
     blocked: Vec<u32>,
     /// A connection that would have woken a sleeper no longer would, which the host must hear of.
@@ -112,6 +114,7 @@ impl ShmInterface {
             polled: Vec::new(),
             latest: 0,
             dozing: Vec::new(),
+            asleep: Vec::new(),
             blocked: Vec::new(),
             is_disarmed: false,
             dials: Vec::new(),
@@ -263,7 +266,7 @@ impl Interface for ShmInterface {
         {
             self.pool.forget(id, &connection);
             self.polled.retain(|ring| ring.id != id);
-            for list in [&mut self.dozing, &mut self.blocked] {
+            for list in [&mut self.dozing, &mut self.asleep, &mut self.blocked] {
                 list.retain(|&listed| listed != id);
             }
         }

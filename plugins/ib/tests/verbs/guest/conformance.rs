@@ -21,6 +21,7 @@ fn passes(suite: Suite, absent: &[&str]) {
         "short.",
         "recall.",
         "wakeup.knock",
+        "wakeup.disarm",
         "flows.",
         "encryption.",
         "capabilities.free_registration",

@@ -6,17 +6,21 @@ mod gate;
 
 /// `membarrier`'s contract, that a light and a heavy barrier order as two full fences do.
 mod barrier {
-    pub use loom::sync::atomic::{AtomicBool, AtomicU8};
+    pub use loom::sync::atomic::{AtomicBool, AtomicU8, fence};
     pub use loom::sync::{Mutex, MutexGuard};
-    use std::sync::atomic::Ordering::SeqCst;
+    use std::{cell::Cell, sync::atomic::Ordering::SeqCst};
+
+    std::thread_local! {
+        /// With no heavy barrier a light one orders nothing. loom runs all its threads on this one.
+        pub static HAS_HEAVY: Cell<bool> = const { Cell::new(true) };
+    }
 
     pub fn light() {
-        loom::sync::atomic::fence(SeqCst);
+        heavy();
     }
 
     pub fn heavy() -> bool {
-        light();
-        true
+        HAS_HEAVY.get().then(|| fence(SeqCst)).is_some()
     }
 }
 
@@ -39,34 +43,52 @@ impl Seat {
         })
     }
 
-    /// Gives the turn's number, and whether the visitor had left a notice.
-    fn call(&self) -> (u32, bool) {
+    fn visit(&self) -> Option<u32> {
+        let visit = self.gate.try_visit()?;
+        self.gate.set_notice(true);
+        visit.is_owner_waiting();
+        Some(self.take_turn())
+    }
+
+    /// Leaves that notice. Gives the turn's number, and whether it found one.
+    fn call(&self, notice: bool) -> (u32, bool) {
         let is_plain = self.gate.enter();
         if !is_plain {
             self.gate.finish_entering();
         }
         let turn = (self.take_turn(), !is_plain && self.gate.has_notice());
-        self.gate.set_notice(false);
+        self.gate.set_notice(notice);
         self.gate.leave();
         turn
     }
 }
 
-#[test]
-fn the_owner_and_the_visitor_are_never_inside_at_once_and_no_notice_is_missed() {
-    loom::model(|| {
+/// Runs a visitor beside the owner's calls, and checks that each call sees the notices that are due.
+/// `wishes` are the notices that the owner leaves: at the start, and after each of its first two calls.
+fn race(wishes: [bool; 3]) {
+    loom::model(move || {
         let seat = Arc::new(Seat::default());
+        seat.gate.set_notice(wishes[0]);
         let theirs = seat.clone();
-        let visitor = thread::spawn(move || {
-            let visit = theirs.gate.try_visit()?;
-            theirs.gate.set_notice(true);
-            visit.is_owner_waiting();
-            Some(theirs.take_turn())
-        });
-        let early = [seat.call(), seat.call()];
+        let visitor = thread::spawn(move || theirs.visit());
+        let early = [seat.call(wishes[1]), seat.call(wishes[2])];
         let visited = visitor.join().unwrap();
-        for (turn, has_notice) in early.into_iter().chain([seat.call()]) {
-            assert_eq!(has_notice, visited == Some(turn - 1));
+        let calls = early.into_iter().chain([seat.call(false)]);
+        for ((turn, has_notice), wish) in calls.zip(wishes) {
+            assert_eq!(has_notice, wish || visited == Some(turn - 1));
         }
     });
+}
+
+#[test]
+fn the_owner_and_the_visitor_are_never_inside_at_once_and_no_notice_is_missed() {
+    race([false, false, false]);
+    race([true, false, true]);
+}
+
+#[test]
+fn a_visitor_that_finds_a_notice_needs_no_heavy_barrier() {
+    barrier::HAS_HEAVY.set(false);
+    race([true, true, false]);
+    race([false, true, false]);
 }

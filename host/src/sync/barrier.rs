@@ -5,7 +5,7 @@ use std::sync::atomic::{Ordering, compiler_fence};
 
 pub(super) use std::sync::Mutex;
 pub(super) use std::sync::MutexGuard;
-pub(super) use std::sync::atomic::{AtomicBool, AtomicU8};
+pub(super) use std::sync::atomic::{AtomicBool, AtomicU8, fence};
 
 /// Whether [`heavy`] works, which an old kernel or a sandbox may deny.
 pub(crate) fn is_available() -> bool {

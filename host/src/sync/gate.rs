@@ -1,8 +1,8 @@
 //! Mutual exclusion between an owner, who comes often, and a visitor, who gives way to it.
 
-use super::barrier::{AtomicBool, AtomicU8, Mutex, MutexGuard, heavy, light};
+use super::barrier::{AtomicBool, AtomicU8, Mutex, MutexGuard, fence, heavy, light};
 use std::sync::PoisonError;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 /// A visitor is inside, or is about to look whether the owner is.
 const VISITED: u8 = 1;
@@ -33,6 +33,7 @@ impl Gate {
     }
 
     pub fn finish_entering(&self) {
+        fence(SeqCst);
         if self.is_visited() {
             drop(self.visit.lock());
         }
@@ -56,7 +57,7 @@ impl Gate {
     pub fn set_notice(&self, notice: bool) {
         match notice {
             _ if notice == self.has_notice() => {}
-            true => _ = self.flags.fetch_or(NOTICE, Relaxed),
+            true => _ = self.flags.fetch_or(NOTICE, Release),
             false => _ = self.flags.fetch_and(!NOTICE, Relaxed),
         }
     }
@@ -68,8 +69,10 @@ impl Gate {
         }
         let _held = self.visit.lock().unwrap_or_else(PoisonError::into_inner);
         let visit = Visit { gate: self, _held };
-        self.flags.fetch_or(VISITED, Relaxed);
-        (heavy() && !self.is_owner_inside.load(Acquire)).then_some(visit)
+        // After a notice the owner fences for itself, so its core need not be interrupted.
+        let has_notice = self.flags.fetch_or(VISITED, Acquire) & NOTICE != 0;
+        fence(SeqCst);
+        ((has_notice || heavy()) && !self.is_owner_inside.load(Acquire)).then_some(visit)
     }
 }
 

@@ -26,6 +26,7 @@ mod barrier {
 
 use gate::Gate;
 use loom::{cell::UnsafeCell, sync::Arc, thread};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// The count stands for the worker. loom fails the model if two threads reach it with no order.
 #[derive(Default)]
@@ -63,21 +64,27 @@ impl Seat {
     }
 }
 
-/// Runs a visitor beside the owner's calls, and checks that each call sees the notices that are due.
+/// Runs two visits beside the owner's calls, and checks that each call sees the notices that are due.
 /// `wishes` are the notices that the owner leaves: at the start, and after each of its first two calls.
 fn race(wishes: [bool; 3]) {
-    loom::model(move || {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound.get_or_insert(3);
+    let entries = std::sync::Arc::new(AtomicUsize::new(0));
+    let most = entries.clone();
+    model.check(move || {
         let seat = Arc::new(Seat::default());
         seat.gate.set_notice(wishes[0]);
         let theirs = seat.clone();
-        let visitor = thread::spawn(move || theirs.visit());
+        let visitor = thread::spawn(move || [theirs.visit(), theirs.visit()]);
         let early = [seat.call(wishes[1]), seat.call(wishes[2])];
-        let visited = visitor.join().unwrap();
+        let visits = visitor.join().unwrap();
         let calls = early.into_iter().chain([seat.call(false)]);
         for ((turn, has_notice), wish) in calls.zip(wishes) {
-            assert_eq!(has_notice, wish || visited == Some(turn - 1));
+            assert_eq!(has_notice, wish || visits.contains(&Some(turn - 1)));
         }
+        most.fetch_max(visits.iter().flatten().count(), Relaxed);
     });
+    assert_eq!(entries.load(Relaxed), 2, "the visitor never got in twice");
 }
 
 #[test]

@@ -9,13 +9,16 @@ use std::time::{Duration, Instant};
 
 /// A program that does not arm again has it done for it after it has been idle for so long.
 const QUIET: Duration = Duration::from_micros(50);
+/// The same for another thread's calls. That stills the descriptor, so the sleeper must have had
+/// time to get a core and see it.
+const SLEEPERS_GRACE: Duration = Duration::from_millis(25);
 
 #[derive(Clone, Copy, Default)]
 enum State {
     /// Nobody relies on the descriptor.
     #[default]
     Unarmed,
-    Armed(ThreadId),
+    Armed,
     /// It was made readable. With the time of the last movement.
     Fired(Instant),
 }
@@ -23,16 +26,29 @@ enum State {
 #[derive(Default)]
 pub(super) struct Wakeup {
     state: State,
+    /// The thread that last armed the descriptor.
+    sleeper: Option<ThreadId>,
     /// Whether the program is thought to arm after each event. `None` until it first arms.
     arms_again: Option<bool>,
     /// Whether the program has armed the interfaces since its last sweep, and so may be asleep.
     pub may_sleep: bool,
 }
 
+impl Wakeup {
+    fn is_sleepers_call(&self) -> bool {
+        self.sleeper == Some(std::thread::current().id())
+    }
+
+    fn may_rearm(&self, idle: Duration) -> bool {
+        idle > SLEEPERS_GRACE || (idle > QUIET && self.is_sleepers_call())
+    }
+}
+
 impl Worker {
     /// The program has armed the descriptor, and relies on it whatever calls follow.
     pub fn note_armed(&mut self) {
-        self.wakeup.state = State::Armed(std::thread::current().id());
+        self.wakeup.state = State::Armed;
+        self.wakeup.sleeper = Some(std::thread::current().id());
         self.wakeup.arms_again = Some(self.wakeup.arms_again.is_some());
         self.ifaces.schedule.take_movement();
     }
@@ -44,7 +60,7 @@ impl Worker {
     /// Before any call while the program relies on the descriptor.
     pub fn before_armed_call(&mut self) {
         // Any interface may have woken it.
-        if let State::Armed(_) = self.wakeup.state {
+        if let State::Armed = self.wakeup.state {
             self.ifaces.schedule.hurry();
         }
     }
@@ -54,19 +70,18 @@ impl Worker {
         let has_left_work =
             self.rx.has_work() || !self.rx.events.is_empty() || self.ifaces.schedule.has_moved();
         match (self.wakeup.state, moved) {
-            (State::Armed(_), None) if has_left_work => self.fire(),
-            (State::Armed(sleeper), Some(moved)) if moved || self.ifaces.has_alarm() => {
-                match self.wakeup.arms_again == Some(true) && sleeper == std::thread::current().id()
-                {
+            (State::Armed, None) if has_left_work => self.fire(),
+            (State::Armed, Some(moved)) if moved || self.ifaces.has_alarm() => {
+                match self.wakeup.arms_again == Some(true) && self.wakeup.is_sleepers_call() {
                     true => self.wakeup.state = State::Unarmed,
                     false => self.fire(),
                 }
             }
             (State::Fired(_), Some(true)) => self.wakeup.state = State::Fired(Instant::now()),
-            (State::Fired(since), Some(false)) if since.elapsed() > QUIET => {
+            (State::Fired(since), Some(false)) if self.wakeup.may_rearm(since.elapsed()) => {
                 self.wakeup.state = State::Fired(Instant::now());
                 match self.arm() {
-                    Ok(true) => self.wakeup.state = State::Armed(std::thread::current().id()),
+                    Ok(true) => self.wakeup.state = State::Armed,
                     _ => self.ifaces.schedule.hurry(),
                 }
                 self.ifaces.schedule.take_movement();
@@ -90,7 +105,7 @@ impl Worker {
     /// The interfaces have been armed for the library's own use, which stills the descriptor.
     pub(super) fn note_stilled(&mut self) {
         if let State::Fired(_) = self.wakeup.state {
-            self.wakeup.state = State::Armed(std::thread::current().id());
+            self.wakeup.state = State::Armed;
         }
     }
 

@@ -1,15 +1,19 @@
 //! Sleeping until there is work.
 
 use crate::rig::{EXACT, Fabric, LIMIT, Rig, Site};
+use polyrail::raw::Engine;
 use polyrail::{Address, Atomic, AtomicOp, Context, Permissions, Request, Worker};
 use rustix::event::epoll::{self, EventData, EventFlags};
-use std::{os::fd::OwnedFd, sync::mpsc, thread, time::Duration};
+use rustix::event::{PollFd, PollFlags, poll};
+use std::time::{Duration, Instant};
+use std::{os::fd::OwnedFd, sync::mpsc, thread};
 
 on_fabrics!(
     [shm Shm, tcp Tcp]
     no_wake_up_is_lost_in_a_ping_pong_with_pauses,
     an_idle_worker_stays_asleep,
     one_arming_outlasts_the_calls_that_follow_it,
+    another_threads_calls_do_not_undo_an_arming,
     a_signal_wakes_a_sleeper_and_is_never_lost,
     a_change_of_a_word_ends_the_wait_for_it,
 );
@@ -109,6 +113,36 @@ fn one_arming_outlasts_the_calls_that_follow_it(fabric: Fabric) {
             while worker.progress() {}
         }
     }
+}
+
+fn another_threads_calls_do_not_undo_an_arming(fabric: Fabric) {
+    let rig = Rig::with(fabric, &[("progress.background", "false")]);
+    let mut engine = Engine::new(&rig.site.context()).unwrap();
+    let descriptor = engine.shared_descriptor().unwrap();
+    let is_readable_within = |limit: Duration| {
+        let mut wanted = [PollFd::new(&descriptor, PollFlags::IN)];
+        poll(&mut wanted, Some(&limit.try_into().unwrap())).unwrap() == 1
+    };
+    let sender = Worker::shared(&rig.site.context()).unwrap();
+    let endpoint = sender.connect(engine.address()).unwrap();
+    let mut flush = endpoint.flush();
+    while engine.progress() | sender.progress() | !flush.is_done() {}
+    // As a loop that arms before each sleep, whose own progress call would end the arming.
+    for _ in 0..2 {
+        while engine.progress() || !engine.arm().unwrap() {}
+    }
+    let deadline = Instant::now() + LIMIT;
+    let take_messages = || {
+        for tag in 0..3 {
+            endpoint.send(tag, "news").wait().unwrap();
+            assert!(is_readable_within(LIMIT), "a wake-up was lost");
+            while !engine.progress() {}
+            while engine.progress() || is_readable_within(Duration::ZERO) {
+                assert!(Instant::now() < deadline, "it never fell quiet");
+            }
+        }
+    };
+    thread::scope(|scope| _ = scope.spawn(take_messages));
 }
 
 #[test]

@@ -11,7 +11,7 @@ const OVERTAKE_AFTER: Duration = Duration::from_micros(10);
 /// A peer that is present answers sooner than this.
 const KNOCK_AFTER: Duration = Duration::from_micros(25);
 /// Where threads take turns on the cores, a wait must also be this old, since the peer's background
-/// thread would be one more of them. Other traffic does not make it any younger.
+/// thread would be one more of them. Its age counts from the newest operation, whatever arrives.
 const CROWDED_KNOCK_AFTER: Duration = Duration::from_micros(500);
 /// A knock costs each side a system call, so a peer that is only slow must not get many. This is the
 /// least gap between them on average.
@@ -129,7 +129,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn other_traffic_does_not_put_off_the_knock_of_a_crowded_worker() {
+    fn arrivals_do_not_put_off_the_knock_of_a_crowded_worker() {
         let knocks = Knocks {
             timed: Some((1, Instant::now() - CROWDED_KNOCK_AFTER)),
             ..Knocks::default()

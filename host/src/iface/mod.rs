@@ -8,6 +8,7 @@ mod presence;
 mod schedule;
 mod sleep;
 mod transmit;
+mod wariness;
 
 pub(crate) use connection::{Connection, Connections, LONGEST_SHORT, Placing};
 pub(crate) use in_flight::{InFlight, Purpose, Unrecorded};

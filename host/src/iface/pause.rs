@@ -2,10 +2,11 @@
 //!
 //! The peer that it waits for may need this very core, so it yields. But a yield to a thread that
 //! never yields back costs a whole time slice, and no message cuts that short. So yields are timed,
-//! and after a dear one the worker naps on its descriptor instead for a while. A thread that finds
+//! and a [wary](Wariness) thread naps on the worker's descriptor instead. A thread that finds
 //! its core its own yields seldom, since the program may be doing useful work between its calls.
 //! So does one whose program yields by itself.
 
+use super::wariness::Wariness;
 use super::{Presence, wait_readable};
 use std::cell::Cell;
 use std::os::fd::OwnedFd;
@@ -14,15 +15,8 @@ use std::time::{Duration, Instant};
 
 /// A yield that takes this long has let another thread run.
 const TAKEN: Duration = Duration::from_micros(10);
-const DEAR: Duration = Duration::from_millis(1);
-/// How long naps stand in for yields after a dear one. That may have been a passing burst of other
-/// work, so the first spell is short, and each that is soon followed by another dear yield grows.
-const SPELLS: (Duration, Duration) = (Duration::from_millis(4), Duration::from_millis(400));
-const SOON: Duration = Duration::from_millis(20);
 /// The program may be waiting for something that does not wake this worker.
 const NAP: Duration = Duration::from_micros(200);
-/// How long it then spins if nothing came, since the program may be computing between its calls.
-const AFTER_IDLE_NAP: Duration = Duration::from_micros(400);
 /// The kernel's count of switches is read after so many yields.
 const CENSUS: u32 = 8;
 /// A thread that is alone on its core spins for so long before each yield.
@@ -55,9 +49,7 @@ pub(super) struct Core {
     /// Whether yields let another thread run.
     pub is_shared: bool,
     pub company: Company,
-    pub wary_until: Option<Instant>,
-    /// The length and the end of the last wary spell.
-    pub spell: Option<(Duration, Instant)>,
+    pub wariness: Wariness,
     pub spins_until: Option<Instant>,
     /// The kernel's count of switches when it was last read, and the yields since.
     pub census: Option<(i64, Instant)>,
@@ -73,24 +65,19 @@ impl Core {
         busy_at: None,
         is_shared: false,
         company: Company::Unknown,
-        wary_until: None,
-        spell: None,
+        wariness: Wariness::NONE,
         spins_until: None,
         census: None,
         yields: 0,
     };
 
     fn note_yield(&mut self, took: Duration, now: Instant, switches: impl FnOnce() -> i64) {
-        self.wary_until = (took > DEAR).then(|| {
-            let last = self.spell.filter(|&(_, end)| now - took < end + SOON);
-            let length = last.map_or(SPELLS.0, |(length, _)| SPELLS.1.min(5 * length));
-            self.spell.insert((length, now + length)).1
-        });
         self.yields += 1;
         if self.yields == CENSUS || self.company == Company::Alone {
             self.take_census(switches(), now);
         }
         self.is_shared = took > TAKEN || self.is_crowded(|| now);
+        self.wariness.note_yield(took, self.is_shared, now);
         if self.company == Company::Alone && !self.is_shared {
             self.spins_until = Some(now + ALONE);
         }
@@ -134,9 +121,7 @@ pub(crate) fn is_crowded() -> bool {
 
 /// Whether this thread should nap and not yield.
 pub(crate) fn is_wary() -> bool {
-    CORE.get()
-        .wary_until
-        .is_some_and(|until| Instant::now() < until)
+    CORE.get().wariness.is_wary(Instant::now)
 }
 
 /// A short wait that an idle worker asks for, to be taken with no lock held.
@@ -160,20 +145,16 @@ impl Pause {
     pub fn take(self) {
         let start = Instant::now();
         self.presence.note(start + LONGEST);
-        if let Some(descriptor) = self.descriptor {
-            wait_readable(descriptor, Some(NAP));
-            let now = Instant::now();
-            CORE.set(Core {
-                spins_until: (now - start >= NAP).then(|| now + AFTER_IDLE_NAP),
-                ..CORE.get()
-            });
-            return self.presence.note(now);
+        let has_work = self.descriptor.map(|it| wait_readable(it, Some(NAP)));
+        if has_work.is_none() {
+            std::thread::yield_now();
         }
-        std::thread::yield_now();
-        let took = start.elapsed();
-        self.presence.note(start + took);
-        let mut core = CORE.get();
-        core.note_yield(took, start + took, switches);
+        let (now, mut core) = (Instant::now(), CORE.get());
+        self.presence.note(now);
+        match has_work {
+            Some(has_work) => core.spins_until = core.wariness.note_nap(has_work, now),
+            None => core.note_yield(now - start, now, switches),
+        }
         CORE.set(core);
     }
 }
@@ -181,18 +162,6 @@ impl Pause {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn naps_stand_in_for_longer_only_while_yields_stay_dear() {
-        let (mut core, mut now) = (Core::UNKNOWN, Instant::now());
-        let spells = [0, 0, 1, 0, 0, 100].map(|cheap_for| {
-            now += Duration::from_millis(cheap_for) + 2 * DEAR;
-            core.note_yield(2 * DEAR, now, || 0);
-            let start = std::mem::replace(&mut now, core.wary_until.unwrap());
-            (now - start).as_millis()
-        });
-        assert_eq!(spells, [4, 20, 100, 400, 400, 4]);
-    }
 
     /// The core after two counts, with so many switches in each eight quick yields that far apart.
     fn core_after(switches: i64, gap: Duration) -> Core {

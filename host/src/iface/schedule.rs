@@ -222,7 +222,8 @@ impl Schedule {
         }
         self.countdown = self.stride;
         let program_yields = per_call >= YIELDING_CALL || core.company == Company::ProgramYields;
-        let patience = match core.is_shared && core.wary_until.is_none() {
+        let is_wary = core.wariness.is_wary(|| now);
+        let patience = match core.is_shared && !is_wary {
             // A program that spins on a lock never waits long enough to yield.
             true if program_yields && !was_futile => self.yield_after.max(YIELDING_PATIENCE),
             true if self.yield_after != Duration::MAX => Duration::ZERO,
@@ -239,7 +240,7 @@ impl Schedule {
         // A thread that naps on this worker would leave its other ones waiting.
         let idle_since = core
             .busy_at
-            .filter(|_| core.wary_until.is_some())
+            .filter(|_| is_wary)
             .map_or(self.idle_since, |at| at.max(self.idle_since));
         let may_pause =
             per_call < SPINNING_CALL && core.spins_until.is_none_or(|until| now >= until);

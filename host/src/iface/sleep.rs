@@ -48,12 +48,12 @@ fn timespec(duration: Duration) -> Timespec {
     }
 }
 
-/// Sleeps until `descriptor` is readable, a signal handler runs or the time passes.
-pub(crate) fn wait_readable(descriptor: impl AsFd, timeout: Option<Duration>) {
-    let _ = poll(
+/// Sleeps until `descriptor` is readable, a signal handler runs or the time passes. Says whether it is.
+pub(crate) fn wait_readable(descriptor: impl AsFd, timeout: Option<Duration>) -> bool {
+    poll(
         &mut [PollFd::new(&descriptor, PollFlags::IN)],
         timeout.map(timespec).as_ref(),
-    );
+    ) == Ok(1)
 }
 
 impl Ifaces {

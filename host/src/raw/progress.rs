@@ -260,7 +260,7 @@ impl Engine {
     /// The same on an engine that is armed.
     pub fn sleep(&mut self, timeout: Option<Duration>) -> Result<()> {
         self.descriptor()
-            .map(|descriptor| wait_readable(descriptor, timeout))
+            .map(|descriptor| _ = wait_readable(descriptor, timeout))
     }
 
     /// Closes every connection in order and ends every pending operation, leaving their events to

@@ -98,7 +98,7 @@ impl Core {
         };
     }
 
-    fn is_crowded(&self, now: impl FnOnce() -> Instant) -> bool {
+    pub fn is_crowded(&self, now: impl FnOnce() -> Instant) -> bool {
         matches!(self.company, Company::Crowded | Company::ProgramYields)
             && self.census.is_some_and(|(_, at)| now() - at <= STALE)
     }

@@ -28,6 +28,8 @@ const YIELDING_PATIENCE: Duration = Duration::from_micros(200);
 /// The most calls between two yields while other threads want this core. They take far less time
 /// than a switch, and a peer that is running may answer within them.
 const SHARED_STRIDE: u32 = 32;
+/// The same where several take turns and only the library yields, even just after some work.
+const CROWDED_STRIDE: u32 = 8;
 
 /// What a look at the clock tells a progress call.
 #[derive(Default)]
@@ -220,8 +222,11 @@ impl Schedule {
         if core.is_shared && !self.moved {
             self.stride = self.stride.min(SHARED_STRIDE);
         }
-        self.countdown = self.stride;
         let program_yields = per_call >= YIELDING_CALL || core.company == Company::ProgramYields;
+        if core.is_crowded(|| now) && !program_yields {
+            self.stride = self.stride.min(CROWDED_STRIDE);
+        }
+        self.countdown = self.stride;
         let is_wary = core.wariness.is_wary(|| now);
         let patience = match core.is_shared && !is_wary {
             // A program that spins on a lock never waits long enough to yield.
@@ -300,6 +305,24 @@ mod tests {
                 schedule.stride,
                 if is_busy { MAX_STRIDE } else { SHARED_STRIDE }
             );
+        }
+    }
+
+    #[test]
+    fn a_crowded_worker_looks_soon_after_work_unless_its_program_yields() {
+        use Company::*;
+        for (company, stride) in [(Crowded, CROWDED_STRIDE), (ProgramYields, MAX_STRIDE)] {
+            let later = Instant::now() + Duration::from_secs(3600);
+            CORE.set(Core {
+                company,
+                census: Some((0, later)),
+                ..CORE.get()
+            });
+            let mut schedule = Schedule::new([true].into_iter(), 0, Duration::MAX);
+            schedule.presence.note(later);
+            (schedule.stride, schedule.moved) = (MAX_STRIDE, true);
+            schedule.look_at_clock(false);
+            assert_eq!(schedule.stride, stride);
         }
     }
 

@@ -19,8 +19,8 @@ const TAKEN: Duration = Duration::from_micros(10);
 const NAP: Duration = Duration::from_micros(200);
 /// The kernel's count of switches is read after so many yields.
 const CENSUS: u32 = 8;
-/// A thread that is alone on its core spins for so long before each yield.
-const ALONE: Duration = Duration::from_micros(100);
+/// A thread that is alone on its core, or whose program yields, spins for so long between yields.
+const SELDOM: Duration = Duration::from_micros(100);
 /// The kernel takes a core away less often than this, so more switches are the program's yields.
 const PREEMPTION: Duration = Duration::from_micros(100);
 /// A count that old says nothing of who wants the core now.
@@ -78,8 +78,10 @@ impl Core {
         }
         self.is_shared = took > TAKEN || self.is_crowded(|| now);
         self.wariness.note_yield(took, self.is_shared, now);
-        if self.company == Company::Alone && !self.is_shared {
-            self.spins_until = Some(now + ALONE);
+        match self.company {
+            Company::Alone if !self.is_shared => self.spins_until = Some(now + SELDOM),
+            Company::ProgramYields => self.spins_until = Some(now + SELDOM),
+            _ => {}
         }
     }
 
@@ -187,7 +189,8 @@ mod tests {
         ] {
             let core = core_after(switches, gap);
             assert_eq!((core.company, core.is_shared), (company, is_shared));
-            assert_eq!(core.spins_until.is_some(), company == Alone);
+            let yields_seldom = matches!(company, Alone | ProgramYields);
+            assert_eq!(core.spins_until.is_some(), yields_seldom);
         }
     }
 

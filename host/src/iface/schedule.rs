@@ -66,6 +66,7 @@ pub(crate) struct Schedule {
     /// Calls left until the next look at the clock, and how many that was at first.
     countdown: u32,
     stride: u32,
+    is_called_often: bool,
     /// Whether anything has moved since the last look.
     moved: bool,
     /// The hot interfaces, but for the primary one, with which every call starts anyway.
@@ -97,6 +98,7 @@ impl Schedule {
             calls: 1,
             countdown: 1,
             stride: 1,
+            is_called_often: false,
             moved: false,
             hot: Vec::new(),
             primary,
@@ -131,7 +133,7 @@ impl Schedule {
     /// Whether the program's progress calls come less than about a microsecond apart.
     #[inline(always)]
     pub fn is_called_often(&self) -> bool {
-        self.stride >= 16
+        self.is_called_often
     }
 
     pub fn presence(&self) -> &Arc<Presence> {
@@ -206,6 +208,7 @@ impl Schedule {
             _ if elapsed < BREAK => self.stride.div_ceil(2),
             _ => 1,
         };
+        self.is_called_often = self.stride >= 16;
         if let Some(heartbeat) = &mut self.heartbeat {
             if elapsed >= GAP {
                 heartbeat.away += elapsed;
@@ -323,6 +326,7 @@ mod tests {
             (schedule.stride, schedule.moved) = (MAX_STRIDE, true);
             schedule.look_at_clock(false);
             assert_eq!(schedule.stride, stride);
+            assert!(schedule.is_called_often());
         }
     }
 

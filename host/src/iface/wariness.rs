@@ -38,9 +38,10 @@ impl Wariness {
 
     /// After a yield, which `was_taken` if another thread ran.
     pub fn note_yield(&mut self, took: Duration, was_taken: bool, now: Instant) {
-        if took > DEAR && self.trust == 0 {
+        if took > DEAR && self.trust < TRUST_LOST {
             let last = self.spell.filter(|&(_, end)| now - took < end + SOON);
             let length = last.map_or(SPELLS.0, |(length, _)| SPELLS.1.min(4 * length));
+            self.spin = last.map_or(Duration::ZERO, |_| self.spin);
             let clock = UNIX_EPOCH.elapsed().unwrap_or_default();
             self.spell = Some((length, now + until_multiple(clock, length)));
         }
@@ -87,7 +88,7 @@ mod tests {
     #[test]
     fn only_cheap_yields_that_were_taken_excuse_dear_ones() {
         for (cheap, was_taken, excused) in [
-            (0, true, 0),
+            (3, true, 0),
             (40, true, 10),
             (9999, true, 128),
             (40, false, 0),

@@ -279,6 +279,9 @@ impl Worker {
         if !is_wary() {
             return Some(Pause::new(presence, None));
         }
+        if self.wakeup.is_waking_sleeper() {
+            return None;
+        }
         self.ifaces.schedule.hurry();
         let is_armed = self.arm().ok()?;
         is_armed.then(|| Pause::new(presence, self.ifaces.descriptor().ok().cloned()))

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 /// A program that does not arm again has it done for it after it has been idle for so long.
 const QUIET: Duration = Duration::from_micros(50);
-/// The same for another thread's calls. That stills the descriptor, so the sleeper must have had
-/// time to get a core and see it.
+/// The same for other threads' calls beside a loop that arms for itself. Arming stills the
+/// descriptor, so that loop must first have had time to get a core and see it.
 const SLEEPERS_GRACE: Duration = Duration::from_millis(25);
 
 #[derive(Clone, Copy, Default)]
@@ -39,8 +39,11 @@ impl Wakeup {
         self.sleeper == Some(std::thread::current().id())
     }
 
-    fn may_rearm(&self, idle: Duration) -> bool {
-        idle > SLEEPERS_GRACE || (idle > QUIET && self.is_sleepers_call())
+    /// Whether another thread may not yet have seen that the descriptor is readable.
+    pub fn is_waking_sleeper(&self) -> bool {
+        matches!(self.state, State::Fired(since) if since.elapsed() < SLEEPERS_GRACE)
+            && self.arms_again == Some(true)
+            && !self.is_sleepers_call()
     }
 }
 
@@ -78,7 +81,9 @@ impl Worker {
                 }
             }
             (State::Fired(_), Some(true)) => self.wakeup.state = State::Fired(Instant::now()),
-            (State::Fired(since), Some(false)) if self.wakeup.may_rearm(since.elapsed()) => {
+            (State::Fired(since), Some(false))
+                if since.elapsed() > QUIET && !self.wakeup.is_waking_sleeper() =>
+            {
                 self.wakeup.state = State::Fired(Instant::now());
                 match self.arm() {
                     Ok(true) => self.wakeup.state = State::Armed,

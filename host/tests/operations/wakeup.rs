@@ -125,21 +125,30 @@ fn another_threads_calls_do_not_undo_an_arming(fabric: Fabric) {
     };
     let sender = Worker::shared(&rig.site.context()).unwrap();
     let endpoint = sender.connect(engine.address()).unwrap();
-    let mut flush = endpoint.flush();
-    while engine.progress() | sender.progress() | !flush.is_done() {}
+    let (mut flush, deadline) = (endpoint.flush(), Instant::now() + LIMIT);
+    let keep_time = || assert!(Instant::now() < deadline, "it took too long");
+    while engine.progress() | sender.progress() | !flush.is_done() {
+        keep_time();
+    }
     // As a loop that arms before each sleep, whose own progress call would end the arming.
     for _ in 0..2 {
-        while engine.progress() || !engine.arm().unwrap() {}
+        while engine.progress() || !engine.arm().unwrap() {
+            keep_time();
+        }
     }
-    let deadline = Instant::now() + LIMIT;
     let take_messages = || {
         for tag in 0..3 {
+            let start = Instant::now();
             endpoint.send(tag, "news").wait().unwrap();
             assert!(is_readable_within(LIMIT), "a wake-up was lost");
-            while !engine.progress() {}
-            while engine.progress() || is_readable_within(Duration::ZERO) {
-                assert!(Instant::now() < deadline, "it never fell quiet");
+            while !engine.progress() {
+                keep_time();
             }
+            while engine.progress() || is_readable_within(Duration::ZERO) {
+                keep_time();
+            }
+            let had_time = start.elapsed() >= Duration::from_millis(25);
+            assert!(had_time, "the sleeper had no time to see it");
         }
     };
     thread::scope(|scope| _ = scope.spawn(take_messages));

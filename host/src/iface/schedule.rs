@@ -25,6 +25,8 @@ const SPINNING_CALL: Duration = Duration::from_micros(20);
 /// does, yields of ours would only double the switches, so they wait until it has been idle for so long.
 const YIELDING_CALL: Duration = Duration::from_micros(3);
 const YIELDING_PATIENCE: Duration = Duration::from_micros(200);
+/// A nap waits for so many idle calls, since slow ones are likely to have the program's work between them.
+const WARY_CALLS: u32 = 1024;
 /// The most calls between two yields while other threads want this core. They take far less time
 /// than a switch, and a peer that is running may answer within them.
 const SHARED_STRIDE: u32 = 32;
@@ -235,6 +237,7 @@ impl Schedule {
             // A program that spins on a lock never waits long enough to yield.
             true if program_yields && !was_futile => self.yield_after.max(YIELDING_PATIENCE),
             true if self.yield_after != Duration::MAX => Duration::ZERO,
+            _ if is_wary => self.yield_after.max(WARY_CALLS * per_call),
             _ => self.yield_after,
         };
         let has_moved = std::mem::take(&mut self.moved);
@@ -327,6 +330,26 @@ mod tests {
             schedule.look_at_clock(false);
             assert_eq!(schedule.stride, stride);
             assert!(schedule.is_called_often());
+        }
+    }
+
+    #[test]
+    fn slow_calls_put_off_a_nap_but_not_a_yield() {
+        for is_wary in [false, true] {
+            let (mut core, hour) = (CORE.get(), Duration::from_secs(3600));
+            if is_wary {
+                core.wariness.note_yield(hour, true, Instant::now() + hour);
+            }
+            CORE.set(core);
+            let mut schedule = Schedule::new([true].into_iter(), 0, Duration::ZERO);
+            // On a slow machine some looks come too late for any pause.
+            let mut looks = (0..200).map(|_| {
+                schedule.presence.note(Instant::now());
+                (schedule.stride, schedule.idle_since) = (MAX_STRIDE, Instant::now());
+                std::thread::sleep(GAP);
+                schedule.look_at_clock(false)
+            });
+            assert_eq!(looks.any(|look| look.is_weary), !is_wary);
         }
     }
 

@@ -15,7 +15,9 @@ const SENDS: u64 = 512;
 #[ignore = "runs in the VM"]
 fn a_warm_small_send_is_one_inline_post_and_no_allocation() {
     let settings = [UNCHECKED, &[("progress.background", "false")]].concat();
-    let mut pair = Pair::across("rc", &settings);
+    // New buffers are posted too, at times that vary. These cannot outnumber the messages.
+    let few_buffers = [&settings[..], &[("ib.receive_buffers", "512")]].concat();
+    let mut pair = Pair::across("rc", &few_buffers);
     fill_the_send_queue(&mut pair);
     let mut sum = [0; 4];
     let [refills] = spy::during([ReceivePosts], || {

@@ -62,6 +62,17 @@ struct Heartbeat {
     beat: Box<dyn FnMut(bool) -> Instant + Send>,
 }
 
+impl Heartbeat {
+    fn note_look(&mut self, elapsed: Duration, now: Instant) {
+        if elapsed >= GAP {
+            self.away += elapsed;
+        }
+        if now >= self.due {
+            self.due = (self.beat)(std::mem::take(&mut self.away) < BREAK);
+        }
+    }
+}
+
 pub(crate) struct Schedule {
     /// Counts progress calls.
     calls: u64,
@@ -212,12 +223,7 @@ impl Schedule {
         };
         self.is_called_often = self.stride >= 16;
         if let Some(heartbeat) = &mut self.heartbeat {
-            if elapsed >= GAP {
-                heartbeat.away += elapsed;
-            }
-            if now >= heartbeat.due {
-                heartbeat.due = (heartbeat.beat)(std::mem::take(&mut heartbeat.away) < BREAK);
-            }
+            heartbeat.note_look(elapsed, now);
         }
         if self.moved {
             self.moved_at = now;

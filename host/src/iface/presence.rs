@@ -50,7 +50,11 @@ impl Presence {
 
     /// The first time after that one at which a whole number of periods has passed since the epoch.
     pub fn next_multiple(after: Instant, period: Duration) -> Instant {
-        let (since, period) = ((after - *EPOCH).as_nanos() as u64, period.as_nanos() as u64);
-        *EPOCH + Duration::from_nanos((since / period + 1) * period)
+        after + until_multiple(after - *EPOCH, period)
     }
+}
+
+/// How long it is until a clock that shows this time next shows a whole number of periods.
+pub(super) fn until_multiple(clock: Duration, period: Duration) -> Duration {
+    period - Duration::from_nanos((clock.as_nanos() % period.as_nanos()) as u64)
 }

@@ -300,6 +300,25 @@ impl Schedule {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use std::sync::mpsc::{Receiver, channel};
+
+    /// One whose next look seems to follow the last at once, however slow this thread is.
+    fn just_polled(yield_after: Duration) -> Schedule {
+        let schedule = Schedule::new([true].into_iter(), 0, yield_after);
+        (schedule.presence).note(Instant::now() + Duration::from_secs(3600));
+        schedule
+    }
+
+    /// One that beats so often, and whether each beat was steady.
+    fn with_heartbeat(period: Duration) -> (Schedule, Receiver<bool>) {
+        let mut schedule = Schedule::new([true].into_iter(), 0, Duration::MAX);
+        let (beats, heard) = channel();
+        schedule.set_heartbeat(move |is_steady| {
+            beats.send(is_steady).unwrap();
+            Instant::now() + period
+        });
+        (schedule, heard)
+    }
 
     #[test]
     fn only_an_idle_worker_looks_at_the_clock_often_on_a_shared_core() {
@@ -308,9 +327,7 @@ mod tests {
             ..CORE.get()
         });
         for is_busy in [false, true] {
-            let mut schedule = Schedule::new([true].into_iter(), 0, Duration::MAX);
-            // A look that seems to follow the last at once, however slow this thread is.
-            (schedule.presence).note(Instant::now() + Duration::from_secs(3600));
+            let mut schedule = just_polled(Duration::MAX);
             (schedule.stride, schedule.moved) = (MAX_STRIDE, is_busy);
             schedule.look_at_clock(false);
             assert_eq!(
@@ -330,8 +347,7 @@ mod tests {
                 census: Some((0, later)),
                 ..CORE.get()
             });
-            let mut schedule = Schedule::new([true].into_iter(), 0, Duration::MAX);
-            schedule.presence.note(later);
+            let mut schedule = just_polled(Duration::MAX);
             (schedule.stride, schedule.moved) = (MAX_STRIDE, true);
             schedule.look_at_clock(false);
             assert_eq!(schedule.stride, stride);
@@ -366,8 +382,7 @@ mod tests {
                 is_shared,
                 ..CORE.get()
             });
-            let mut schedule = Schedule::new([true].into_iter(), 0, Duration::from_secs(3600));
-            (schedule.presence).note(Instant::now() + Duration::from_secs(3600));
+            let mut schedule = just_polled(Duration::from_secs(3600));
             schedule.moved = true;
             let look = schedule.look_at_clock(was_futile);
             assert_eq!(look.is_weary, is_shared && was_futile);
@@ -384,8 +399,7 @@ mod tests {
                 company,
                 ..CORE.get()
             });
-            let mut schedule = Schedule::new([true].into_iter(), 0, Duration::MAX);
-            (schedule.presence).note(Instant::now() + Duration::from_secs(3600));
+            let mut schedule = just_polled(Duration::MAX);
             let look = schedule.look_at_clock(false);
             assert_eq!(look.may_lose_core, company == ProgramYields);
         }
@@ -393,12 +407,7 @@ mod tests {
 
     #[test]
     fn a_heartbeat_is_steady_only_after_polling_without_a_break() {
-        let mut schedule = Schedule::new([true].into_iter(), 0, Duration::MAX);
-        let (beats, heard) = std::sync::mpsc::channel();
-        schedule.set_heartbeat(move |is_steady| {
-            beats.send(is_steady).unwrap();
-            Instant::now()
-        });
+        let (mut schedule, heard) = with_heartbeat(Duration::ZERO);
         for has_paused in [false, false, true, false] {
             (schedule.presence).note(Instant::now() + Duration::from_secs(3600));
             if has_paused {
@@ -412,12 +421,7 @@ mod tests {
 
     #[test]
     fn short_gaps_add_up_to_a_break() {
-        let mut schedule = Schedule::new([true].into_iter(), 0, Duration::MAX);
-        let (beats, heard) = std::sync::mpsc::channel();
-        schedule.set_heartbeat(move |is_steady| {
-            beats.send(is_steady).unwrap();
-            Instant::now() + 4 * BREAK
-        });
+        let (mut schedule, heard) = with_heartbeat(4 * BREAK);
         let polls = std::iter::repeat_with(|| {
             std::thread::sleep(GAP);
             schedule.look_at_clock(false);

@@ -3,6 +3,7 @@
 //! A fellow rank that computes for a while makes a yield just as dear. But that costs nothing, and
 //! naps would slow the exchange that follows. Such a rank is told apart by the cheap yields between.
 
+use super::presence::until_multiple;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 const DEAR: Duration = Duration::from_millis(1);
@@ -42,6 +43,8 @@ impl Wariness {
             let last = self.spell.filter(|&(_, end)| now - took < end + SOON);
             let length = last.map_or(SPELLS.0, |(length, _)| SPELLS.1.min(4 * length));
             self.spin = last.map_or(Duration::ZERO, |_| self.spin);
+            // Spells end by the clock, so that the processes of one core try yields again together. Otherwise
+            // the spins of those that still nap would make the others' yields dear, and keep all wary for good.
             let clock = UNIX_EPOCH.elapsed().unwrap_or_default();
             self.spell = Some((length, now + until_multiple(clock, length)));
         }
@@ -59,12 +62,6 @@ impl Wariness {
         };
         self.spell.map(|(_, end)| end.min(now + self.spin))
     }
-}
-
-/// Spells end by the clock, so that the processes of one core try yields again together. Otherwise
-/// the spins of those that still nap would make the others' yields dear, and keep all wary for good.
-fn until_multiple(clock: Duration, length: Duration) -> Duration {
-    length - Duration::from_nanos((clock.as_nanos() % length.as_nanos()) as u64)
 }
 
 #[cfg(test)]

@@ -43,7 +43,9 @@ pub(crate) fn export(extent: &Extent) -> Result<Export> {
             Form::Virtual
         } else {
             handle_type(&found)?;
-            call!(cuMemPoolExportPointer(bytes.as_mut_ptr().cast(), base))?;
+            let mut export = || call!(cuMemPoolExportPointer(bytes.as_mut_ptr().cast(), base));
+            // The driver refuses until the pool itself has been exported once.
+            export().or_else(|_| shareable(extent).and_then(|_| export()))?;
             pool = (found.pool, physical_id(base));
             Form::Pooled
         }

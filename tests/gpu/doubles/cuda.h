@@ -26,5 +26,5 @@ struct shareable {
     unsigned types;
     int file, device, references;
     size_t length;
-    bool imported, closed;
+    bool imported, closed, exported;
 };

@@ -12,7 +12,7 @@ struct access { struct location location; int flags; };
 
 static struct shareable *create(unsigned types, int file, int device, size_t length, bool imported) {
     struct shareable *made = malloc(sizeof *made);
-    *made = (struct shareable){gpu_new_id(), types, file, device, 1, length, imported, imported};
+    *made = (struct shareable){gpu_new_id(), types, file, device, 1, length, imported, imported, false};
     gpu_counters[LIVE_OBJECTS]++;
     gpu_counters[IMPORTS] += imported;
     return made;
@@ -33,6 +33,7 @@ static int export(void *handle, struct shareable *it, unsigned type, unsigned lo
     gpu_counters[SHARING_CALLS]++;
     if (flags || it->imported || !(it->types & type))
         return INVALID_VALUE;
+    it->exported = true;
     if (type == BY_FABRIC)
         return gpu_name_file(handle, it->file, it->length, it->device);
     /* As with the real ones, the descriptor is left open on exec. */
@@ -146,11 +147,12 @@ static uint64_t name_of(struct shareable *pool) {
     return fstat(pool->file, &status) ? 0 : status.st_ino;
 }
 
+/* The pool itself must have been exported first. */
 EXPORT int cuMemPoolExportPointer(ipc_handle *data, uintptr_t address) {
     STARTED;
     TRY(gpu_export(data, address, POOLED));
     struct shareable *pool = gpu_find(address)->parent;
-    return pool->types ? (data->pool = name_of(pool), OK) : INVALID_VALUE;
+    return pool->exported ? (data->pool = name_of(pool), OK) : INVALID_VALUE;
 }
 
 EXPORT int cuMemPoolImportPointer(uintptr_t *address, struct shareable *pool, ipc_handle *data) {

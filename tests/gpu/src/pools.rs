@@ -28,7 +28,10 @@ fn every_kind(module: &str) {
     const LENGTH: usize = 2 * GRANULE;
     let application = Application::start(module);
     let mut side = Side::in_process(module, "shm", &[]);
-    for kind in application.kinds() {
+    let mut kinds = application.kinds();
+    // Staging is reported only once, so the kinds that must be staged come last.
+    kinds.sort_by_key(|kind| !kind.is_shareable());
+    for kind in kinds {
         let address = application.allocate(kind, LENGTH + GRANULE) + 777;
         // SAFETY: the memory is never freed.
         let region =
@@ -145,7 +148,8 @@ fn stream_ordered(module: &str) {
     for pools in 1..=3 {
         let pool = cuda::create_pool(Handle::File);
         let lasting = cuda::allocate_pooled(Some(pool), LENGTH);
-        side.transfer(at(lasting, LENGTH)).unwrap();
+        let warnings = warnings_of(|| _ = side.transfer(at(lasting, LENGTH)).unwrap());
+        assert!(!warnings.contains(STAGED), "{warnings}");
         for round in 0..100 {
             let block = cuda::allocate_pooled(Some(pool), LENGTH);
             application.write(block, &pattern(round + usize::from(side.serves()), LENGTH));

@@ -2,7 +2,7 @@
 
 use crate::context::{self, Contexts, handle};
 use crate::library::{self, CopyAttributes, NOT_READY, call, check, functions};
-use crate::ordering::{Flagged, flag_allocation};
+use crate::ordering::{await_copies, flag_allocation};
 use crate::pointer::{self, Attributes};
 use crate::sharing;
 use cudarc::driver::sys;
@@ -12,17 +12,16 @@ use polyrail_gpu::{Driver, Export, Owner, Shareable, Source, Undo, pages, text};
 use polyrail_plugin_api::device_memory::{
     Accelerator, DeviceCopy, Direction, Extent, MemoryKind, PeerLink,
 };
-use polyrail_plugin_api::{Error, Result, Settings};
+use polyrail_plugin_api::{Error, Result, Setting, Settings};
 use std::ops::Range;
 use std::os::fd::{FromRawFd, OwnedFd};
 
 /// `CU_MEMCPY_SRC_ACCESS_ORDER_STREAM`.
 const IN_STREAM_ORDER: u32 = 1;
 
-#[derive(Default)]
 pub(crate) struct Cuda {
     contexts: Contexts,
-    flagged: Flagged,
+    awaits_null_stream: bool,
 }
 
 fn device_count() -> Result<u32> {
@@ -76,11 +75,21 @@ impl Driver for Cuda {
     type Stream = usize;
     type Event = usize;
 
-    fn start(_: &Settings) -> Result<Self> {
+    const SETTINGS: &[Setting] = &[Setting::bool(
+        "await_null_stream",
+        "true",
+        "Start each operation on virtual or pooled memory by waiting for the null stream, where a \
+         `cudaMemcpy` that has returned may still be. A program that waits for its own copies can turn this off.",
+    )];
+
+    fn start(settings: &Settings) -> Result<Self> {
         library::load()?;
         // SAFETY: it may be called any number of times.
         unsafe { call!(cuInit(0)) }?;
-        Ok(Self::default())
+        Ok(Self {
+            contexts: Contexts::default(),
+            awaits_null_stream: settings.bool("await_null_stream"),
+        })
     }
 
     fn devices(&self) -> Result<Vec<Accelerator>> {
@@ -124,13 +133,14 @@ impl Driver for Cuda {
         let extent = self.extent(address, &found)?;
         if let Some(extent) = extent.filter(|_| found.synchronous == 0) {
             let owner = self.owner_of(&extent)?;
-            if found.context == 0 || flag_allocation(owner, address).is_err() {
-                self.flagged.settle(owner)?;
+            let is_flagged = found.context != 0 && flag_allocation(owner, address).is_ok();
+            if !is_flagged && self.awaits_null_stream {
+                await_copies(owner)?;
                 // The copy may have been made in this thread's context, whichever GPU that is on.
                 if context::alive_here().is_some_and(|here| here.0 != owner.context)
                     && let Some(device) = device_here()?
                 {
-                    self.flagged.settle(self.owner_on(device)?)?;
+                    await_copies(self.owner_on(device)?)?;
                 }
             }
         }

@@ -118,7 +118,6 @@ functions! {
     cuMemcpyDtoHAsync_v2(usize, usize, usize, Object);
     cuMemcpyHtoDAsync_v2(usize, usize, usize, Object);
     cuMemcpyDtoDAsync_v2(usize, usize, usize, Object);
-    #since 12010 cuCtxSetFlags(u32);
     #since 12080 cuMemcpyBatchAsync(
         *mut usize, *mut usize, *mut usize, usize,
         *mut CopyAttributes, *mut usize, usize, *mut usize, Object

@@ -135,12 +135,13 @@ EXPORT int cuCtxGetId(struct context *context, unsigned long long *id) {
 }
 
 EXPORT int cuCtxGetFlags(unsigned *flags) { IN_CONTEXT; return *flags = current()->flags, OK; }
-EXPORT int cuCtxSynchronize(void) { IN_CONTEXT; return gpu_unsafe_call() ?: gpu_drain(current()); }
+EXPORT int cuCtxSynchronize(void) { IN_CONTEXT; return gpu_await_everything(current()); }
 
-/* It replaces the other flags, and says nothing of copies that have already returned. */
+/* A change waits for all that runs in the context, which spoils a capture in any mode. */
 EXPORT int cuCtxSetFlags(unsigned flags) {
     IN_CONTEXT;
-    return version() < 12010 ? NOT_SUPPORTED : (current()->flags = flags, OK);
+    TRY(version() < 12010 ? NOT_SUPPORTED : flags == current()->flags ? OK : gpu_await_everything(current()));
+    return current()->flags = flags, OK;
 }
 
 /* An unknown pointer has zero for every attribute. The range of virtual memory is its reservation. */
@@ -217,9 +218,9 @@ EXPORT int cuMemFree_v2(uintptr_t address) {
     return gpu_drain(current()), gpu_release(address, 1 << DEVICE | 1 << MANAGED);
 }
 
-EXPORT int cuMemFreeHost(uintptr_t address) { UNCAPTURED; return gpu_release(address, 1 << HOST); }
-EXPORT int cuMemHostUnregister(uintptr_t address) { UNCAPTURED; return gpu_release(address, 1 << PINNED); }
-EXPORT int cuIpcCloseMemHandle(uintptr_t address) { UNCAPTURED; return gpu_release(address, 1 << IMPORTED); }
+EXPORT int cuMemFreeHost(uintptr_t address) { UNCAPTURED; return gpu_await_kernel(), gpu_release(address, 1 << HOST); }
+EXPORT int cuMemHostUnregister(uintptr_t address) { UNCAPTURED; return gpu_await_kernel(), gpu_release(address, 1 << PINNED); }
+EXPORT int cuIpcCloseMemHandle(uintptr_t address) { UNCAPTURED; return gpu_await_kernel(), gpu_release(address, 1 << IMPORTED); }
 
 EXPORT int cuIpcGetMemHandle(ipc_handle *handle, uintptr_t address) {
     IN_CONTEXT;
@@ -244,9 +245,16 @@ EXPORT int cuMemGetHandleForAddressRange(int *file, uintptr_t address, size_t le
 /* 1 names the legacy stream too. */
 static bool is_null(struct stream *stream) { return (uintptr_t)stream <= 1; }
 
-EXPORT int cuStreamCreate(struct stream **stream, unsigned flags) { IN_CONTEXT; return flags > 1 ? INVALID_VALUE : gpu_create_stream(current(), flags, stream); }
+/* No stream queues behind another's kernel. */
+EXPORT int cuStreamCreate(struct stream **stream, unsigned flags) { IN_CONTEXT; return flags > 1 ? INVALID_VALUE : gpu_create_stream(current(), flags | URGENT, stream); }
 EXPORT int cuStreamDestroy_v2(struct stream *stream) { IN_CONTEXT; return gpu_destroy_stream(stream); }
-EXPORT int cuStreamSynchronize(struct stream *stream) { UNCAPTURED; return is_null(stream) ? gpu_use_null_stream() ?: gpu_drain(current()) : gpu_synchronize(stream); }
+
+EXPORT int cuStreamSynchronize(struct stream *stream) {
+    UNCAPTURED;
+    gpu_counters[NULL_STREAM_WAITS] += is_null(stream);
+    return is_null(stream) ? gpu_use_null_stream() ?: gpu_drain(current()) : gpu_synchronize(stream);
+}
+
 EXPORT int cuStreamIsCapturing(struct stream *stream, int *status) { IN_CONTEXT; return *status = 0, is_null(stream) ? gpu_null_stream_state() : NOT_SUPPORTED; }
 EXPORT int cuStreamBeginCapture_v2(struct stream *stream, int mode) { IN_CONTEXT; return mode ? NOT_SUPPORTED : gpu_begin_capture(stream); }
 EXPORT int cuStreamEndCapture(struct stream *stream, void **graph) { IN_CONTEXT; return *graph = stream, gpu_end_capture(); }

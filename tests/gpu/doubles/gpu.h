@@ -157,6 +157,7 @@ int gpu_exchange_capture_mode(int *mode);
 int gpu_unsafe_call(void);
 /* Waits for the kernel that `double_run_kernel` began. */
 void gpu_await_kernel(void);
+int gpu_await_everything(struct context *context);
 void gpu_wait(pthread_cond_t *condition);
 
 /* What tests can read with `double_counter`. The first three are bytes copied, by direction. */
@@ -169,6 +170,7 @@ enum {
     COPY_CALLS,
     EVENTS,
     SHARING_CALLS,
+    NULL_STREAM_WAITS,
     COUNTERS
 };
 extern uint64_t gpu_counters[COUNTERS];

@@ -53,6 +53,12 @@ void gpu_await_kernel(void) {
         gpu_wait(&kernel_ended);
 }
 
+int gpu_await_everything(struct context *context) {
+    if (captured)
+        return spoiled = true, CAPTURE_UNSUPPORTED;
+    return gpu_await_kernel(), gpu_drain(context);
+}
+
 int gpu_begin_capture(struct stream *stream) {
     return captured || !stream ? INVALID_VALUE : (captured = stream, spoiled = false, OK);
 }

@@ -148,6 +148,16 @@ impl Application {
         );
     }
 
+    /// Runs `work` while a kernel in a non-blocking stream waits for its end.
+    pub fn beside_kernel(&self, work: impl FnOnce()) {
+        let Some(double) = &self.double else {
+            return cuda::beside_kernel(cuda::stream(), work);
+        };
+        double.run_kernel(true);
+        work();
+        double.run_kernel(false);
+    }
+
     pub fn free_bytes(&self) -> usize {
         let mut total = 0usize;
         self.ask(

@@ -1,7 +1,8 @@
 //! What a CUDA application does for itself.
 
 use cudarc::driver::sys::{self, CUcontext, CUdevice, CUstream};
-use std::ptr::null_mut;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::{ffi::CStr, ptr::null_mut};
 
 /// Calls a driver function that must succeed, with `_` for the value that it gives.
 macro_rules! cu {
@@ -43,6 +44,51 @@ pub fn enter_primary() {
 
 pub fn stream() -> CUstream {
     cu!(cuStreamCreate(_ = null_mut(), 1))
+}
+
+/// Runs `work` while a kernel in `stream` waits for its end. It needs a real GPU.
+pub fn beside_kernel(stream: CUstream, work: impl FnOnce()) {
+    const SOURCE: &CStr = c"
+        .version 6.3
+        .target sm_50
+        .address_size 64
+        .visible .entry wait(.param .u64 flag) {
+            .reg .u64 address; .reg .u32 value; .reg .pred is_zero;
+            ld.param.u64 address, [flag];
+        again:
+            ld.volatile.u32 value, [address];
+            setp.eq.u32 is_zero, value, 0;
+            @is_zero bra again;
+            ret;
+        }";
+    let module = cu!(cuModuleLoadData(_ = null_mut(), SOURCE.as_ptr().cast()));
+    let kernel = cu!(cuModuleGetFunction(
+        _ = null_mut(),
+        module,
+        c"wait".as_ptr()
+    ));
+    let mut address = cu!(cuMemAllocHost_v2(_ = null_mut(), 4));
+    // SAFETY: the word is aligned, and never freed.
+    let flag = unsafe { AtomicU32::from_ptr(address.cast()) };
+    flag.store(0, SeqCst);
+    let mut arguments = [(&raw mut address).cast()];
+    let arguments = arguments.as_mut_ptr();
+    cu!(cuLaunchKernel(
+        kernel,
+        1,
+        1,
+        1,
+        1,
+        1,
+        1,
+        0,
+        stream,
+        arguments,
+        null_mut()
+    ));
+    work();
+    flag.store(1, SeqCst);
+    cu!(cuStreamSynchronize(stream));
 }
 
 pub fn allocate(length: usize) -> usize {

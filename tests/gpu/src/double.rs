@@ -16,6 +16,7 @@ pub enum Counter {
     CopyCalls,
     Events,
     SharingCalls,
+    NullStreamWaits,
 }
 
 impl Counter {

@@ -10,7 +10,9 @@ use crate::{Check, Needs};
 pub const CHECKS: &[Check] = &[
     ("hip.foreign_copies", Needs::HipDouble, foreign_copies),
     ("hip.foreign_direct", Needs::HipDouble, foreign_direct),
-    ("hip.kernel_waits", Needs::HipDouble, kernel_waits),
+    ("hip.kernel_waits", Needs::HipDouble, |module| {
+        crate::ordering::freed_beside_kernel(module, Kind::Plain)
+    }),
 ];
 
 const LENGTH: usize = 1 << 20;
@@ -66,29 +68,4 @@ fn foreign_direct(module: &str) {
         |group: &mut Group| group.send((0, 1), endpoint, at(source, LENGTH), at(target, LENGTH));
     assert_eq!(group.moved_directly(send), LENGTH);
     assert!(gpu.read(target, LENGTH) == pattern(0, LENGTH));
-}
-
-/// A kernel runs until messages have come, each of which makes an earlier mapping obsolete.
-fn kernel_waits(module: &str) {
-    let application = Application::start(module);
-    let (mut side, double) = (
-        Side::in_process(module, "shm", &[]),
-        application.double.as_ref().unwrap(),
-    );
-    let target = application.allocate(Kind::Plain, LENGTH);
-    double.run_kernel(side.serves());
-    for round in 0..3 {
-        if side.leads() {
-            let block = application.allocate(Kind::Plain, LENGTH);
-            application.write(block, &pattern(round, LENGTH));
-            side.transfer(at(block, LENGTH)).unwrap();
-            application.free(Kind::Plain, block, LENGTH);
-        } else {
-            side.transfer(at(target, LENGTH)).unwrap();
-            assert!(application.read(target, LENGTH) == pattern(round, LENGTH));
-        }
-    }
-    double.run_kernel(false);
-    assert_eq!(double.count(Counter::Imports), 3 * u64::from(side.serves()));
-    side.meet();
 }

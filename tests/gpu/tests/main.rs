@@ -102,11 +102,13 @@ mod cuda {
         Stage::with_double("cuda").passes("", &[]);
     }
 
-    /// These lack the flag for synchronous copies, and the call for batches.
+    /// These lack the context's flag for synchronous copies, and the call for batches.
     #[test]
     fn works_with_earlier_drivers() {
         let stage = Stage::with_double("cuda");
-        stage.passes("ordering.", &[(VERSION, "12000")]);
+        for checks in ["memcpy", "capture", "blocking_capture", "kernel_waits"] {
+            stage.passes(&format!("ordering.{checks}"), &[(VERSION, "12000")]);
+        }
         stage.passes("batches.", &[(VERSION, "12040")]);
     }
 

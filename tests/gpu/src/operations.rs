@@ -15,6 +15,8 @@ pub const CHECKS: &[Check] = &[
     ("operations.tcp_staged", Needs::Nothing, |module| between_processes(module, "tcp", "false")),
     ("operations.self", Needs::Nothing, with_itself),
     ("operations.unruly_rails", Needs::Nothing, over_unruly_rails),
+    ("operations.unattended_shm", Needs::Nothing, |module| unattended(module, "shm")),
+    ("operations.unattended_tcp", Needs::Nothing, |module| unattended(module, "tcp")),
     ("operations.nic", Needs::Double, through_a_nic),
 ];
 
@@ -37,6 +39,38 @@ fn between_processes(module: &str, transport: &str, ipc: &str) {
 fn with_itself(module: &str) {
     let mut side = Side::new(context(module, "shm", &[]), None);
     everything(&mut side, &lengths(module));
+}
+
+/// A message, a put and a get each end while neither program makes a call.
+fn unattended(module: &str, transport: &str) {
+    let mut side = Side::in_process(module, transport, &[]);
+    let (host, gpu) = (MemoryType::Host, side.device());
+    for types in [[gpu, gpu], [gpu, host], [host, gpu]] {
+        for length in [8, 1_500_000] {
+            let memory = side.memory(types[usize::from(side.serves())], &vec![0; length]);
+            let key = side.swap_keys(&memory);
+            for (seed, way) in ["send", "put", "get"].into_iter().enumerate() {
+                let (bytes, buffer, there) = (pattern(seed, length), whole(&memory), key.address());
+                if side.leads() != (way == "get") {
+                    memory.write(0, &bytes).unwrap();
+                }
+                side.meet();
+                let cookies = match (way, side.leads()) {
+                    ("send", true) => vec![side.send(buffer)],
+                    ("send", false) => vec![side.receive(buffer)],
+                    (_, false) => Vec::new(),
+                    ("put", true) => vec![
+                        side.start(|it, to, cookie| it.put(to, buffer, there, &key, cookie)),
+                        side.start(|it, to, cookie| it.flush(to, cookie)),
+                    ],
+                    _ => vec![side.start(|it, to, cookie| it.get(to, buffer, there, &key, cookie))],
+                };
+                side.sleep_through(&cookies);
+                assert!(contents(&memory) == bytes, "{way} of {length}, {types:?}");
+                side.meet();
+            }
+        }
+    }
 }
 
 /// Two rails that hold buffers, place payloads late and overtake each other.

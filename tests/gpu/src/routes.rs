@@ -1,8 +1,9 @@
 //! Which way the bytes go, by the counters of a double and of a simulated NIC.
 
+use crate::application::{Application, Kind, call};
 use crate::double::{Counter, Double};
 use crate::gpu::{Gpu, pattern};
-use crate::side::{Side, contents, context, whole};
+use crate::side::{Side, at, contents, context, whole};
 use crate::{Check, Needs};
 use polyrail::raw::Buffer;
 use polyrail::{Memory, MemoryType, Permissions, Protocol, Worker};
@@ -11,6 +12,7 @@ use polyrail_loader::abi::MemoryKind;
 pub const CHECKS: &[Check] = &[
     ("routes.host_only", Needs::Double, host_only),
     ("routes.warm_host_buffers", Needs::Double, warm_host_buffers),
+    ("routes.pinned_later", Needs::Cuda, pinned_later),
     ("routes.gpu_to_gpu", Needs::Double, gpu_to_gpu),
     ("routes.report", Needs::Double, report),
     ("routes.other_gpus", Needs::Double, other_gpus),
@@ -100,6 +102,41 @@ fn warm_host_buffers(module: &str) {
         .unwrap();
     assert!((managed.address..managed.address + managed.length).contains(&address.addr()));
     assert!(calls(address, 1).0 > 0);
+}
+
+/// The program can still pin a host buffer that is watched, and copy with it.
+fn pinned_later(module: &str) {
+    let application = Application::start(module);
+    let mut side = Side::new(context(module, "shm", &[]), None);
+    // This is too long for the heap, which is never watched.
+    let mut host = vec![0u8; 64 << 20];
+    let (start, block) = (
+        host.as_mut_ptr().addr(),
+        application.allocate(Kind::Plain, LENGTH),
+    );
+    let mut send = |length| {
+        let (receive, send) = (
+            side.receive(at(block, length)),
+            side.send(at(start, length)),
+        );
+        side.wait(send).and(side.wait(receive)).unwrap();
+    };
+    (0..100).for_each(|_| send(8));
+    let pinned = call(
+        application.library,
+        "cuMemHostRegister_v2",
+        &[start, LENGTH, 0],
+    );
+    assert_eq!(pinned, 0);
+    application.write(block, &pattern(1, LENGTH));
+    application.memcpy(start, block, LENGTH);
+    application.write(block, &pattern(2, LENGTH));
+    send(LENGTH);
+    assert!(application.read(block, LENGTH) == pattern(1, LENGTH));
+    assert_eq!(
+        call(application.library, "cuMemHostUnregister", &[start]),
+        0
+    );
 }
 
 /// Messages, puts and gets between two processes' GPU memory touch no host memory.

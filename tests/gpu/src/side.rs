@@ -227,6 +227,16 @@ impl Side {
         }
     }
 
+    /// Makes no progress call until these operations and the partner's have succeeded.
+    pub fn sleep_through(&mut self, cookies: &[u64]) {
+        while !cookies.iter().all(|&cookie| self.has_ended(cookie)) {
+            std::thread::sleep(std::time::Duration::from_millis(20));
+            self.take_events();
+        }
+        self.partner.as_mut().unwrap().swap(&[]);
+        cookies.iter().for_each(|&it| _ = self.wait(it).unwrap());
+    }
+
     /// Starts an operation and waits for it.
     pub fn call(
         &mut self,

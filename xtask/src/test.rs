@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use crate::memory;
 use crate::needs::{self, Need};
 use crate::parts::PARTS;
-use crate::process::Checked;
+use crate::process::{Checked, failure_of};
 use crate::suites::{SUITES, Step, Suite};
 use crate::workspace::{self, Artifact, Member, Workspace, cargo_on, root};
 
@@ -57,13 +57,14 @@ pub fn run(workspace: &Workspace, args: &Args) -> Result<()> {
 
     let mut report = Vec::new();
     let mut failed = Vec::new();
+    let mut causes = String::new();
     for (suite, unmet) in &plan {
         let (good, result) = if unmet.is_empty() {
             println!("\n=== {}", suite.name);
             // Again for each suite, as one that installs leaves its own build in `target/debug`.
             let artifacts = build()?;
             let start = Instant::now();
-            let step = |step| run_step(workspace, step, &members, &artifacts);
+            let step = |step| run_step(workspace, step, &members, &artifacts, &mut causes);
             match suite.steps.iter().try_for_each(step) {
                 Ok(()) => (true, format!("passed   {:.1?}", start.elapsed())),
                 Err(error) => (false, format!("FAILED   {error:#}")),
@@ -86,6 +87,8 @@ pub fn run(workspace: &Workspace, args: &Args) -> Result<()> {
     if missing.any(|need| need.debian_package().is_some()) {
         println!("\n`cargo xtask setup`, as root, installs the Debian packages.");
     }
+    // Of a long log, often only the end is kept.
+    print!("{causes}");
     ensure!(failed.is_empty(), "did not pass: {}", failed.join(", "));
     Ok(())
 }
@@ -137,9 +140,9 @@ fn tested<'a>(workspace: &'a Workspace, step: &Step) -> Vec<&'a Member> {
     };
     let wanted = |member: &&Member| match step {
         Step::Tests(folder) | Step::Ignored(folder, _) => member.is_at(folder),
-        Step::Rest => !has_suite(member) && build_needs(member).next().is_none(),
+        Step::Rest | Step::Doctests => !has_suite(member) && build_needs(member).next().is_none(),
         Step::Memcheck => memory::is_checked(member),
-        Step::Doctests | Step::Command(_) | Step::Call(_) => false,
+        Step::Command(_) | Step::Call(_) => false,
     };
     workspace.members.iter().filter(wanted).collect()
 }
@@ -151,11 +154,13 @@ fn crates<'a>(workspace: &'a Workspace, suite: &Suite) -> Vec<&'a Member> {
     members
 }
 
+/// Adds to `causes` what the test programs that fail say of it.
 fn run_step(
     workspace: &Workspace,
     step: &Step,
     built: &[&Member],
     artifacts: &[Artifact],
+    causes: &mut String,
 ) -> Result<()> {
     let filter: &[&str] = match step {
         Step::Call(check) => return check(workspace),
@@ -165,8 +170,6 @@ fn run_step(
             return command.args(*words).current_dir(root()).run();
         }
         Step::Doctests => {
-            let mut targets = built.iter().flat_map(|member| &member.targets);
-            ensure!(targets.any(|target| target.doctest), "no library is built");
             return cargo_on("test", built).args(["--doc", "--quiet"]).run();
         }
         Step::Ignored(_, filter) => &["--ignored", filter],
@@ -196,7 +199,10 @@ fn run_step(
             let target = &artifact.target;
             let name = format!("{} ({} {})", member.name, target.kind[0], target.name);
             println!("--- {name}");
-            failed.extend(command().arg("--quiet").run().is_err().then_some(name));
+            if let Some(cause) = failure_of(command().arg("--quiet"))? {
+                *causes += &format!("\n--- {name} failed\n{cause}\n");
+                failed.push(name);
+            }
         }
     }
     ensure!(found > 0, "the suite matches no test");

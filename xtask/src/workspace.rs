@@ -45,7 +45,6 @@ pub struct Workspace {
 pub struct Member {
     pub name: String,
     pub manifest_path: PathBuf,
-    pub targets: Vec<Target>,
     /// `None` unless the manifest restricts publishing.
     pub publish: Option<Vec<String>>,
 }
@@ -54,7 +53,6 @@ pub struct Member {
 pub struct Target {
     pub name: String,
     pub kind: Vec<String>,
-    pub doctest: bool,
 }
 
 impl Workspace {

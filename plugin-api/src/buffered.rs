@@ -57,4 +57,9 @@ pub trait Stalls: Interface {
     /// Shows `each` the connections whose path seems to be down. It is called several times a
     /// millisecond. A new stall must wake a sleeping worker.
     fn stalled(&mut self, each: impl FnMut(ConnectionId));
+
+    /// Comes just before the `disconnect` of a connection whose messages the host sends again by
+    /// another rail. Those that have not arrived may be dropped, and `close` must not wait for them.
+    /// The host tells the peer of the loss itself.
+    fn give_up(&mut self, connection: ConnectionId);
 }

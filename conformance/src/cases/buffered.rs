@@ -38,6 +38,11 @@ pub(super) const CASES: &[Case] = &[
         run: quiet,
     },
     Case {
+        name: "stalls.give_up",
+        rule: "After `give_up`, `disconnect` hands back every token. The peer gets no message without those before it, and other connections go on working.",
+        run: give_up,
+    },
+    Case {
         name: "capabilities.common_keys",
         rule: "With `COMMON_KEYS`, a registration by another of the module's transports serves this one.",
         run: common_keys,
@@ -184,6 +189,20 @@ fn quiet(rig: &mut Rig) -> Step {
     }
     rig.ends[FAR].mode = Mode::Spinning;
     Ok(())
+}
+
+fn give_up(rig: &mut Rig) -> Step {
+    needs(rig.transport().has_stalls(), "stalls table")?;
+    let (ended, kept) = (rig.link()?, rig.link()?);
+    rig.flood(ended, 500)?;
+    for (end, id) in [(NEAR, ended.out), (FAR, ended.into)] {
+        rig.ends[end].interface().give_up(id);
+        rig.ends[end].disconnect(id)?;
+        rig.linger()?;
+    }
+    rig.compare(ended)?;
+    rig.exchange(kept, [Shape::of(10)])?;
+    rig.exchange(kept.back(), [Shape::of(10)])
 }
 
 fn common_keys(rig: &mut Rig) -> Step {

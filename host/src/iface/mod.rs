@@ -191,6 +191,12 @@ impl Ifaces {
         each.collect()
     }
 
+    pub fn give_up(&mut self, index: usize, id: ConnectionId) {
+        if let Ok(plugin) = self.plugin(index) {
+            plugin.give_up(id);
+        }
+    }
+
     pub fn delivery(&mut self, index: usize, id: ConnectionId) -> Option<abi::Position> {
         self.list[index].plugin.as_mut()?.delivery(id)
     }

@@ -160,6 +160,16 @@ pub(crate) fn unprotect(rx: &mut Rx, peer: PeerId, id: ConnectionId) {
     rx.peers.wake(peer);
 }
 
+/// Whether either end has left a connection for another rail, so that nothing more is read from it.
+pub(crate) fn is_severed(rx: &Rx, id: ConnectionId) -> bool {
+    let connection = &rx.connections[id];
+    connection.peer().is_some_and(|peer| {
+        let peer = &rx.peers[peer];
+        let reports = peer.recovery.unanswered();
+        peer.route.is_replaced(id) || reports.iter().any(|it| it.0 == connection.name)
+    })
+}
+
 /// Settles the accounts of a connection that has been disconnected.
 pub(crate) fn on_disconnected(
     rx: &mut Rx,

@@ -472,6 +472,11 @@ impl Route {
         Loss::Survivable
     }
 
+    /// Whether a connection is lost, and another rail carries on in its place.
+    pub fn is_replaced(&self, id: ConnectionId) -> bool {
+        (self.member(id)).is_some_and(|it| matches!(it.phase, Phase::Lost(Some(_))))
+    }
+
     /// Forgets a connection. After a survivable loss, gives whether it was the lane, and the cause.
     pub fn remove(&mut self, id: ConnectionId) -> Option<(bool, String)> {
         self.lane.take_if(|lane| *lane == id);

@@ -235,6 +235,9 @@ impl Worker {
         self.rx.connections[id].abandon();
         let iface = self.rx.connections[id].iface();
         let testimony = doubt::take_testimony(&mut self.tx(), id);
+        if failure::is_severed(&self.rx, id) {
+            self.ifaces.give_up(iface, id);
+        }
         self.listening(iface, |ifaces, sink| ifaces.disconnect(iface, id, sink));
         returned::write_off(&mut self.rx, id);
         if self.lobby.remove(id) {

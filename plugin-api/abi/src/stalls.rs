@@ -16,6 +16,10 @@ pub struct StallsTable {
         connections: *mut ConnectionId,
         room: usize,
     ) -> usize,
+    /// Comes just before the `disconnect` of a connection whose messages the host sends again by
+    /// another rail. Those that have not arrived may be dropped, and `close` must not wait for them.
+    /// The host tells the peer of the loss itself.
+    pub give_up: unsafe extern "C" fn(interface: *mut InterfaceState, connection: ConnectionId),
 }
 
 impl Table for StallsTable {

@@ -1283,6 +1283,12 @@ typedef struct PolyrailStallsTable {
   size_t (*list)(struct PolyrailInterfaceState *interface,
                  PolyrailConnectionId *connections,
                  size_t room);
+  /**
+   * Comes just before the `disconnect` of a connection whose messages the host sends again by
+   * another rail. Those that have not arrived may be dropped, and `close` must not wait for them.
+   * The host tells the peer of the loss itself.
+   */
+  void (*give_up)(struct PolyrailInterfaceState *interface, PolyrailConnectionId connection);
 } PolyrailStallsTable;
 
 /** The least a transport offers. No call may wait for a peer, except `close`. */

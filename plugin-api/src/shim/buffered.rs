@@ -86,5 +86,14 @@ pub(crate) fn stalls_table<I: Stalls>() -> StallsTable {
         count
     }
 
-    StallsTable { list: list::<I> }
+    unsafe extern "C" fn give_up<I: Stalls>(state: *mut InterfaceState, connection: ConnectionId) {
+        // SAFETY: as above.
+        unsafe { &mut *state.cast::<Opened<I>>() }
+            .quietly(|interface| interface.give_up(connection));
+    }
+
+    StallsTable {
+        list: list::<I>,
+        give_up: give_up::<I>,
+    }
 }

@@ -375,6 +375,11 @@ impl<W: Wire> Link<W> {
     pub fn end(&mut self, wire: &mut W) {
         (self.phase, self.silence) = (Phase::Ended, 0);
         self.early.clear();
+        self.drop_flights(wire);
+    }
+
+    /// Stops sending what has not been acknowledged.
+    pub fn drop_flights(&mut self, wire: &mut W) {
         for flight in std::mem::take(&mut self.flights) {
             wire.recycle(flight.packet);
         }

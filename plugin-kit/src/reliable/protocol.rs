@@ -175,15 +175,26 @@ impl<W: Wire> Protocol<W> {
         }
     }
 
-    /// Closes every link. Those opened aside wait for a call that finds the others over, since the
-    /// peer may take the loss of one for a failure.
+    /// As [`close`](Self::close), but what has not arrived is dropped. So the link ends within some
+    /// hundreds of ticks even if its peer is silent.
+    pub fn abandon(&mut self, name: Name) {
+        if let Some(link) = self.links.get_mut(&name) {
+            link.drop_flights(&mut self.wire);
+        }
+        self.close(name);
+    }
+
+    /// Closes every link. Those opened aside are abandoned, but only by a call that finds the others
+    /// over, since the peer may take the loss of one for a failure.
     pub fn close_all(&mut self) {
         let is_busy =
             |(&name, link): (&Name, &Link<W>)| !is_aside(name) && link.phase != Phase::Ended;
         let spares_aside = self.links.iter().any(is_busy);
         for name in Vec::from_iter(self.links.keys().copied()) {
-            if !(spares_aside && is_aside(name)) {
+            if !is_aside(name) {
                 self.close(name);
+            } else if !spares_aside {
+                self.abandon(name);
             }
         }
     }

@@ -297,6 +297,26 @@ fn a_silent_peer_is_lost() {
 }
 
 #[test]
+fn an_abandoned_link_ends_with_no_timeout_and_tells_a_peer_that_hears() {
+    for is_heard in [false, true] {
+        let mut network = Network::new(3, 0., 0., 1);
+        network.run(1);
+        network.loss = 1.;
+        network.sides[0].send_up_to(network.name, 5);
+        network.step();
+        network.loss = f64::from(!is_heard);
+        network.sides[0].protocol.abandon(network.name);
+        assert_eq!(network.sides[0].protocol.wire.buffers_out, 0);
+        // Timeouts are counted in sweeps.
+        (0..400).for_each(|_| network.sides[0].protocol.tick());
+        assert!(!network.sides[0].protocol.has_live_links());
+        network.step();
+        assert_eq!(network.sides[1].numbers(), [0]);
+        assert_eq!(network.sides[1].loss(), is_heard.then_some(super::CLOSED));
+    }
+}
+
+#[test]
 fn sleeping_through_idle_ticks_changes_no_retry() {
     let [awake, asleep] = [false, true].map(|sleeps| {
         let mut network = Network::new(3, 0., 0., 1);

@@ -87,4 +87,13 @@ impl Stalls for SimInterface {
             self.connections.ids().into_iter().for_each(each);
         }
     }
+
+    fn give_up(&mut self, id: ConnectionId) {
+        if let Ok(connection) = self.connections.get(id)
+            && let Some(wire) = lock(&self.network).wires.get_mut(&connection.wire)
+        {
+            // The peer may be placing the first.
+            wire.queues[1 - connection.side].truncate(1);
+        }
+    }
 }

@@ -51,4 +51,12 @@ impl Interface {
         }
         ids
     }
+
+    /// Says that nothing need be delivered any more on a connection that is about to be disconnected.
+    pub fn give_up(&mut self, id: ConnectionId) {
+        if let Some(table) = self.transport.stalls {
+            // SAFETY: the state is live.
+            unsafe { (table.give_up)(self.state, id) };
+        }
+    }
 }

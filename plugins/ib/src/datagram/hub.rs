@@ -156,6 +156,10 @@ impl Hub {
         self.attend(|protocol| protocol.close(name));
     }
 
+    pub fn abandon(&self, name: Name) {
+        self.attend(|protocol| protocol.abandon(name));
+    }
+
     /// Sends `header`, then `length` bytes that `payload` writes.
     #[inline]
     pub fn send(

@@ -224,6 +224,12 @@ impl Stalls for Rc {
             None => {}
         }
     }
+
+    fn give_up(&mut self, connection: ConnectionId) {
+        if let Ok((engine, link)) = self.link(connection) {
+            engine.fail(link, Error::cancelled());
+        }
+    }
 }
 
 impl Counters for Rc {

@@ -259,7 +259,7 @@ impl Sessions {
                     let _ = parts
                         .hub
                         .send(round.channel, &header(UNKNOWN, tag, 0), 0, |_| {});
-                    parts.hub.close(round.channel);
+                    parts.hub.abandon(round.channel);
                 }
             }
             _ => {}

@@ -217,7 +217,7 @@ impl Borrower {
         if let Some(channel) = loan.channel {
             self.channels.remove(&channel);
             self.engine.bequests.remove(&channel);
-            hub.close(channel);
+            hub.abandon(channel);
         }
         self.leaving.retain(|&other| other != id);
         if let Some(next) = self.seats.release(id) {

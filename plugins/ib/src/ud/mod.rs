@@ -260,6 +260,12 @@ impl Stalls for Ud {
             .filter_map(find)
             .for_each(each);
     }
+
+    fn give_up(&mut self, connection: ConnectionId) {
+        if let Ok(&mut (name, _)) = self.names.get(connection) {
+            self.hub.abandon(name);
+        }
+    }
 }
 
 impl Counters for Ud {

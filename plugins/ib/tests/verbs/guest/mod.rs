@@ -59,6 +59,14 @@ fn until(what: &str, mut done: impl FnMut() -> bool) {
     }
 }
 
+/// Drops workers, which must not wait out the long timeouts that some tests set.
+#[track_caller]
+fn closes(workers: impl Send + 'static) {
+    let closing = std::thread::spawn(|| drop(workers));
+    until("the close", || closing.is_finished());
+    closing.join().unwrap();
+}
+
 /// Runs the calling test again in a new process, where [`is_child`] is true.
 fn child() -> Command {
     let (mut command, test) = (Command::new("/proc/self/exe"), std::thread::current());

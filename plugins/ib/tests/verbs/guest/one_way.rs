@@ -5,7 +5,7 @@ use super::outages::{far_end_of_lane, on_two_rails, second_wire};
 use super::rig::*;
 use super::spy::{self, Count};
 use super::traffic::window;
-use super::{Change, until};
+use super::{Change, closes, until};
 use polyrail::raw::Engine;
 use polyrail::{Atomic, AtomicOp};
 use std::time::Duration;
@@ -86,9 +86,7 @@ fn a_close_after_an_outage_needs_no_call_by_the_peers_program() {
         mut near, mut far, ..
     } = pair;
     (0..6).for_each(|_| _ = succeeded(near.next_end()));
-    let closing = std::thread::spawn(|| drop(near));
-    until("the close", || closing.is_finished());
-    closing.join().unwrap();
+    closes(near);
     for tag in 0..6 {
         far.start(|it| it.receive(0, 0, target.lend(), 0));
         assert_eq!(succeeded(far.next_end()).value, tag);
@@ -144,5 +142,6 @@ fn a_put_that_its_target_has_seen_is_not_repeated_on_another_rail() {
         assert_eq!([2, 3].map(count_written), LENGTHS);
         assert_eq!(pair.lanes().len(), 1);
         assert!(pair.near.events.is_empty(), "{:?}", pair.near.events);
+        closes(pair);
     }
 }

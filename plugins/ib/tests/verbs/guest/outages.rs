@@ -4,7 +4,7 @@ use super::faults::{cut_at, cut_the_wire};
 use super::rig::*;
 use super::spy::{self, Count};
 use super::traffic::window;
-use super::{Change, until};
+use super::{Change, closes, until};
 use polyrail::{Memory, RemoteKey};
 use std::time::{Duration, Instant};
 
@@ -209,6 +209,8 @@ fn two_rails() {
         traffic.start();
         traffic.finish();
         assert_eq!(traffic.pair.lanes(), lanes[1..]);
+        // What the lost rail still holds has come by the other, so no close waits for it.
+        closes(traffic.pair);
     }
     // Neither rail may be given up for the other.
     let cut_both = || [1, 3].map(cut_at);

@@ -145,12 +145,18 @@ impl<W: Wire> Link<W> {
         (self.silence, self.overdue, self.unanswered) = (0, 0, 0);
     }
 
+    /// Whether neither end has let go of it.
+    #[inline]
+    pub fn is_held(&self) -> bool {
+        matches!(self.phase, Phase::Opening(_) | Phase::Open)
+    }
+
     pub fn owes_an_answer(&self) -> bool {
         self.unanswered > 0 || !self.is_flushed() || self.phase != Phase::Open
     }
 
     pub fn is_stalled(&self) -> bool {
-        self.unanswered >= STALLED_AFTER && matches!(self.phase, Phase::Opening(_) | Phase::Open)
+        self.unanswered >= STALLED_AFTER && self.is_held()
     }
 
     /// Whether the peer has everything that was sent.

@@ -165,7 +165,7 @@ impl<W: Wire> Protocol<W> {
         let Some(link) = self.links.get_mut(&name) else {
             return;
         };
-        if matches!(link.phase, Phase::Opening(_) | Phase::Open) {
+        if link.is_held() {
             link.phase = Phase::Closing(CLOSE_TRIES);
             link.restart_timer();
             if link.is_flushed() {
@@ -211,7 +211,7 @@ impl<W: Wire> Protocol<W> {
         let Some(link) = self.links.get_mut(&name) else {
             return;
         };
-        if matches!(link.phase, Phase::Opening(_) | Phase::Open) {
+        if link.is_held() {
             let notice = Notice::Lost(reason.into(), link.position());
             self.notices.push(name, notice);
         }
@@ -228,7 +228,8 @@ impl<W: Wire> Protocol<W> {
         payload: impl FnOnce(&mut [u8]),
     ) -> Result<Sent> {
         let link = self.links.get_mut(&name);
-        let Some(link) = link.filter(|link| link.phase != Phase::Ended) else {
+        // After `abandon`, a message would wait for ever behind those that were dropped.
+        let Some(link) = link.filter(|link| link.is_held()) else {
             return Err(Error::unreachable("the connection has ended"));
         };
         let fill = |body: &mut [u8]| {
@@ -395,10 +396,10 @@ impl<W: Wire> Protocol<W> {
         &self.stalled
     }
 
-    /// The way to the peer of a link that has not ended.
+    /// The way to the peer of a link that is neither closed nor lost.
     pub fn route(&self, name: Name) -> Option<&W::Route> {
         let link = self.links.get(&name)?;
-        (link.phase != Phase::Ended).then_some(&link.route)
+        link.is_held().then_some(&link.route)
     }
 
     /// How many links there are, with those that have ended lately.

@@ -307,6 +307,8 @@ fn an_abandoned_link_ends_with_no_timeout_and_tells_a_peer_that_hears() {
         network.loss = f64::from(!is_heard);
         network.sides[0].protocol.abandon(network.name);
         assert_eq!(network.sides[0].protocol.wire.buffers_out, 0);
+        let late = (network.sides[0].protocol).send(network.name, b"late", 0, |_| {});
+        assert!(late.is_err() && network.sides[0].protocol.route(network.name).is_none());
         // Timeouts are counted in sweeps.
         (0..400).for_each(|_| network.sides[0].protocol.tick());
         assert!(!network.sides[0].protocol.has_live_links());

@@ -227,7 +227,7 @@ impl Hub {
         Ok((moved, news))
     }
 
-    /// The hub at the other end of a link that has not ended.
+    /// The hub at the other end of a link that is neither closed nor lost.
     pub fn peer(&self, name: Name) -> Option<Address> {
         self.lock().protocol.route(name).map(Route::address)
     }

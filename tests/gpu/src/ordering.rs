@@ -151,6 +151,11 @@ fn no_wait(module: &str) {
         }
         assert_eq!(found, *pattern(1, 8));
     };
+    if let Some(double) = &application.double {
+        let mut side = Side::new(context(module, "shm", &[]), None);
+        let send = || transfer(&mut side, block + 8, block, 8);
+        assert_ne!(double.during([Counter::NullStreamWaits], send), [0]);
+    }
     sends_beside_work(&[("cuda.await_null_stream", "false")]);
     assert_eq!(
         call(application.library, "cuCtxSetFlags", &[SYNC_MEMOPS]),

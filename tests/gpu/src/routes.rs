@@ -107,7 +107,13 @@ fn warm_host_buffers(module: &str) {
 /// The program can still pin a host buffer that is watched, and copy with it.
 fn pinned_later(module: &str) {
     let application = Application::start(module);
-    let mut side = Side::new(context(module, "shm", &[]), None);
+    let mut side = Side::new(
+        context(module, "shm", &[("registration.watch", "always")]),
+        None,
+    );
+    if let Err(why) = side.context.registration_cache() {
+        eprintln!("      the buffer cannot be watched here: {why}");
+    }
     // This is too long for the heap, which is never watched.
     let mut host = vec![0u8; 64 << 20];
     let (start, block) = (

@@ -33,11 +33,6 @@ pub const CHECKS: &[Check] = &[
 
 const LENGTH: usize = 1 << 20;
 
-fn transfer(side: &mut Side, to: usize, from: usize, length: usize) {
-    let (receive, send) = (side.receive(at(to, length)), side.send(at(from, length)));
-    side.wait(send).and(side.wait(receive)).unwrap();
-}
-
 /// A copy that has returned is over, even one made before Polyrail first saw the memory.
 fn after_memcpy(module: &str, kind: usize) {
     const TAIL: usize = 4096;
@@ -52,12 +47,12 @@ fn after_memcpy(module: &str, kind: usize) {
         let (bytes, mut found) = (pattern(round, TAIL), vec![0; TAIL]);
         application.write(other_tail, &bytes);
         application.memcpy(buffer, other, length);
-        transfer(&mut side, found.as_mut_ptr() as usize, tail, TAIL);
+        side.send_to_itself(found.as_mut_ptr() as usize, tail, TAIL);
         assert!(found == bytes, "a send overtook a copy in round {round}");
 
         let later = pattern(round + 9, TAIL);
         application.memcpy(other, buffer, length);
-        transfer(&mut side, tail, later.as_ptr() as usize, TAIL);
+        side.send_to_itself(tail, later.as_ptr() as usize, TAIL);
         assert!(
             application.read(other_tail, TAIL) == bytes,
             "a receive overtook a copy"
@@ -141,7 +136,7 @@ fn no_wait(module: &str) {
         let mut side = Side::new(context(module, "shm", changes), None);
         let mut found = [0u8; 8];
         application.write(block, &pattern(1, 8));
-        let mut send = || transfer(&mut side, found.as_mut_ptr() as usize, block, 8);
+        let mut send = || side.send_to_itself(found.as_mut_ptr() as usize, block, 8);
         match &application.double {
             Some(double) => assert_eq!(double.during([Counter::NullStreamWaits], send), [0]),
             None => {
@@ -153,7 +148,7 @@ fn no_wait(module: &str) {
     };
     if let Some(double) = &application.double {
         let mut side = Side::new(context(module, "shm", &[]), None);
-        let send = || transfer(&mut side, block + 8, block, 8);
+        let send = || side.send_to_itself(block + 8, block, 8);
         assert_ne!(double.during([Counter::NullStreamWaits], send), [0]);
     }
     sends_beside_work(&[("cuda.await_null_stream", "false")]);

@@ -3,7 +3,7 @@
 use crate::application::{Application, Kind, call};
 use crate::double::{Counter, Double};
 use crate::gpu::{Gpu, pattern};
-use crate::side::{Side, at, contents, context, whole};
+use crate::side::{Side, contents, context, whole};
 use crate::{Check, Needs};
 use polyrail::raw::Buffer;
 use polyrail::{Memory, MemoryType, Permissions, Protocol, Worker};
@@ -78,11 +78,7 @@ fn warm_host_buffers(module: &str) {
     let mut calls = |source: *const u8, rounds| {
         let [calls] = double.during([Counter::Calls], || {
             for _ in 0..rounds {
-                // SAFETY: both buffers outlive the operations.
-                let [from, to] =
-                    [source, target.as_mut_ptr()].map(|it| unsafe { Buffer::new(it, 8) });
-                let (receive, send) = (side.receive(to), side.send(from));
-                side.wait(send).and(side.wait(receive)).unwrap();
+                side.send_to_itself(target.as_mut_ptr() as usize, source as usize, 8);
             }
         });
         (calls, target[0])
@@ -120,14 +116,7 @@ fn pinned_later(module: &str) {
         host.as_mut_ptr().addr(),
         application.allocate(Kind::Plain, LENGTH),
     );
-    let mut send = |length| {
-        let (receive, send) = (
-            side.receive(at(block, length)),
-            side.send(at(start, length)),
-        );
-        side.wait(send).and(side.wait(receive)).unwrap();
-    };
-    (0..100).for_each(|_| send(8));
+    (0..100).for_each(|_| side.send_to_itself(block, start, 8));
     let pinned = call(
         application.library,
         "cuMemHostRegister_v2",
@@ -137,7 +126,7 @@ fn pinned_later(module: &str) {
     application.write(block, &pattern(1, LENGTH));
     application.memcpy(start, block, LENGTH);
     application.write(block, &pattern(2, LENGTH));
-    send(LENGTH);
+    side.send_to_itself(block, start, LENGTH);
     assert!(application.read(block, LENGTH) == pattern(1, LENGTH));
     assert_eq!(
         call(application.library, "cuMemHostUnregister", &[start]),

@@ -214,6 +214,12 @@ impl Side {
         self.wait(cookie)
     }
 
+    /// Moves bytes between two addresses as a message, on a side with no partner.
+    pub fn send_to_itself(&mut self, to: usize, from: usize, length: usize) {
+        let (receive, send) = (self.receive(at(to, length)), self.send(at(from, length)));
+        self.wait(send).and(self.wait(receive)).unwrap();
+    }
+
     pub fn has_ended(&self, cookie: u64) -> bool {
         self.ended.contains_key(&cookie)
     }
